@@ -2,6 +2,10 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN = .venv/bin
 # One more than two cores have, since many tests wait for Slurm or for a stall.
 WORKERS = -n 3 --dist worksteal
+# What vulture takes for dead code: names that only a library reads, and fields that are only stored or returned.
+USED_UNSEEN = activation_memory_budget,argument_default,encode_special_tokens,find_spec,handleError,model_config
+USED_UNSEEN := $(USED_UNSEEN),optimize_ddp,post_processor,readable,readinto
+USED_UNSEEN := $(USED_UNSEEN),gradients,leaving,machine,model_logits,modified_ns
 
 .PHONY: demo test quick lint bench gpu-check
 
@@ -19,6 +23,8 @@ quick: .venv/ready
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/vulture src --ignore-decorators "@model_validator" --ignore-names $(USED_UNSEEN)
 	$(BIN)/mypy
 
 bench: .venv-bench/ready

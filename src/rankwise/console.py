@@ -70,6 +70,13 @@ def signed(text: str) -> str:
     return "\n".join(f"rankwise: {line}".rstrip() for line in text.split("\n"))
 
 
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal: no controls, bidirectional overrides or lone surrogates."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else " " if char.isspace() else "" for char in text)
+
+
 def short(number: float) -> str:
     """1234567 as 1.23M."""
     for suffix in ("", "k", "M", "B"):

@@ -5,6 +5,7 @@ and a training job writes its progress to stderr.
 Each function imports what it needs when called, so that the command line starts at once.
 """
 
+from rankwise.api import lens
 from rankwise.api._data import Inspected, Tokenized, inspect, submit_tokenizing, tokenize, wait_for_tokens
 from rankwise.api._jobs import (
     Trained,
@@ -24,7 +25,6 @@ from rankwise.api._jobs import (
 from rankwise.api._models import export, generate
 from rankwise.api._settings import Queueing, Submitted, Watching
 from rankwise.errors import JobFailed, UserError
-from rankwise.lens import api as lens
 from rankwise.planned import Plan, Scale
 from rankwise.standing import Candidate, Ranking, Status, Trial
 from rankwise.verdict import Verdict

@@ -7,7 +7,6 @@ import os
 import sys
 from pathlib import Path
 
-from rankwise.cli import reporting
 from rankwise.cluster import arrays, commands, script
 from rankwise.cluster.site import Site
 from rankwise.cluster.submit import PYTHON, check_partition
@@ -19,6 +18,7 @@ from rankwise.data.parts import run_parts
 from rankwise.data.plan import Plan, Work
 from rankwise.data.tokenizer import load_tokenizer
 from rankwise.errors import JobFailed, UserError
+from rankwise.exits import reporting
 
 MAX_TASKS = 32  # more would only wait for the file system
 WORKERS = 4  # a task's cores, unless --workers says otherwise

@@ -4,19 +4,13 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+from rankwise.console import printable
 from rankwise.doctor.causes import CAUSES, verdict
 from rankwise.verdict import Verdict
 
 WIDTH = 100
 HEADLINE = re.compile(r"Cause: ([a-z-]+)(?:, rank (\d{1,9}))?(?:, host (\S+))?$")
 BRIEF = re.compile(r"([a-z-]+): (\S.*)")
-
-
-def printable(text: str) -> str:
-    """One line that cannot steer a terminal: no controls, bidirectional overrides or lone surrogates."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else " " if char.isspace() else "" for char in text)
 
 
 def render(found: Verdict) -> str:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from rankwise import device, lock, slurm
-from rankwise.cli import reporting
 from rankwise.console import Progress, log
 from rankwise.errors import JobFailed
+from rankwise.exits import reporting
 from rankwise.lens import results, shard
 from rankwise.lens.folder import Folder
 from rankwise.lens.source import Source

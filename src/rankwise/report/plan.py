@@ -2,8 +2,7 @@
 
 import textwrap
 
-from rankwise.console import gib, short
-from rankwise.doctor.show import printable
+from rankwise.console import gib, printable, short
 from rankwise.planned import Plan, Scale
 from rankwise.report.terminal import table
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rankwise.doctor.show import printable
+from rankwise.console import printable
 from rankwise.report.terminal import runs_table, table
 from rankwise.standing import Ranking
 

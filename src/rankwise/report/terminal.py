@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rankwise.console import clock, gib, roughly
-from rankwise.doctor.show import printable
+from rankwise.console import clock, gib, printable, roughly
 from rankwise.rundir import RunDir
 from rankwise.standing import Status
 

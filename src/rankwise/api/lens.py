@@ -1,4 +1,4 @@
-"""The Jacobian lens's public functions, as `rankwise.api.lens`.
+"""The Jacobian lens's public functions.
 
     fitted = lens.fit(MODEL, "corpus.jsonl", "out", lens.Options(num_prompts=100))
     reading = lens.apply(lens.load(fitted.path, MODEL), "The capital of France is")
@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rankwise.api._settings import Queueing
 from rankwise.console import log
 from rankwise.errors import UserError
 from rankwise.files import user_path
@@ -18,7 +19,6 @@ from rankwise.lens.request import Options
 from rankwise.lens.shapes import Turns, Unusable, reasoning_key, turns_of
 
 if TYPE_CHECKING:
-    from rankwise.api import Queueing
     from rankwise.lens.readout import Lens
 
 __all__ = [
@@ -40,7 +40,7 @@ def fit(model: str | Path, data: Paths, output_dir: str | Path, options: Options
 
 
 def submit(
-    model: str | Path, data: Paths, output_dir: str | Path, options: Options | None = None, *, queueing: "Queueing"
+    model: str | Path, data: Paths, output_dir: str | Path, options: Options | None = None, *, queueing: Queueing
 ) -> Queued:
     """As `fit`, but planned here and queued on Slurm."""
     from rankwise.cluster.script import parse_limit
