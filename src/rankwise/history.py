@@ -14,6 +14,9 @@ class Attempt:
 
     job_id: str | None
     start: Event = field(default_factory=dict)
+    asked: Event = field(default_factory=dict)  # the submission or the recovery that led to it
+    ready: Event = field(default_factory=dict)
+    checkpoints: list[Event] = field(default_factory=list)
     end: Event = field(default_factory=dict)
     recovery: Event = field(default_factory=dict)  # what was done about that end
     warnings: list[str] = field(default_factory=list)
@@ -43,6 +46,7 @@ class History:
         self.recent: list[Event] = []  # the events after it
         self.job_id: str | None = None  # the Slurm job that has the run, or had it last
         self.awaits_attempt = False  # one has been asked for, and has not begun
+        self.asked: Event = {}  # by this event
         self.withdrawn = False  # and `stop` has taken it out of the queue
         for event in events:
             self._add(event)
@@ -51,24 +55,33 @@ class History:
     def last(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts else None
 
+    @property
+    def is_expected(self) -> bool:
+        """Whether a further attempt is on its way."""
+        return self.awaits_attempt and not self.withdrawn
+
     def _add(self, event: Event) -> None:
         kind = event["event"]
         self.recent.append(event)
         if kind == "submitted":
             self.submitted, self.recent, self.job_id = event, [], event["job_id"]
-            self.awaits_attempt, self.withdrawn = True, False
+            self.awaits_attempt, self.asked, self.withdrawn = True, event, False
         elif kind == "withdrawn":
             self.withdrawn = True
         elif kind == "start":
             if event.get("job_id") != self.job_id:
                 self.submitted, self.job_id = {}, event.get("job_id")
-            self.attempts.append(Attempt(self.job_id, event))
+            self.attempts.append(Attempt(self.job_id, event, self.asked if self.is_expected else {}))
             self.awaits_attempt = self.withdrawn = False
         elif kind == "recovery":
             if self.awaits_attempt or not self.attempts:
-                self.attempts.append(Attempt(self.job_id))
-            self.attempts[-1].recovery = event
+                self.attempts.append(Attempt(self.job_id, asked=self.asked))
+            self.attempts[-1].recovery = self.asked = event
             self.job_id, self.awaits_attempt = event.get("successor") or self.job_id, event["action"] != "stop"
+        elif self.last and kind == "ready":
+            self.last.ready = event
+        elif self.last and kind == "checkpoint":
+            self.last.checkpoints.append(event)
         elif self.last and kind == "end":
             self.last.end = event
         elif self.last and kind == "warning":

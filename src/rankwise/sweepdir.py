@@ -39,9 +39,10 @@ class Sweep:
     def write(self, folder: Path) -> None:
         files.write_json(folder / FILE, {"format": FORMAT, **asdict(self)})
 
-    def group(self, trial: str) -> str:
-        """Trials that differ only in their seed are one candidate."""
-        return " ".join(f"{key}={value}" for key, value in self.trials[trial].items() if key != SEED)
+
+def group_of(values: Values) -> str:
+    """Trials that differ only in their seed are one candidate."""
+    return " ".join(f"{key}={value}" for key, value in values.items() if key != SEED)
 
 
 class Rungs:
@@ -60,8 +61,8 @@ class Rungs:
         losses = defaultdict(list)
         for path in folder.iterdir():
             if path.name in self._sweep.trials:
-                losses[self._sweep.group(path.name)].append(float(path.read_text()))
+                losses[group_of(self._sweep.trials[path.name])].append(float(path.read_text()))
         means = {group: statistics.fmean(values) for group, values in losses.items()}
-        ours = means[self._sweep.group(self._trial.name)]
+        ours = means[group_of(self._sweep.trials[self._trial.name])]
         better = sum(mean < ours for mean in means.values())
         return len(means) >= FEWEST_RIVALS and better >= len(means) / 2 and ours > (1 + CLEAR_GAP) * min(means.values())

@@ -14,7 +14,7 @@ from rankwise.console import log
 from rankwise.errors import UserError
 from rankwise.rundir import RunDir
 from rankwise.standing import Candidate, Ranking, State, Trial
-from rankwise.sweepdir import SEED, Sweep
+from rankwise.sweepdir import SEED, Sweep, group_of
 
 ASK_SECONDS = 1, 60  # after a tenth of the wait so far
 
@@ -29,10 +29,14 @@ def rank(folder: Path) -> Ranking:
         if is_driven and status.reason == "never started" and not RunDir(status.path).hold_file.exists():
             status = replace(status, state="queued", reason="")
         trials.append(Trial(**vars(status), name=status.path.name, values=sweep.trials[status.path.name]))
-    trials.sort(key=_merit)
+    return rank_trials(trials)
+
+
+def rank_trials(trials: list[Trial]) -> Ranking:
+    trials = sorted(trials, key=_merit)
     groups = defaultdict(list)
     for trial in trials:
-        groups[sweep.group(trial.name)].append(trial)
+        groups[group_of(trial.values)].append(trial)
     diverged = {trial.name for trial in trials if trial.reason == "loss-diverged"}
     candidates = sorted(
         map(_candidate, groups.values()),
