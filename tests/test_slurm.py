@@ -202,6 +202,14 @@ def test_a_cluster_leaves_nothing_behind():
     assert not list(Path("/sys/fs/cgroup").glob(f"*/slurm_{cluster.nodes[0]}"))
 
 
+@pytest.mark.skipif(not shutil.which("squeue"), reason="needs Slurm's client")
+def test_a_client_without_a_cluster_is_unreachable(tmp_path, monkeypatch):
+    (tmp_path / "slurm.conf").touch()
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    with pytest.raises(client.Unreachable, match="squeue finds no cluster configuration"):
+        client.queue()
+
+
 def test_without_slurm_the_message_comes_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "gone.conf"))
     with pytest.raises(client.Unreachable, match=r"SLURM_CONF names .*gone\.conf"):

@@ -92,6 +92,13 @@ def check_format(manifest: dict[str, Any], path: Path, newest: int) -> None:
         raise UserError(f"{path} has format {found}, and this rankwise reads up to {newest}. Upgrade rankwise.")
 
 
+def read_manifest(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON file of ours, in a format no later than `newest`."""
+    content = read_json(path)
+    check_format(content, path, newest)
+    return content
+
+
 def append_jsonl(path: Path, record: dict[str, Any]) -> None:
     """Add one line. NaN and infinity are written as null, so every line is strict JSON."""
     line = orjson.dumps(record) + b"\n"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scale:
     ranks: int
     fits: bool
@@ -23,7 +23,7 @@ class Scale:
         return f"train.parallel={self.parallel} train.micro_batch={self.micro_batch} {recompute}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan(Scale):
     parameters: int
     gpu: str

@@ -7,7 +7,7 @@ from typing import Any, Literal
 State = Literal["queued", "running", "finished", "stopped", "failed"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Status:
     path: Path
     state: State
@@ -22,13 +22,13 @@ class Status:
     attempts: list[str]  # how each ended: a cause, or finished, stopped, killed; or running
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trial(Status):
     name: str
     values: dict[str, Any]  # of the swept keys
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Candidate:
     """The trials that differ only in their seed."""
 
@@ -39,7 +39,7 @@ class Candidate:
     spread: float | None  # its standard deviation
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Ranking:
     state: State
     trials: list[Trial]  # the best first

@@ -29,8 +29,7 @@ class Sweep:
     def read(cls, folder: Path) -> Self | None:
         if not (folder / FILE).is_file():
             return None
-        content = files.read_json(folder / FILE)
-        files.check_format(content, folder / FILE, FORMAT)
+        content = files.read_manifest(folder / FILE, FORMAT)
         trials = content.get("trials")
         if not isinstance(trials, dict) or any(Path(name).name != name or name[:1] in "." for name in trials):
             raise UserError(f"{folder / FILE} has no proper list of trials. Restore it from a copy.")

@@ -66,7 +66,12 @@ def test_bad_prompts_are_refused(prompt, options, message, loaded):
 
 
 def test_the_table_keeps_its_columns_and_no_control_characters():
-    grid = lens.Grid(["東京", "\x1b[2J\n", "a" * 30], [False, True, True], {7: ["🙂", " b", "c"]}, ["x", "y", "z"])
+    grid = lens.Grid(
+        tokens=["東京", "\x1b[2J\n", "a" * 30],
+        fitted=[False, True, True],
+        layers={7: ["🙂", " b", "c"]},
+        output=["x", "y", "z"],
+    )
     lines = table(grid, 40).split("\n")
     assert [line.split() for line in lines[:3]] == [
         ["position", "0*", "1"],

@@ -76,8 +76,11 @@ def test_only_a_clear_loser_among_enough_rivals_is_pruned(tmp_path):
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):
-    status = [tmp_path, "finished", None, "", 1, 1, 2.0, 2.5, None, None, []]
-    trial = api.Trial(*status, "data-x", {"data.path": '=SUM(1,"a")\r', "optim.lr": -1.0})
-    ranking = api.Ranking("finished", [trial], [api.Candidate({}, ["data-x"], 1, 2.5, None)], "data-x", [])
+    unknown = dict.fromkeys(["job_id", "seconds_left", "job_seconds_left"])
+    status = {"state": "finished", "reason": "", "step": 1, "steps": 1, "loss": 2.0, "val_loss": 2.5, "attempts": []}
+    values = {"data.path": '=SUM(1,"a")\r', "optim.lr": -1.0}
+    trial = api.Trial(path=tmp_path, name="data-x", values=values, **status, **unknown)
+    candidate = api.Candidate(values={}, trials=["data-x"], finished=1, mean=2.5, spread=None)
+    ranking = api.Ranking(state="finished", trials=[trial], candidates=[candidate], best="data-x", warnings=[])
     (row,) = csv.DictReader(io.StringIO(ranking_csv(ranking)))
     assert (row["data.path"], row["optim.lr"], row["val_loss"]) == ('\'=SUM(1,"a") ', "-1.0", "2.5")

@@ -94,7 +94,7 @@ def test_a_resume_may_move_its_data_go_further_and_change_intervals(run, tokens,
 
 def test_a_finished_run_does_nothing(run, tokens):
     before = snapshot(run)
-    assert api.train("tiny", SETTINGS | {"data.path": tokens}, out=run) == api.Trained("finished", 40)
+    assert api.train("tiny", SETTINGS | {"data.path": tokens}, out=run) == api.Trained(state="finished", step=40)
     assert snapshot(run) == before
 
 

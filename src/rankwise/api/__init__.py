@@ -2,6 +2,7 @@
 
 Bad input raises `UserError`, and work that fails on the way raises `JobFailed`. Notices go to the "rankwise" logger,
 and a training job writes its progress to stderr.
+Later versions add keyword arguments, fields of results and causes of failure, and remove or change none.
 Each function imports what it needs when called, so that the command line starts at once.
 """
 

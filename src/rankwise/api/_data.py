@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rankwise.data.folder import TokenFolder
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tokenized:
     train_tokens: int
     train_documents: int
@@ -22,7 +22,7 @@ class Tokenized:
     skipped_records: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Inspected:
     train_tokens: int
     val_tokens: int
@@ -82,7 +82,8 @@ def submit_tokenizing(
     from rankwise.data.tokenize import Request
 
     request = Request(_names(inputs), str(tokenizer), _path(out), val_fraction, text_field, eos, workers, skip_bad)
-    return Submitted(*submit(request, load_site(_path(queueing.site)), parse_limit(queueing.time), queueing.dry_run))
+    script, job_id = submit(request, load_site(_path(queueing.site)), parse_limit(queueing.time), queueing.dry_run)
+    return Submitted(script=script, job_id=job_id)
 
 
 def wait_for_tokens(out: str | Path) -> Tokenized:

@@ -14,16 +14,16 @@ from rankwise.verdict import Verdict
 from rankwise.watch.options import Options, check_options
 
 if TYPE_CHECKING:
-    from rankwise.cluster.submit import Order
+    from rankwise.cluster.submit import Order, Sent
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trained:
     state: Literal["finished", "stopped"]
     step: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Watched:
     status: int  # the command's exit status, or 1 if the watcher had to end it
     verdict: Verdict | None  # None unless it failed
@@ -86,7 +86,7 @@ def train(
         outcome = supervise_task(request, tasks, options)
     else:
         outcome = supervise(request, options)
-    return Trained(outcome.state, outcome.step)
+    return Trained(state=outcome.state, step=outcome.step)
 
 
 def submit_training(
@@ -103,7 +103,7 @@ def submit_training(
     from rankwise.train.prepare import Request
 
     order = _order(out, queueing, ranks, watching)
-    return Submitted(*submit_training(order, Request(order.run.path, recipe, overrides or {}, ranks)))
+    return _submitted(submit_training(order, Request(order.run.path, recipe, overrides or {}, ranks)))
 
 
 def sweep(
@@ -123,7 +123,7 @@ def sweep(
 
     asked = Asked(_path(out).resolve(), recipe, overrides or {}, grid, ranks, max_parallel, prune, _options(watching))
     order = _order(out, queueing, ranks, watching) if queueing else None
-    return [Submitted(*sent) for sent in start(asked, order)]
+    return [_submitted(sent) for sent in start(asked, order)]
 
 
 def ranking(folder: str | Path, *, wait: bool = False) -> Ranking:
@@ -138,7 +138,8 @@ def watch(command: Sequence[str | Path], *, out: str | Path, watching: Watching 
     from rankwise.rundir import RunDir
     from rankwise.watch.command import watch
 
-    return Watched(*watch(_words(command), RunDir(_path(out).absolute()), _options(watching)))
+    status, verdict = watch(_words(command), RunDir(_path(out).absolute()), _options(watching))
+    return Watched(status=status, verdict=verdict)
 
 
 def submit(
@@ -155,7 +156,7 @@ def submit(
     from rankwise.cluster.submit import submit_command
 
     order = _order(out, queueing, ranks, watching)
-    return Submitted(*submit_command(order, _words(command), tasks=tasks, attempts=attempts))
+    return _submitted(submit_command(order, _words(command), tasks=tasks, attempts=attempts))
 
 
 def status(folder: str | Path = ".") -> list[Status]:
@@ -204,6 +205,10 @@ def _order(out: str | Path, queueing: Queueing, ranks: int | None, watching: Wat
 
     site, seconds = load_site(_path(queueing.site)), parse_limit(queueing.time)
     return Order(RunDir(_path(out).resolve()), site, ranks, seconds, _options(watching), queueing.dry_run)
+
+
+def _submitted(sent: "Sent") -> Submitted:
+    return Submitted(script=sent.script, job_id=sent.job_id)
 
 
 def _words(command: Sequence[str | Path]) -> list[str]:

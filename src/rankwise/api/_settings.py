@@ -30,7 +30,7 @@ class Queueing:
     dry_run: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Submitted:
     script: str
     job_id: str | None  # None for a dry run, and for a run that had already finished

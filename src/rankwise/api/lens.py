@@ -46,7 +46,7 @@ def submit(
     from rankwise.cluster.script import parse_limit
     from rankwise.cluster.site import load_site
 
-    site, seconds = load_site(str(queueing.site)), parse_limit(queueing.time)
+    site, seconds = load_site(user_path(queueing.site)), parse_limit(queueing.time)
 
     from rankwise.lens.folder import Folder
     from rankwise.lens.queueing import submit
@@ -79,7 +79,10 @@ def load(
     tokenizer: str | Path | None = None,
     any_model: bool = False,
 ) -> "Lens":
-    """A fit's folder, a lens or a checkpoint, with the model loaded. Its `matrices` map a layer to J."""
+    """A fit's folder, a lens or a checkpoint, with the model loaded, for `apply`, `show` and `evaluate`.
+
+    Its only public attribute is `matrices`, which maps a layer to J.
+    """
     options = Options(device=device, dtype=dtype, tokenizer=tokenizer)
 
     from rankwise.lens.readout import Lens

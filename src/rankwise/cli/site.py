@@ -1,16 +1,16 @@
 """Draft a site file for this cluster, or check and print one."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from rankwise.errors import UserError
+from rankwise.files import user_path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("action", choices=("init", "show"), help="init drafts a file; show checks and prints SITE")
     parser.add_argument("site", metavar="SITE", nargs="?", help="a file, or snellius-h100 or snellius-a100")
     parser.add_argument("--partition", metavar="P", help="for init (default: one with GPUs)")
-    parser.add_argument("--out", metavar="FILE", type=Path, help="for init (default: site.toml)")
+    parser.add_argument("--out", metavar="FILE", help="for init (default: site.toml)")
 
 
 def run(args: Namespace) -> None:
@@ -24,6 +24,6 @@ def run(args: Namespace) -> None:
     elif args.site:
         raise UserError(f"`site init` takes no {args.site}. Write --out {args.site}, or --partition {args.site}.")
     else:
-        out = args.out or Path("site.toml")
+        out = user_path("site.toml" if args.out is None else args.out)
         write_draft(out, args.partition)
         print(f"Wrote {out} for partition {load_site(out).partition}. Check it, then give --site {out}.")

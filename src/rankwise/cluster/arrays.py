@@ -6,26 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rankwise import files, slurm
-from rankwise.cluster.site import Site
 from rankwise.console import Progress
 from rankwise.errors import UserError
 
 FORMAT = 1
-POLL_SECONDS = 1, 30  # the pause is a tenth of the wait so far, within these
 
 
-def as_array(site: Site, tasks: int) -> Site:
-    return site.model_copy(update={"sbatch": [*site.sbatch, f"--array=0-{tasks - 1}"]})
-
-
-def write_scripts(paths: Sequence[Path], scripts: Sequence[str]) -> None:
-    for path, text in zip(paths, scripts, strict=True):
+def submit(array: Path, merge: Path, scripts: Sequence[str], jobs_file: Path) -> list[str]:
+    """Save the two scripts under these names, and queue both or neither. Their ids go into `jobs_file`."""
+    for path, text in zip((array, merge), scripts, strict=True):
         files.write_atomic(path, text)
-        slurm.check(path)
-
-
-def submit(array: Path, merge: Path, jobs_file: Path) -> list[str]:
-    """Both or neither. Their ids go into `jobs_file`."""
     job_ids = [slurm.submit(array)]
     try:
         files.write_json(jobs_file, {"format": FORMAT, "jobs": job_ids})
@@ -45,7 +35,7 @@ def wait(jobs_file: Path) -> None:
         while jobs := _live(ours):
             running = sum(job.state == "RUNNING" for job in jobs)
             progress.update(0, f"Jobs: {running} running, {len(jobs) - running} waiting")
-            time.sleep(min(max((time.monotonic() - started) / 10, POLL_SECONDS[0]), POLL_SECONDS[1]))
+            time.sleep(slurm.poll_pause(time.monotonic() - started))
 
 
 def refuse_if_queued(jobs_file: Path, what: str) -> None:
@@ -57,7 +47,7 @@ def refuse_if_queued(jobs_file: Path, what: str) -> None:
 
 def _job_ids(jobs_file: Path) -> list[str]:
     try:
-        return files.read_json(jobs_file).get("jobs", [])
+        return files.read_manifest(jobs_file, FORMAT).get("jobs", [])
     except (FileNotFoundError, NotADirectoryError):
         return []
 

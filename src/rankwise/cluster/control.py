@@ -11,8 +11,6 @@ from rankwise.errors import UserError
 from rankwise.rundir import RunDir
 from rankwise.standing import Status
 
-ASK_SECONDS = 1, 30  # Slurm is asked after a tenth of the wait so far, and whenever the run notes something
-
 
 def stop(run: RunDir, *, wait: bool) -> bool:
     """False if it was neither running nor queued."""
@@ -38,9 +36,9 @@ def wait_for(run: RunDir) -> Status:
     copied: dict[str, int] = {}
     while True:
         now, size = time.monotonic(), run.attempts_file.stat().st_size
-        if now >= ask_at or size != noted:
+        if now >= ask_at or size != noted:  # the run has noted something
             started = now if size != noted else started
-            ask_at, noted = now + min(max((now - started) / 10, ASK_SECONDS[0]), ASK_SECONDS[1]), size
+            ask_at, noted = now + slurm.poll_pause(now - started), size
             (status,) = statuses(run.path)
             if status.state == "queued" and said != (said := f"Job {status.job_id} is queued ({status.reason})."):
                 log.info(said)

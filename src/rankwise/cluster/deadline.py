@@ -10,7 +10,7 @@ from rankwise.rundir import RunDir
 
 SLACK_SECONDS = 60  # for ending the tasks and for Slurm's replies
 UNMEASURED_SECONDS = 300
-ASK_SECONDS = 5, 300  # an admin may move the limit, so it is asked again after a tenth of the job's age
+ASK_SECONDS = 5, 300  # an admin may move the limit, so it is asked again at these intervals, from least to most
 
 
 class Deadline:
@@ -20,7 +20,7 @@ class Deadline:
 
     def is_near(self) -> bool:
         if (now := time.time()) >= min(self._ask_at, self._warn_at):
-            self._ask_at = now + min(max((now - self._started) / 10, ASK_SECONDS[0]), ASK_SECONDS[1])
+            self._ask_at = now + slurm.poll_pause(now - self._started, *ASK_SECONDS)
             with suppress(UserError, OSError):
                 if (job := slurm.job(self._job_id)) and job.state == "RUNNING":
                     end = job.end_time or math.inf

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from rankwise import slurm
+from rankwise import files, slurm
 from rankwise.errors import UserError, suggest
 
 RANK_CPUS = 4  # on a partition without GPUs
@@ -22,15 +22,9 @@ class Shape(NamedTuple):
 
 
 def write_draft(out: Path, partition: str | None = None) -> None:
-    taken = UserError(f"{out} exists already. Give another --out, or remove it first.")
-    if out.exists():
-        raise taken
-    text = draft(slurm.partitions(), slurm.nodes(), slurm.settings(), partition)
-    try:
-        with out.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        raise taken from None
+    if out.exists() or out.is_symlink():
+        raise UserError(f"{out} exists already. Give another --out, or remove it first.")
+    files.write_atomic(out, draft(slurm.partitions(), slurm.nodes(), slurm.settings(), partition))
 
 
 def draft(

@@ -21,11 +21,11 @@ CHOSEN = "\0chosen"  # which no real argument can be
 
 @dataclass(frozen=True)
 class Array:
-    """A task for each of these folders, which stands in the command as CHOSEN."""
+    """Tasks numbered from 0. With `folders`, all in one parent, each task's own stands in the command as CHOSEN."""
 
-    parent: Path
-    names: Sequence[str]
-    most_parallel: int | None
+    tasks: int
+    most_parallel: int | None = None
+    folders: Sequence[Path] = ()
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def render(site: Site, request: Request) -> str:
     options = {
         "job-name": request.name,
         "partition": (request.cpu_only and site.cpu_partition) or site.partition,
-        "array": array and f"0-{len(array.names) - 1}{f'%{array.most_parallel}' if array.most_parallel else ''}",
+        "array": array and f"0-{array.tasks - 1}{f'%{array.most_parallel}' if array.most_parallel else ''}",
         "account": site.account,
         "qos": site.qos,
         "nodes": nodes,
@@ -130,7 +130,7 @@ def render(site: Site, request: Request) -> str:
         *(f"eval {_word(line)}" if "&&" in line else line.rstrip("\n") for line in site.setup),
         "",
         *(f"export {name}={_expanding(value)}" for name, value in (variables | site.env).items()),
-        *(_choosing(array) if array else ()),
+        *(_choosing(array.folders) if array and array.folders else ()),
         f"cd {_word(str(request.workdir))}",
         "exec "
         + " ".join({"--": "-- \\\n   ", CHOSEN: '"$chosen"'}.get(word) or _word(word) for word in request.command),
@@ -138,9 +138,9 @@ def render(site: Site, request: Request) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _choosing(array: Array) -> list[str]:
-    choice = f'chosen={_word(str(array.parent))}/"${{folders[SLURM_ARRAY_TASK_ID]}}"'
-    return ["folders=(", *(f"    {_word(name)}" for name in array.names), ")", choice]
+def _choosing(folders: Sequence[Path]) -> list[str]:
+    choice = f'chosen={_word(str(folders[0].parent))}/"${{folders[SLURM_ARRAY_TASK_ID]}}"'
+    return ["folders=(", *(f"    {_word(folder.name)}" for folder in folders), ")", choice]
 
 
 def _directive(option: str, value: str) -> str:

@@ -1,7 +1,6 @@
 """Where runs stand, from their folders and one look at Slurm's queue."""
 
 import os
-import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -102,7 +101,7 @@ def _status(run: RunDir, history: History, queue: Queue) -> Status:
     rows = _recent_metrics(run) if run.exists() else []
     row, steps = rows[-1] if rows else {}, None
     with suppress(OSError, ValueError, KeyError):
-        steps = tomllib.loads(run.config_file.read_text())["train"]["steps"] if run.exists() else None
+        steps = files.read_toml(run.config_file)["train"]["steps"] if run.exists() else None
     step = row.get("step", 0) if run.exists() else None
     if step is not None and history.last and not history.awaits_attempt:  # a stop may fall between two rows
         step = max(step, history.last.end.get("step", 0))

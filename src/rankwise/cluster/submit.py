@@ -56,7 +56,7 @@ def training_script(order: Order, ranks: int, array: Sequence[RunDir] = (), most
     """With `array`, for those runs, which lie in the folder `order.run`."""
     out = script.CHOSEN if array else str(order.run.path)
     train = [*PYTHON, "rankwise", "train", "--out", out, f"--ranks={ranks}", *order.options.flags()]
-    return _render(order, ranks, "per-node", _offline(), train, [run.path.name for run in array], most_parallel)
+    return _render(order, ranks, "per-node", _offline(), train, [run.path for run in array], most_parallel)
 
 
 def submit_command(order: Order, command: Sequence[str], *, tasks: str | None, attempts: int) -> Sent:
@@ -81,21 +81,17 @@ def _send(order: Order, ranks: int, plan: Callable[[], tuple[str, Callable[[], N
     run = order.run
     if order.dry_run:
         return Sent(plan()[0], None)
+    known = run.history().job_id
     refuse_if_queued(run, slurm.queue())
     with lock.claim(run.path):  # the job's driver waits for this too, so it finds the run complete
-        refuse_if_queued(run)
+        if run.history().job_id != known:  # another submission had the lock before us
+            refuse_if_queued(run)
         text, set_up = plan()
         if set_up is None:
             return Sent(text, None)
-        check_partition(order.site, order.seconds, run.path)
-        trial = run.path / f".{run.script_file.name}"
-        try:
-            files.write_atomic(trial, text)
-            estimate = slurm.check(trial)
-            set_up()
-            files.publish(trial, run.script_file)
-        finally:
-            trial.unlink(missing_ok=True)
+        estimate = try_out(order.site, order.seconds, run.path, [text])
+        set_up()
+        files.write_atomic(run.script_file, text)
         run.logs.mkdir(exist_ok=True)
         run.hold_file.unlink(missing_ok=True)
         job_id = slurm.submit(run.script_file)
@@ -118,7 +114,7 @@ def _render(
     tasks: commands.Tasks,
     settings: list[str],
     task: list[str],
-    array: Sequence[str] = (),
+    array: Sequence[Path] = (),
     most_parallel: int | None = None,
 ) -> str:
     run, site = order.run, order.site
@@ -133,7 +129,7 @@ def _render(
     output = run.slurm_log("%A_%a" if array else "%j")
     request = script.Request(name, ranks, output, Path.cwd(), command, tasks, order.seconds, BACKSTOP_SECONDS)
     if array:
-        request = replace(request, array=script.Array(run.path, array, most_parallel))
+        request = replace(request, array=script.Array(len(array), most_parallel, array))
     text = script.render(site, request)
     commands.refuse_secrets(text)
     return text
@@ -145,7 +141,20 @@ def _offline() -> list[str]:
     return [f"--hub-cache={constants.HF_HUB_CACHE}"] if constants else []
 
 
-def check_partition(site: Site, seconds: int | None, folder: Path) -> None:
+def try_out(site: Site, seconds: int | None, folder: Path, scripts: Sequence[str]) -> str:
+    """Refuse what Slurm would, before anything in `folder` changes. Returns its estimate of the first one's start."""
+    _check_partition(site, seconds, folder)
+    trial, estimates = folder / ".trial.sbatch", []
+    try:
+        for text in scripts:
+            files.write_atomic(trial, text)
+            estimates.append(slurm.check(trial))
+    finally:
+        trial.unlink(missing_ok=True)
+    return estimates[0]
+
+
+def _check_partition(site: Site, seconds: int | None, folder: Path) -> None:
     """Most sites accept a job that is too long for its partition, and leave it pending for ever."""
     seconds = script.time_limit(site, seconds)
     with suppress(KeyError):  # a list of partitions, or one that sbatch will refuse

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rankwise.cluster import arrays, commands, script
 from rankwise.cluster.site import Site
-from rankwise.cluster.submit import PYTHON, check_partition
+from rankwise.cluster.submit import PYTHON, try_out
 from rankwise.console import log
 from rankwise.data import tokenize
 from rankwise.data.folder import MANIFEST, TokenFolder, read_manifest
@@ -44,13 +44,11 @@ def submit(request: tokenize.Request, site: Site, seconds: int | None, dry_run: 
             return "", None
         scripts = _render(work, plan, site, seconds, request.workers)
         on_cpus = site.model_copy(update={"partition": site.cpu_partition or site.partition})
-        check_partition(on_cpus, seconds, work.out.absolute())
+        try_out(on_cpus, seconds, work.out.absolute(), scripts)
         tokenize.set_up(work, plan, tokenizer)
-        array, merge = work.path / "parts.sbatch", work.path / "merge.sbatch"
-        arrays.write_scripts((array, merge), scripts)
         (work.out / MERGE_LOG).parent.mkdir(exist_ok=True)
         (work.out / MERGE_LOG).unlink(missing_ok=True)
-        job_ids = arrays.submit(array, merge, work.jobs_file)
+        job_ids = arrays.submit(work.path / "parts.sbatch", work.path / "merge.sbatch", scripts, work.jobs_file)
     log.info(f"Job {job_ids[0]} tokenizes, and job {job_ids[1]} merges. Their logs go to {work.out / 'logs'}.")
     return "".join(scripts), job_ids[1]
 
@@ -77,14 +75,14 @@ def _render(work: Work, plan: Plan, site: Site, seconds: int | None, workers: in
     site = site.model_copy(update={"cpus_per_gpu": workers, "memory_per_gpu": memory})
     command = [*PYTHON, "rankwise.cluster.tokenizing", str(out), str(workers)]
 
-    def render(site: Site, name: str, log: str, command: list[str]) -> str:
-        request = script.Request(name, 1, out / log, Path.cwd(), command, seconds=seconds, cpu_only=True)
+    def render(name: str, log: str, command: list[str], array: script.Array | None = None) -> str:
+        request = script.Request(name, 1, out / log, Path.cwd(), command, seconds=seconds, cpu_only=True, array=array)
         commands.refuse_secrets(text := script.render(site, request))
         return text
 
     return [
-        render(arrays.as_array(site, tasks), out.name, "logs/task-%a.log", [*command, str(tasks)]),
-        render(site, f"{out.name}-merge", MERGE_LOG, command),
+        render(out.name, "logs/task-%a.log", [*command, str(tasks)], script.Array(tasks)),
+        render(f"{out.name}-merge", MERGE_LOG, command),
     ]
 
 

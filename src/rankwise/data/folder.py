@@ -64,8 +64,7 @@ class TokenFolder(BaseModel):
 
 def read_manifest(folder: Path) -> TokenFolder:
     path = folder / MANIFEST
-    content = files.read_json(path)
-    files.check_format(content, path, FORMAT)
+    content = files.read_manifest(path, FORMAT)
     try:
         return TokenFolder.model_validate(content)
     except ValidationError as error:

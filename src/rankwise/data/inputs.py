@@ -103,7 +103,10 @@ def _walk(path: Path, out: Path, above: frozenset[Path] = frozenset()) -> Iterat
 
 
 def _spooled(name: str, copy: Path) -> Source:
-    """A stream can be read only once, and planning, sharing out and resuming each need to read again."""
+    """A stream can be read only once, and planning, sharing out and resuming each need to read again.
+
+    The copy is written in place: the next attempt makes its own.
+    """
     if name == STDIN and (sys.stdin is None or sys.stdin.isatty()):
         raise UserError("The input - is standard input, and nothing is piped into it. Pipe text in, or name a file.")
     copy.parent.mkdir(exist_ok=True)

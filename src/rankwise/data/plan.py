@@ -94,8 +94,7 @@ class Work:
         return self.ending_file.exists() or any(self.path.glob("part-*/receipt.json"))
 
     def plan(self) -> Plan:
-        content = files.read_json(self.plan_file)
-        files.check_format(content, self.plan_file, FORMAT)
+        content = files.read_manifest(self.plan_file, FORMAT)
         return Plan.model_validate(content)
 
 

@@ -44,6 +44,8 @@ def read_receipt(work: Work, plan: Plan, number: int) -> Receipt:
 
 
 class _OpenShard:
+    """Written in place, since it counts only once it is synced and a receipt names it."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.file, self.hash = path, path.open("wb"), hashlib.sha256()
         self.tokens = self.documents = self.max_id = 0

@@ -12,7 +12,7 @@ from rankwise.console import log
 from rankwise.data import plan as planning
 from rankwise.data.documents import Document, Documents, Piece
 from rankwise.data.engine import Engine
-from rankwise.data.folder import MANIFEST, TokenFolder, TokenizerIdentity, read_manifest
+from rankwise.data.folder import FORMAT, MANIFEST, TokenFolder, TokenizerIdentity, read_manifest
 from rankwise.data.formats.reader import Broken, plain_name
 from rankwise.data.formats.source import Source
 from rankwise.data.inputs import find_sources
@@ -167,15 +167,15 @@ def complete(work: Work, plan: Plan, engine: Engine) -> TokenFolder:
         names = ", ".join(name for _, name in plan.paths[:5])
         skipped = f" apart from {manifest.skipped_records:,} broken records" * bool(manifest.skipped_records)
         raise UserError(f"There is no text in {names}{skipped}. Check the input and --text-field.")
-    files.write_json(work.ending_file, {"moves": moves, "manifest": manifest.model_dump()})
+    files.write_json(work.ending_file, {"format": FORMAT, "moves": moves, "manifest": manifest.model_dump()})
     _move_into_place(work)
     _warn_of_uneven_split(manifest)
     return manifest
 
 
 def _move_into_place(work: Work) -> None:
-    ending = files.read_json(work.ending_file)
-    for old, new in ending["moves"].items():
+    ending = files.read_manifest(work.ending_file, FORMAT)
+    for old, new in ending["moves"].items():  # each was synced when it was written, so one sync of the folder does
         if (work.path / old).exists():
             (work.path / old).replace(work.out / new)
     files.sync(work.out)

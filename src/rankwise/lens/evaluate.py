@@ -64,7 +64,8 @@ def evaluate(lens: Lens, path: Path, layers: list[int], ks: Sequence[int], posit
     jacobian, logit = (
         {k: fmean(float((each[row] <= k).double().mean()) for each in ranks) for k in ks} for row in (0, 1)
     )
-    return Scores(len(ranks), sum(each.shape[1] for each in ranks), unscored, jacobian, logit)
+    scored = sum(each.shape[1] for each in ranks)
+    return Scores(items=len(ranks), intermediates=scored, unscored=unscored, jacobian=jacobian, logit=logit)
 
 
 def _item(record: Record, where: str) -> Item:

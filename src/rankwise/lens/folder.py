@@ -71,6 +71,5 @@ class Folder:
         files.write_atomic(self.plan_file, plan.model_dump_json())
 
     def plan(self) -> Plan:
-        content = files.read_json(self.plan_file)
-        files.check_format(content, self.plan_file, FORMAT)
+        content = files.read_manifest(self.plan_file, FORMAT)
         return Plan.model_validate(content)

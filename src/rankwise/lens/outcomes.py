@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fitted:
     path: Path  # of the lens
     prompts: int
@@ -27,13 +27,13 @@ class Fitted:
         return "\n".join(lines + [" ".join(cells[first : first + 6]) for first in range(0, len(cells), 6)])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Queued:
     scripts: list[str]  # of the shards' array, and of the merge
     job_ids: list[str]  # likewise; empty for a dry run, and for a fit that had already finished
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reading:
     tokens: list[str]  # of the prompt, at the positions that were read
     layers: list[int]
@@ -42,7 +42,7 @@ class Reading:
     top: dict[int, list[str]] = field(repr=False)  # by layer, the likeliest token at each position
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Grid:
     """The likeliest token at each position."""
 
@@ -52,7 +52,7 @@ class Grid:
     output: list[str]  # the model's own
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scores:
     items: int
     intermediates: int

@@ -52,7 +52,7 @@ def show(lens: Lens, tokens: list[int], layers: list[int], html: Path | None) ->
         }
         _write(html, content)
     *said, output = ([lens.spell(token) for token in row] for row in top[:, :rows, 0].T.tolist())
-    return Grid(heading, fitted, dict(zip(layers, said, strict=True)), output)
+    return Grid(tokens=heading, fitted=fitted, layers=dict(zip(layers, said, strict=True)), output=output)
 
 
 def _heading(lens: Lens, tokens: list[int]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from rankwise import lock
 from rankwise.cluster import arrays, commands, script
 from rankwise.cluster.site import Site
-from rankwise.cluster.submit import check_partition
+from rankwise.cluster.submit import try_out
 from rankwise.errors import UserError
 from rankwise.lens import planning, results
 from rankwise.lens.folder import Folder, Plan
@@ -32,7 +32,7 @@ def submit(
         return planning.make_plan(Source(model, options.tokenizer), corpus, folder, options, options.ranks or 1, device)
 
     if dry_run:
-        return Queued(_render(folder, plan_fit(), site, seconds), [])
+        return Queued(scripts=_render(folder, plan_fit(), site, seconds), job_ids=[])
     with lock.claim(folder.path):
         refuse_if_queued(folder)
         planning.wait_for_shards(folder)
@@ -40,13 +40,12 @@ def submit(
         if not (scripts := _render(folder, plan, site, seconds)):
             folder.write_plan(plan)
             results.finish(folder, plan, {})
-            return Queued([], [])
-        check_partition(site, seconds, folder.path)
-        shards, merge = folder.path / "fit-shards.sbatch", folder.path / "fit-merge.sbatch"
-        arrays.write_scripts((shards, merge), scripts)
+            return Queued(scripts=[], job_ids=[])
+        try_out(site, seconds, folder.path, scripts)
         planning.set_up(folder, plan, sharded=True)
-        job_ids = arrays.submit(shards, merge, folder.jobs_file)
-    return Queued(scripts, job_ids)
+        shards, merge = folder.path / "fit-shards.sbatch", folder.path / "fit-merge.sbatch"
+        job_ids = arrays.submit(shards, merge, scripts, folder.jobs_file)
+    return Queued(scripts=scripts, job_ids=job_ids)
 
 
 def wait(folder: Folder) -> Fitted:
@@ -66,9 +65,15 @@ def _render(folder: Folder, plan: Plan, site: Site, seconds: int | None) -> list
         return []
     folder = Folder(folder.path.absolute())
     name, path, here = folder.path.name, str(folder.path), Path.cwd()
-    array = arrays.as_array(site, len(plan.shards))
     shards = script.Request(
-        name, 1, folder.log("shard-%a"), here, [*WORKER, "array", path], seconds=seconds, warning=WARNING_SECONDS
+        name,
+        1,
+        folder.log("shard-%a"),
+        here,
+        [*WORKER, "array", path],
+        seconds=seconds,
+        warning=WARNING_SECONDS,
+        array=script.Array(len(plan.shards)),
     )
     merge = script.Request(
         f"{name}-merge",
@@ -79,6 +84,6 @@ def _render(folder: Folder, plan: Plan, site: Site, seconds: int | None) -> list
         seconds=min(script.time_limit(site, seconds) or MERGE_SECONDS, MERGE_SECONDS),
         cpu_only=bool(site.cpu_partition),  # many GPU partitions refuse a job without a GPU
     )
-    scripts = [script.render(array, shards), script.render(site, merge)]
+    scripts = [script.render(site, shards), script.render(site, merge)]
     commands.refuse_secrets("".join(scripts))
     return scripts

@@ -92,7 +92,8 @@ class Lens:
         carried, plain, last = self.residuals(tokens, layers)
         logits = self.logits((plain if logit_lens else carried)[:, places])
         top = {layer: list(map(self.spell, row)) for layer, row in zip(layers, logits.argmax(-1).tolist(), strict=True)}
-        return Reading([self.spell(tokens[place]) for place in places], layers, logits, self.logits(last[places]), top)
+        spelled = [self.spell(tokens[place]) for place in places]
+        return Reading(tokens=spelled, layers=layers, logits=logits, model_logits=self.logits(last[places]), top=top)
 
     def _spell(self, token: int) -> str:
         """A token as text, with its leading space. Part of a character is shown as its bytes, such as \\xe6\\x9d."""

@@ -76,7 +76,7 @@ def _outcome(sums: Sums, path: Path) -> Fitted:
     if len(dtypes := sums.dtypes) > 1:
         counts = " and ".join(f"{count:,} in {dtype}" for dtype, count in sorted(dtypes.items()))
         log.warning(f"Warning: the lens mixes prompts of two --dtype values, {counts}. Those in bf16 are less exact.")
-    return Fitted(path, sums.count, list(sums.rejected.values()), sums.errors())
+    return Fitted(path=path, prompts=sums.count, left_out=list(sums.rejected.values()), errors=sums.errors())
 
 
 def _holds(path: Path, sums: Sums) -> bool:

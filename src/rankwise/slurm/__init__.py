@@ -26,6 +26,7 @@ TRANSIENT = re.compile(
     r"|Unexpected message received|Message (send|receive) failure|persistent connection|RPC rate limit exceeded",
     re.IGNORECASE,
 )
+NO_CONFIGURATION = re.compile(r"Could not establish a configuration source|Unable to process configuration file")
 UNKNOWN_JOB = re.compile(r"Invalid job id|Job \S+ not found")
 
 
@@ -109,6 +110,11 @@ def own_job_id() -> str | None:
     if "SLURM_ARRAY_JOB_ID" in os.environ and "SLURM_ARRAY_TASK_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ.get("SLURM_JOB_ID")
+
+
+def poll_pause(waited: float, least: float = 1, most: float = 30) -> float:
+    """Seconds until a waiting process asks again: a tenth of its wait so far, since everybody shares the controller."""
+    return min(max(waited / 10, least), most)
 
 
 def cancel(job_id: str) -> None:
@@ -215,6 +221,11 @@ def _call(
             return done
         lines = (re.sub(rf"^{program}: (error: )?", "", line) for line in (done.stderr or done.stdout).splitlines())
         problem = "; ".join(line.strip().rstrip(".") for line in lines if line.strip()) or f"status {done.returncode}"
+        if NO_CONFIGURATION.search(problem):
+            raise Unreachable(
+                f"Slurm's {program} finds no cluster configuration that it can read. Run this on a cluster's login "
+                "node, or set SLURM_CONF to its slurm.conf."
+            )
         if done.returncode > 0 and not TRANSIENT.search(problem):
             way_out = " Check the site file against `sinfo`, and the ranks and time." if program == "sbatch" else ""
             raise Refused(f"{program} refused: {problem}.{way_out}")

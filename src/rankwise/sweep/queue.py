@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rankwise import files, slurm
-from rankwise.cluster.submit import Order, Sent, check_partition, training_script
+from rankwise.cluster.submit import Order, Sent, training_script, try_out
 from rankwise.rundir import RunDir
 
 USUAL_ARRAY_SIZE = 1001
@@ -19,13 +19,7 @@ def submit_array(order: Order, runs: list[RunDir], most_parallel: int | None, se
     scripts = [training_script(order, ranks, batch, most_parallel) for batch in batches]
     if order.dry_run:
         return [Sent(text, None) for text in scripts]
-    check_partition(order.site, order.seconds, folder.path)
-    trial = folder.path / f".{folder.script_file.name}"
-    try:
-        files.write_atomic(trial, scripts[0])
-        slurm.check(trial)
-    finally:
-        trial.unlink(missing_ok=True)
+    try_out(order.site, order.seconds, folder.path, scripts[:1])
     set_up()
     folder.logs.mkdir(exist_ok=True)
     sent: list[Sent] = []

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from rankwise import lock
+from rankwise import lock, slurm
 from rankwise.cluster.control import stop
 from rankwise.cluster.status import statuses_of
 from rankwise.console import log
@@ -15,8 +15,6 @@ from rankwise.errors import UserError
 from rankwise.rundir import RunDir
 from rankwise.standing import Candidate, Ranking, State, Trial
 from rankwise.sweepdir import SEED, Sweep, group_of
-
-ASK_SECONDS = 1, 60  # after a tenth of the wait so far
 
 
 def rank(folder: Path) -> Ranking:
@@ -43,7 +41,8 @@ def rank_trials(trials: list[Trial]) -> Ranking:
         key=lambda each: (each.mean is None, not diverged.isdisjoint(each.trials), each.mean or 0),
     )
     best = candidates[0].trials[0] if candidates and candidates[0].mean is not None else None
-    return Ranking(_state(trials), trials, candidates, best, _warnings(trials, candidates) if best else [])
+    warnings = _warnings(trials, candidates) if best else []
+    return Ranking(state=_state(trials), trials=trials, candidates=candidates, best=best, warnings=warnings)
 
 
 def wait_for_all(folder: Path) -> Ranking:
@@ -52,7 +51,7 @@ def wait_for_all(folder: Path) -> Ranking:
         states = [trial.state for trial in ranking.trials]
         if said != (said := ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states)))):
             log.info(said)
-        time.sleep(min(max((time.monotonic() - started) / 10, ASK_SECONDS[0]), ASK_SECONDS[1]))
+        time.sleep(slurm.poll_pause(time.monotonic() - started))
     return ranking
 
 

@@ -92,7 +92,7 @@ class Peers:
         return None
 
     def declare(self, verdict: Verdict) -> bool:
-        """False if another watcher was first."""
+        """False if another watcher was first, which an exclusive create tells and a rename would not."""
         try:
             with self._verdict.open("x") as file:
                 json.dump(asdict(verdict), file)
