@@ -1,6 +1,8 @@
 """Finding a model's, tokenizer's or data set's files: in a local folder, else on the Hugging Face hub."""
 
 import glob
+import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -10,6 +12,9 @@ from typing import Any
 from rankwise.console import gib, log
 from rankwise.errors import UserError, first_line
 from rankwise.files import user_path
+
+# As the hub itself tells a data set's splits apart.
+HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id|idation)?|dev|eval(uation)?)(?![a-z])", re.IGNORECASE)
 
 
 def fetch(name: str, patterns: list[str]) -> Path:
@@ -54,6 +59,7 @@ def fetch_dataset(url: str, is_data: Callable[[str], bool]) -> list[tuple[str, P
         names = [name for name in names if name.endswith(".parquet")] or names
         if not names:
             raise UserError(f"{url} matches no data files. Check the path on the data set's page.")
+        names = _without_held_out(names, url)
         places = [remote.resolve_path(name) for name in names]
         wanted: list[dict[str, Any]] = [
             {"repo_id": at.repo_id, "filename": at.path_in_repo, "revision": at.revision, "repo_type": "dataset"}
@@ -78,3 +84,16 @@ def fetch_dataset(url: str, is_data: Callable[[str], bool]) -> list[tuple[str, P
             f"The Hugging Face hub did not supply {url} ({first_line(error).rstrip('.')}). Check the name; for a gated "
             "data set run `hf auth login`; on an offline node, download it beforehand and name its folder."
         ) from None
+
+
+def _without_held_out(names: list[str], url: str) -> list[str]:
+    """Only the part in which the names differ counts, so that the data set's own name does not."""
+    shared = len(os.path.commonpath(names))
+    held_out = [name for name in names if HELD_OUT.search(name[shared:])]
+    if len(held_out) in (0, len(names)):
+        return names
+    more = f" and {len(held_out) - 1:,} more" * (len(held_out) > 1)
+    log.warning(
+        f"Left out of {url}, as test or validation data: hf://{held_out[0]}{more}. Name such files to read them."
+    )
+    return sorted(set(names) - set(held_out))

@@ -287,6 +287,31 @@ def test_a_record_with_a_list_is_not_taken_for_a_list_of_records(save, field, va
     assert read(save("a.json", json.dumps(value, indent=indent).encode()), field) == ["right"]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("limit", [MAX_RECORD, 100], ids=["held", "streamed"])
+def test_records_may_stand_under_any_key(save, monkeypatch, indent, limit):
+    monkeypatch.setattr(jsonarray, "MAX_RECORD", limit)
+    monkeypatch.setattr(jsonarray, "BLOCK", 16)
+    texts = [f"article number {number}" for number in range(20)]
+
+    def saved(items):
+        content = {"tags": ["news"], "authors": [{"name": "A"}], "articles": items, "version": 2}
+        return save("a.json", json.dumps(content, indent=indent).encode())
+
+    assert read(saved(texts)) == read(saved([{"text": text} for text in texts])) == texts
+    bodies = saved([{"body": text} for text in texts])
+    assert read(bodies, "body") == texts
+    with pytest.raises(Broken, match=rf"line {11 if indent else 1}, item 1 has no field 'text', only \['body'\]"):
+        read(bodies)
+
+
+def test_a_record_without_the_field_is_not_read_for_its_tags(save):
+    record = {"body": "a text that is longer than its tags", "tags": ["news"]}
+    for content in (json.dumps(record), json.dumps({"tags": ["news"]}, indent=1) * 2):
+        with pytest.raises(Broken, match="has no field 'text'"):
+            read(save("a.json", content.encode()))
+
+
 def test_unquoted_tsv_keeps_quotes_that_first_open_a_cell_far_down(save, monkeypatch):
     monkeypatch.setattr(delimited, "SAMPLE_CHARS", 80)
     texts = ['she said "hi"'] * 9 + ['"Bye"', '"Unclosed', 'and 12"']

@@ -118,6 +118,16 @@ def test_inspect_finds_one_changed_bit(tokens, tmp_path):
         api.inspect(tmp_path / "copy")
 
 
+def test_inspect_counts_and_verifies_each_folder_of_a_glob(tokens, tmp_path):
+    for name in "ab":
+        shard = shutil.copytree(tokens, tmp_path / name) / "val-00000.npy"
+    one, both = api.inspect(tokens), api.inspect(tmp_path / "*")
+    assert (both.verified, both.counts.train_documents) == (True, 2 * one.counts.train_documents)
+    shard.write_bytes(shard.read_bytes()[2:4] + bytes(shard.stat().st_size - 2))
+    with pytest.raises(UserError, match="/b is damaged"):
+        api.inspect(tmp_path / "*")
+
+
 def test_inspect_refuses_a_tokenizer_that_lacks_the_ids_and_a_path_that_is_not_there(tmp_path):
     np.save(tmp_path / "a.npy", np.array([3, 2**40]))
     with pytest.raises(UserError, match="outside the 257 ids of bytes"):

@@ -25,6 +25,7 @@ PUBLISHED = {
     "README.md": b"About these data",
     "data/b.parquet": columnar(pyarrow.table({"text": ["third"]}), "parquet"),
     "data/a.parquet": columnar(pyarrow.table({"text": ["first", "second"]}), "parquet"),
+    "data/test-00000-of-00001.parquet": columnar(pyarrow.table({"text": ["held out"]}), "parquet"),
     "data/load.py": b"print()",
     "huge/a.parquet": b"",
 }
@@ -139,7 +140,9 @@ def test_parquet_comes_from_the_hub(tmp_path):
             return rankwise("tokenize", *words, env=env, status=status).err
 
         try:
-            assert "Downloading" in fetch("lab/corpus/data", "folder")
+            said = fetch("lab/corpus/data", "folder")
+            assert "Downloading" in said
+            assert "as test or validation data: hf://datasets/lab/corpus/data/test-00000" in said
             assert "Downloading" not in fetch("lab/corpus@main/data/[b-z].*", "glob")
             fetch("lab/corpus/data/a.parquet", "file")
             assert "set HF_HOME to a larger disk" in fetch("lab/corpus", "all", 2)

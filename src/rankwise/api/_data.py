@@ -96,7 +96,7 @@ def wait_for_tokens(out: str | Path) -> Tokenized:
 def inspect(
     path: str | Path, *, dtype: Literal["uint16", "uint32"] | None = None, tokenizer: str | Path | None = None
 ) -> Inspected:
-    """What a token folder holds, after verifying its checksums. Other tools' token files are described too."""
+    """What a token folder or a glob of them holds, with checksums verified. It describes other tools' files too."""
     from rankwise.data.inspect import inspect
 
     found = inspect(_path(path), dtype, str(tokenizer) if tokenizer else None)
@@ -105,9 +105,9 @@ def inspect(
     return Inspected(
         train_tokens=len(corpus.train),
         val_tokens=len(corpus.val or ()),
-        counts=_counts(found.manifest) if found.manifest else None,
+        counts=_counts(*found.manifests) if found.manifests else None,
         files=len(files),
-        verified=found.manifest is not None,
+        verified=bool(found.manifests),
         dtype=", ".join(sorted({file.dtype.name for file in files})),
         tokenizer=known.name if known else None,
         vocab=corpus.vocab,
@@ -121,12 +121,13 @@ def _names(inputs: str | Path | Sequence[str | Path]) -> list[str]:
     return [str(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
 
 
-def _counts(folder: "TokenFolder") -> Tokenized:
+def _counts(*folders: "TokenFolder") -> Tokenized:
+    train, val = [shard for each in folders for shard in each.train], [shard for each in folders for shard in each.val]
     return Tokenized(
-        train_tokens=sum(shard.tokens for shard in folder.train),
-        train_documents=sum(shard.documents for shard in folder.train),
-        val_tokens=sum(shard.tokens for shard in folder.val),
-        val_documents=sum(shard.documents for shard in folder.val),
-        empty_documents=folder.empty_documents,
-        skipped_records=folder.skipped_records,
+        train_tokens=sum(shard.tokens for shard in train),
+        train_documents=sum(shard.documents for shard in train),
+        val_tokens=sum(shard.tokens for shard in val),
+        val_documents=sum(shard.documents for shard in val),
+        empty_documents=sum(each.empty_documents for each in folders),
+        skipped_records=sum(each.skipped_records for each in folders),
     )

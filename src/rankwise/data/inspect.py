@@ -9,6 +9,7 @@ from rankwise.config import DataConfig
 from rankwise.console import Progress
 from rankwise.data.corpus import Corpus, open_corpus
 from rankwise.data.folder import MANIFEST, TokenFolder, read_manifest
+from rankwise.data.inputs import expand
 from rankwise.errors import UserError
 
 SAMPLE_TOKENS = 200
@@ -17,16 +18,17 @@ SAMPLE_TOKENS = 200
 @dataclass(frozen=True)
 class Findings:
     corpus: Corpus
-    manifest: TokenFolder | None  # if there is one, the checksums were right
+    manifests: list[TokenFolder]  # empty unless every file has one; their checksums were right
     sample_ids: list[int]
     sample: str | None
 
 
 def inspect(path: Path, dtype: Literal["uint16", "uint32"] | None, tokenizer: str | None) -> Findings:
     corpus = open_corpus(DataConfig.model_construct(path=str(path), dtype=dtype, tokenizer=tokenizer), key="The path ")
-    manifest = read_manifest(path) if (path / MANIFEST).is_file() else None
-    if manifest:
-        _verify(path, manifest)
+    matches = expand(path)
+    manifests = {folder: read_manifest(folder) for folder in matches if (folder / MANIFEST).is_file()}
+    for folder, manifest in manifests.items():
+        _verify(folder, manifest)
     if corpus.tokenizer and corpus.max_id >= corpus.tokenizer.vocab:  # decoding would drop such ids without a word
         raise UserError(
             f"The id {corpus.max_id:,} in {corpus.max_id_place} is outside the {corpus.tokenizer.vocab:,} ids of "
@@ -34,7 +36,7 @@ def inspect(path: Path, dtype: Literal["uint16", "uint32"] | None, tokenizer: st
         )
     ids = corpus.train.read(0, SAMPLE_TOKENS).tolist()
     sample = corpus.tokenizer.backend.decode(ids, skip_special_tokens=False) if corpus.tokenizer else None
-    return Findings(corpus, manifest, ids, sample)
+    return Findings(corpus, list(manifests.values()) if len(manifests) == len(matches) else [], ids, sample)
 
 
 def _verify(folder: Path, manifest: TokenFolder) -> None:

@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rankwise.console import log
 from rankwise.data.formats.reader import Broken, Reader, Record, plain_name
-from rankwise.data.formats.source import LIST_KEYS, MAX_RECORD
+from rankwise.data.formats.source import MAX_RECORD
 
 BLOCK = 2**20
+# A list under one of these holds the records. Under another key, it has to show that by its size.
+LIST_KEYS = ("data", "items", "records", "rows", "examples", "train", "prompts", "texts", "documents")
 NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
 DECODER = json.JSONDecoder()
 
@@ -45,21 +48,61 @@ class JsonArray(Reader):
     def _wrapper(self) -> Iterator[Record | Broken]:
         """The first object, which either holds the list of records or is one."""
         record: Record = {}
+        lists: dict[str, tuple[str, int]] = {}  # those that may hold the records, as written, and their first lines
         wraps = False
         for _ in self._members("}"):
             key = str(self._value()[0])
             self._take(":")
-            if key in LIST_KEYS and self._peek() == "[" and not wraps and not _has(record, "text"):
+            may_wrap = self._peek() == "[" and not wraps and not _has(record, "text")
+            if may_wrap and (key in LIST_KEYS or self._outgrows_a_record()):
                 wraps = True
                 yield from self._array()
-            else:
-                record[key] = self._value()[0]
+                continue
+            line = self._line
+            record[key], written = self._value()
+            if may_wrap and self._could_be_records(record[key], is_first=len(record) == 1):
+                lists[key] = written, line
+        if not wraps and (bulk := self._bulk(record, lists)) is not None:
+            wraps, self._at, (self._text, self._line) = True, 0, lists[bulk]
+            del record[bulk]
+            yield from self._array()
         for key, value in record.items() if wraps else ():
             if isinstance(value, list) and value and isinstance(value[0], dict):
                 log.warning(f"{self.source.name}: only its first list of records is read, not that under {key!r:.60}.")
         if not wraps:
             self.number += 1
             yield record
+
+    def _outgrows_a_record(self) -> bool:
+        """Whether the value that begins here goes on beyond what a record may have. Reads ahead, and takes nothing."""
+        while len(self._text) - self._at <= MAX_RECORD:
+            with suppress(ValueError, RecursionError):
+                DECODER.raw_decode(self._text, self._at)
+                return False
+            if not self._widen():
+                return False
+        try:
+            return DECODER.raw_decode(self._text, self._at)[1] - self._at > MAX_RECORD
+        except (ValueError, RecursionError):
+            return True
+
+    def _could_be_records(self, items: list[Any], *, is_first: bool) -> bool:
+        """Without a field this reads for the lens, to which a chat's turns or a prompt's responses are one record."""
+        if not items or not isinstance(items[0], dict | str):
+            return False
+        if self.field:
+            return True
+        return is_first if isinstance(items[0], str) else not items[0].keys() & {"role", "from"}
+
+    def _bulk(self, record: Record, lists: dict[str, tuple[str, int]]) -> str | None:
+        """The key of the longest list, if this object is all of the file, lacks the text, and is mostly such lists."""
+        name = self.field or "text"
+        if not lists or self._peek() or _has(record, name) or _has(record, name.partition(".")[0]):
+            return None
+        sizes = {key: len(json.dumps(value)) for key, value in record.items()}
+        return (
+            max(lists, key=sizes.__getitem__) if 2 * sum(map(sizes.__getitem__, lists)) > sum(sizes.values()) else None
+        )
 
     def _array(self) -> Iterator[Record | Broken]:
         return (self._item() for _ in self._members("]"))

@@ -24,7 +24,6 @@ Kind = Literal["jsonl", "json", "csv", "parquet", "arrow", "text"]
 
 MAX_RECORD = 32 * 2**20  # bytes or characters; War and Peace has a tenth of that
 HEAD_BYTES = 4096
-LIST_KEYS = ("data", "items", "records", "rows", "examples", "train", "prompts", "texts", "documents")
 SUFFIXES: dict[str, Kind] = {
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
@@ -209,7 +208,7 @@ def _with_kind(source: Source, head: bytes) -> Source:
         following = file.read(HEAD_BYTES).strip()
     try:
         record = parse_json(first)
-        wrapper = isinstance(record, dict) and any(isinstance(record.get(key), list) for key in LIST_KEYS)
+        wrapper = isinstance(record, dict) and any(isinstance(value, list) for value in record.values())
         is_one_value = named != "jsonl" and not following and wrapper and "text" not in record
     except ValueError:
         if named is None and len(first) < MAX_RECORD and first.strip() != "{" and not OBJECT_START.match(following):
