@@ -15,6 +15,7 @@ from rankwise import files, lock
 from rankwise.checkpoints import Checkpoint, Checkpoints
 from rankwise.errors import UserError
 from rankwise.history import History, stored_verdict
+from rankwise.scores import Scores
 from rankwise.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class RunDir:
         self.manifest_file = path / "run.json"
         self.config_file = path / "config.toml"
         self.metrics_file = path / "metrics.jsonl"
+        self.scores_file = path / "scores.jsonl"
         self.attempts_file = path / "attempts.jsonl"
         self.stop_file = path / "stop-requested"
         self.hold_file = path / "stay-stopped"  # for a Slurm job's driver, until the next submission
@@ -40,6 +42,7 @@ class RunDir:
         self.profiles = path / "profiles"
         self.live = path / ".live"
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.scores = Scores(self.scores_file)
 
     def exists(self) -> bool:
         return self.manifest_file.is_file()
@@ -64,8 +67,8 @@ class RunDir:
 
     def refuse_if_foreign(self) -> None:
         """Other files, such as a job's log, may lie in the folder, but none of them is ever overwritten."""
-        ours = (self.config_file, self.metrics_file, self.attempts_file, self.tokenizer, self.checkpoints.folder)
-        taken = [path.name for path in ours if path.exists()]
+        ours = (self.config_file, self.metrics_file, self.scores_file, self.attempts_file, self.tokenizer)
+        taken = [path.name for path in (*ours, self.checkpoints.folder) if path.exists()]
         if taken and not self.exists():
             raise UserError(
                 f"{self.path} is not a rankwise run of `train`, yet holds {', '.join(taken)}. Give another --out."
@@ -84,6 +87,7 @@ class RunDir:
     def roll_back(self, step: int) -> None:
         """Forget all that came after `step`, so that each step is recorded once."""
         self.checkpoints.roll_back(step)
+        self.scores.roll_back(step)
         rows = (row for row in files.read_jsonl(self.metrics_file) if row.get("step", 0) <= step)
         files.write_atomic(self.metrics_file, b"".join(orjson.dumps(row) + b"\n" for row in rows))
 
