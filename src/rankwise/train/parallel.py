@@ -75,9 +75,12 @@ class Spread:
         self.layout = layout
         self.grid = Grid(layout.replicas, layout.shards, dist.get_rank())
         self.module: Any = model
-        if layout.parallel != "ddp":
+        if layout.parallel == "ddp":  # to_empty would spend a second on importing sympy
+            empty = {name: torch.empty(weight.shape, device=device) for name, weight in model.named_parameters()}
+            model.load_state_dict(empty, assign=True)
+        else:
             self._shard(model, device, dtype)
-        model.to_empty(device=device)
+            model.to_empty(device=device)
         self.weights = [
             Weight(name, parameter, self.grid.rows_of(self.grid.shard, len(parameter)).start)
             for name, parameter in model.named_parameters()

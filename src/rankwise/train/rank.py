@@ -2,6 +2,8 @@
 
 import errno
 import faulthandler
+import gc
+import importlib
 import logging
 import os
 import signal
@@ -9,7 +11,8 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -39,10 +42,11 @@ def train_as_rank(request: Request) -> Outcome:
     if request.ranks not in (None, size):
         raise UserError(f"--ranks {request.ranks}, but torchrun started {size}. Leave --ranks out.")
     signals = _catch_stop_signals()
-    import torch.distributed as dist
+    with _importing():
+        import torch.distributed as dist
 
-    from rankwise import device
-    from rankwise.train.world import join
+        from rankwise import device
+        from rankwise.train.world import join
 
     device.tune_allocators()
     world = join()
@@ -74,6 +78,19 @@ def _catch_stop_signals() -> list[int]:
     return received
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """What is imported stays for good, and searching it for garbage again and again takes a fifth of the time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def _prove_device(kind: str) -> None:
     from rankwise import device
 
@@ -87,7 +104,11 @@ def _prove_device(kind: str) -> None:
 
 
 def _train(job: Job, world: "World", signals: list[int]) -> Outcome:
-    from rankwise.train.loop import train
+    with _importing():
+        from rankwise.train.loop import train
+
+        if world.size > 1:  # DDP and FSDP import it, even without torch.compile
+            importlib.import_module("torch._dynamo")
 
     if world.rank > 0:
         log.setLevel(logging.ERROR)  # every notice is true of all ranks
@@ -115,8 +136,9 @@ def _listen(launcher: Connection, may_leave: threading.Event) -> None:
 
 
 def _follow(orders: Orders, signals: list[int]) -> Outcome:
-    from rankwise import device
-    from rankwise.train.world import join
+    with _importing():
+        from rankwise import device
+        from rankwise.train.world import join
 
     device.tune_allocators()
     _prove_device(orders.device)
