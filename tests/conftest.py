@@ -1,22 +1,40 @@
+import gc
 import os
+from itertools import groupby
 
 import pytest
+import torch
 from hypothesis import settings
 
 from rankwise import api
 from tests.tiny import SETTINGS, Command, write_corpus
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo"}
+# The workers share the cores, so a thread that spins for its turn only holds up another test.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Among workers the long tests go first, so that the short ones level the end. Each file's are spread evenly among
+    the others, so that those that wait for Slurm or for a stall run beside those that compute."""
+    if hasattr(config, "workerinput"):
+        long = [item for item in items if item.get_closest_marker("slow") or item.get_closest_marker("slurm")]
+        files = [list(group) for _, group in groupby(long, lambda item: item.path)]
+        place = {item: number / len(file) for file in files for number, item in enumerate(file)}
+        items.sort(key=lambda item: place.get(item, 1))
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA GPU")
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through torch and transformers
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture(scope="session")

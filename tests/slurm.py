@@ -131,10 +131,11 @@ class Cluster:
         return self.run("scontrol", "show", "hostnames", self.field(job, "NodeList")).split()
 
     def until(self, condition, seconds=60):
-        deadline = time.monotonic() + seconds
+        deadline, pause = time.monotonic() + seconds, 0.05
         while not (result := condition()):
             assert time.monotonic() < deadline, f"timed out:\n{self.describe()}"
-            time.sleep(0.05)
+            time.sleep(pause)
+            pause = min(0.4, 1.2 * pause)  # each look starts programs, on the cores that the job needs
         return result
 
     def wait(self, job, *states, seconds=60):

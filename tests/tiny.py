@@ -104,12 +104,12 @@ class Command:
     def ranks(self):
         return sorted(self.children(), key=lambda child: int(child.environ()["RANK"]))
 
-    def until(self, condition, seconds=300):
+    def until(self, condition, seconds=300, pause=0.02):
         deadline = time.monotonic() + seconds
         while not condition():
             assert self.process.poll() is None, f"it ended first:\n{self.err}"
             assert time.monotonic() < deadline, f"timed out:\n{self.err}"
-            time.sleep(0.002)
+            time.sleep(pause)
         return self
 
     def finish(self, status=0):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 MANY = 160  # enough that a shard is still at work when it is hit
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def whole(model, corpus, tmp_path_factory):
     return fit(model, corpus, tmp_path_factory.mktemp("whole"), num_prompts=MANY).path.parent
 

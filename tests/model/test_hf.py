@@ -60,12 +60,15 @@ def test_import_matches_transformers(family, tmp_path):
     assert {name: tuple(weight.shape) for name, weight in ours.named_parameters()} == ours.shape.tensors()
 
 
-@pytest.mark.parametrize("family", ["olmo2", "llama3", "qwen3"])
-def test_init_from_then_export_gives_the_model_back(family, tokens, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("olmo2", 1), ("llama3", 1), pytest.param("qwen3", 2, marks=pytest.mark.slow)]
+)
+def test_init_from_then_export_gives_the_model_back(family, ranks, tokens, tmp_path):
     theirs = save_reference(tmp_path / "source", **FAMILIES[family])
-    frozen = {"train.steps": 1, "optim.lr": 0, "optim.muon_lr": 0, "train.device": "cpu", "train.parallel": "fsdp"}
+    frozen = {"train.steps": 1, "optim.lr": 0, "optim.muon_lr": 0, "train.device": "cpu"}
+    frozen["train.parallel"] = "fsdp" if ranks > 1 else "ddp"
     settings = frozen | {"data.path": tokens, "model.init_from": tmp_path / "source"}
-    api.train("tiny", settings, out=tmp_path / "run", ranks=2)
+    api.train("tiny", settings, out=tmp_path / "run", ranks=ranks)
     (tmp_path / "source").rename(tmp_path / "gone")  # a resume needs only the run folder
     assert api.train("tiny", settings, out=tmp_path / "run").state == "finished"
     again = transformers.AutoModelForCausalLM.from_pretrained(api.export(tmp_path / "run", out=tmp_path / "model"))
@@ -134,7 +137,7 @@ def test_smollm2_is_imported_continued_and_exported(published, tokens, tmp_path)
         torch.testing.assert_close(imported(name).logits(INPUTS), theirs(INPUTS).logits, rtol=0, atol=1e-4)
 
     settings = {key: value for key, value in SETTINGS.items() if not key.startswith("model.")}
-    settings |= {"model.init_from": name, "train.steps": 3, "train.batch": 2, "optim.name": "adamw", "optim.lr": 1e-4}
+    settings |= {"model.init_from": name, "train.steps": 1, "train.batch": 2, "optim.name": "adamw", "optim.lr": 1e-4}
     with pytest.raises(UserError, match="giving that model as --tokenizer"):
         api.train("tiny", settings | {"data.path": tokens}, out=tmp_path / "run")
     text = write_jsonl(tmp_path / "in.jsonl", ["The capital of France is Paris, and the capital of Italy is Rome."] * 9)

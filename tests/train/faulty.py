@@ -1,4 +1,4 @@
-"""rankwise with a fault planted in rank 1, for torchrun: faulty.py gradient|weight STEP WORDS..."""
+"""rankwise with NaN planted in rank 1, for torchrun: faulty.py GRADIENT_STEP WEIGHT_STEP WORDS..."""
 
 import os
 import sys
@@ -8,14 +8,14 @@ import torch
 from rankwise.cli import main
 from rankwise.train.step import Trainer
 
-fault, at, *words = sys.argv[1:]
+in_gradient, in_weight, *words = sys.argv[1:]
 healthy_step = Trainer.step
 
 
 def step(trainer, number, batch):
-    if number != int(at) or os.environ["RANK"] != "1":
+    if str(number) not in (in_gradient, in_weight) or os.environ["RANK"] != "1":
         return healthy_step(trainer, number, batch)
-    if fault == "gradient":
+    if str(number) == in_gradient:
         hook = trainer.model.module.layers[0].register_forward_hook(lambda _, __, output: output * torch.nan)
         result = healthy_step(trainer, number, batch)
         hook.remove()

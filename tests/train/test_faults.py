@@ -31,34 +31,35 @@ ENDLESS = ["train.steps=1000000", "checkpoint.every=1000000", "optim.schedule=co
 FAULTY = Path(__file__).with_name("faulty.py")
 
 
-@pytest.mark.parametrize("damage", ["cut", "flipped"])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(damage, tokens, tmp_path):
-    words = train_words(tokens, tmp_path, "train.parallel=fsdp", "--ranks", 2)
+def test_damaged_checkpoints_are_named_and_the_one_before_is_used(tokens, tmp_path):
+    words = train_words(tokens, tmp_path, "train.parallel=fsdp", "checkpoint.keep=3", "--ranks", 2)
     rankwise(*words)
     expected, expected_curve = state(tmp_path), curve(tmp_path)
-    path = tmp_path / "checkpoints/step-40/rank-00001.safetensors"
-    content = path.read_bytes()
-    path.unlink()  # `expected` may be a view of it
-    path.write_bytes(content[:-1] + (b"" if damage == "cut" else bytes([content[-1] ^ 1])))
+    cut, flipped = (tmp_path / f"checkpoints/step-{step}/rank-00001.safetensors" for step in (40, 30))
+    for path in (cut, flipped):
+        content = path.read_bytes()
+        path.unlink()  # `expected` may be a view of it
+        path.write_bytes(content[:-1] + (b"" if path == cut else bytes([content[-1] ^ 1])))
 
     err = rankwise(*words).err
-    assert "step-40 is damaged: rank-00001.safetensors" in err
-    assert "Resuming from step 30" in err
+    for step in (40, 30):
+        assert f"step-{step} is damaged: rank-00001.safetensors" in err
+        assert (tmp_path / f"checkpoints/damaged-step-{step}").is_dir()
+    assert "Resuming from step 20" in err
     assert_identical(state(tmp_path), expected)
     assert curve(tmp_path) == expected_curve
-    assert (tmp_path / "checkpoints/damaged-step-40").is_dir()
 
 
-def assert_survives_a_failed_save(run, make_room, **options):
+def assert_survives_a_failed_save(run, ranks, make_room, **options):
     good = snapshot(run / "checkpoints")
-    words = ["train", "train.steps=60", "checkpoint.keep=1", "--out", run, "--ranks", 2]
-    err = rankwise(*words, status=1, **options).err
+    words = ["train", "train.steps=60", "checkpoint.keep=1", "--out", run]
+    err = rankwise(*words, "--ranks", ranks, status=1, **options).err
     assert "Step 50 was not saved" in err
     assert "The checkpoint of step 40 is safe" in err
     assert "Traceback" not in err
     assert snapshot(run / "checkpoints") == good
     make_room()
-    assert "Resuming from step 40" in rankwise(*words).err
+    assert "Resuming from step 40" in rankwise(*words, "--ranks", 1).err
     assert saved_steps(run) == [60]
     assert [row["step"] for row in metrics(run)] == list(range(1, 61))
     return err
@@ -73,7 +74,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(finished_run, tmp_path):
         pytest.skip("needs the right to mount a tmpfs")
     try:
         run = shutil.copytree(finished_run, tmp_path / "run")
-        assert "No space left on device" in assert_survives_a_failed_save(run, lambda: mount("-o", "remount,size=9M"))
+        err = assert_survives_a_failed_save(run, 2, lambda: mount("-o", "remount,size=9M"))
+        assert "No space left on device" in err
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
@@ -83,7 +85,7 @@ def test_a_quota_leaves_the_last_checkpoint_whole(finished_run, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 
     run = shutil.copytree(finished_run, tmp_path / "run")
-    err = assert_survives_a_failed_save(run, lambda: None, preexec_fn=limit, env={"PYTHONDONTWRITEBYTECODE": "1"})
+    err = assert_survives_a_failed_save(run, 1, lambda: None, preexec_fn=limit, env={"PYTHONDONTWRITEBYTECODE": "1"})
     assert "File too large" in err
 
 
@@ -138,26 +140,21 @@ def test_a_second_writer_is_refused_and_the_first_goes_on(tokens, tmp_path, star
     first.finish(0)
 
 
-def test_nan_on_one_rank_skips_that_step_on_all(tokens, tmp_path):
+def test_nan_on_one_rank_skips_that_step_on_all_and_nan_weights_are_never_saved(tokens, tmp_path):
     words = train_words(tokens, tmp_path, "train.parallel=fsdp", "checkpoint.every=1", "checkpoint.keep=9")
-    words += ["train.steps=6", "log.every=100"]
-    assert "Step 3 was skipped" in rankwise("gradient", 3, *words, program=torchrun(2, FAULTY)).err
+    err = rankwise(3, 7, *words, "log.every=100", program=torchrun(2, FAULTY), status=1).err
+    assert "Step 3 was skipped" in err
     assert [(row["step"], row["loss"]) for row in metrics(tmp_path) if row.get("skipped")] == [(3, None)]
-    assert saved_steps(tmp_path) == [1, 2, 4, 5, 6]
+    assert "Step 7 was not saved: embed_tokens.weight is not finite" in err
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [f"step-{n}" for n in (1, 2, 4, 5, 6)]
     assert state(tmp_path)["adamw.updates"] == 5
     assert all(tensor.isfinite().all() for tensor in state(tmp_path).values())
 
 
-def test_nan_weights_are_never_saved(tokens, tmp_path):
-    words = train_words(tokens, tmp_path, "train.parallel=fsdp")
-    err = rankwise("weight", 15, *words, program=torchrun(2, FAULTY), status=1).err
-    assert "Step 20 was not saved: embed_tokens.weight is not finite" in err
-    assert os.listdir(tmp_path / "checkpoints") == ["step-10"]  # noqa: PTH208
-
-
-@pytest.mark.parametrize("reading", ["checkpoint.every=1", "log.every=100"])  # each step, or several at a time
-def test_a_diverged_run_ends_with_one_message(reading, tokens, tmp_path):
-    words = train_words(tokens, tmp_path, "optim.lr=1e12", "optim.name=adamw", reading, "--ranks", 2)
+@pytest.mark.parametrize(("reading", "ranks"), [("checkpoint.every=1", 1), ("log.every=100", 2)])
+def test_a_diverged_run_ends_with_one_message(reading, ranks, tokens, tmp_path):
+    """Whether the losses are read at each step or several at a time."""
+    words = train_words(tokens, tmp_path, "optim.lr=1e12", "optim.name=adamw", reading, "--ranks", ranks)
     err = rankwise(*words, status=1).err
     assert err.count("has diverged") == 1
     assert "Traceback" not in err

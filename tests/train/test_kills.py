@@ -13,12 +13,12 @@ from tests.tiny import assert_identical, curve, last_step, rankwise, saved_steps
 
 pytestmark = pytest.mark.slow
 
-# Each pair of these three choices is in the half that `make test` runs.
-USUAL = {(1, "ddp", "muon"), (1, "fsdp", "adamw"), (2, "ddp", "adamw"), (2, "fsdp", "muon")}
-USUAL |= {(4, "ddp", "muon"), (4, "fsdp", "adamw")}
-LAYOUTS = [
-    pytest.param(*layout, marks=[] if layout in USUAL else [pytest.mark.exhaustive])
+# Two ranks' gradients add up alike in any order, so DDP needs three. FSDP with Muon is killed in the Slurm tests.
+USUAL = [(1, "ddp", "adamw"), (2, "fsdp", "adamw"), (3, "ddp", "muon"), (4, "hsdp", "muon")]
+FURTHER = [
+    pytest.param(*layout, marks=pytest.mark.exhaustive)
     for layout in itertools.product((1, 2, 4), ("ddp", "fsdp"), ("muon", "adamw"))
+    if layout not in USUAL
 ]
 
 
@@ -32,7 +32,7 @@ def kill_during_a_save(command, run):
     command.until(lambda: saved_steps(run))
     ranks = command.ranks()
     while True:
-        command.until(lambda: half_written(run))
+        command.until(lambda: half_written(run), pause=0.002)
         for rank in ranks:
             rank.suspend()
         command.until(lambda: all(rank.status() == psutil.STATUS_STOPPED for rank in ranks))
@@ -48,10 +48,10 @@ def is_gone(process):
     return True
 
 
-@pytest.mark.parametrize(("ranks", "parallel", "optimizer"), [*LAYOUTS, (4, "hsdp", "muon")])
+@pytest.mark.parametrize(("ranks", "parallel", "optimizer"), [*USUAL, *FURTHER])
 def test_a_run_killed_twice_ends_bit_identical(ranks, parallel, optimizer, tokens, tmp_path, start):
     chance = random.Random(f"{ranks} {parallel} {optimizer}")
-    steps = 160 // ranks  # so that the end is always some way off when a kill is due
+    steps = 160 if ranks == 1 else 40  # so that the end is always some way off when a kill is due
     settings = [f"train.parallel={parallel}", f"optim.name={optimizer}", f"train.steps={steps}", "train.batch=9"]
     settings += ["train.micro_batch=2", "checkpoint.every=3", "--ranks", ranks]
     calm, run = tmp_path / "calm", tmp_path / "run"

@@ -30,13 +30,13 @@ def back_to(run, step):
 @pytest.mark.parametrize(
     "stages",
     [
-        [(4, "fsdp"), (3, "ddp"), (1, "ddp")],
-        [(4, "hsdp"), (3, "fsdp"), (2, "ddp")],
+        [(4, "hsdp"), (3, "fsdp"), (2, "ddp"), (1, "ddp")],
+        pytest.param([(4, "fsdp"), (3, "ddp"), (1, "ddp"), (4, "hsdp")], marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
 def test_a_run_moves_between_layouts_on_the_same_curve(stages, finished_run, tokens, tmp_path):
-    for (ranks, parallel), step in zip(stages, (0, 10, 30), strict=True):
+    for (ranks, parallel), step in zip(stages, (0, 10, 20, 30), strict=True):
         back_to(tmp_path, step)
         settings = [f"train.parallel={parallel}", f"train.micro_batch={ranks - 1 or 5}", "checkpoint.keep=9"]
         err = rankwise(*train_words(tokens, tmp_path, *settings, "--ranks", ranks)).err
@@ -80,7 +80,9 @@ def ready(run):
     return [event for event in read_jsonl(run / "attempts.jsonl") if event["event"] == "ready"][-1]
 
 
-def test_compiled_follows_eager_and_resumes_exactly(finished_run, tokens, tmp_path):
+def test_compiled_follows_eager_and_resumes_exactly(finished_run, tokens, tmp_path, monkeypatch):
+    # Or each rank tries out each of the CPU's instruction sets, in a new process that imports torch.
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
     words = train_words(tokens, tmp_path, "train.compile=true", "train.activation_checkpointing=true", "--ranks", 2)
     rankwise(*words, "train.parallel=fsdp")
     assert ready(tmp_path)["compiled"]

@@ -1,10 +1,14 @@
 """Somebody's plain DDP script, which knows nothing of rankwise: ddp.py FAULT RANK [RANKS to spawn itself]."""
 
+# ruff: noqa: E402
+import gc
 import os
 import signal
 import sys
 import time
 from datetime import timedelta
+
+gc.disable()  # for a quicker start
 
 import torch
 import torch.distributed as dist
@@ -41,6 +45,8 @@ def train(rank):
     loader = DataLoader(Numbers(length, mine), num_workers=int(fault in ("leak", "uneven", "stuck-loader")))
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    gc.freeze()
+    gc.enable()
     if fault == "slow":
         time.sleep(5)  # all ranks prepare data
     for epoch in range(2):

@@ -1,12 +1,20 @@
 """Somebody's Lightning script, with loader workers: lit.py FAULT RANK FOLDER [NODES]."""
 
+# ruff: noqa: E402
+import gc
 import sys
 import time
+
+# A start in half the time: torchmetrics imports transformers if it can, and the imports leave no garbage to look for.
+sys.modules["transformers"] = None
+gc.disable()
 
 import lightning
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+gc.freeze()
+gc.enable()
 fault, faulty_rank, folder, *nodes = sys.argv[1:]
 hoard = []
 
