@@ -8,7 +8,7 @@ USED_UNSEEN = activation_memory_budget,argument_default,encode_special_tokens,fi
 USED_UNSEEN := $(USED_UNSEEN),optimize_ddp,post_processor,readable,readinto
 USED_UNSEEN := $(USED_UNSEEN),gradients,leaving,machine,model_logits,modified_ns
 
-.PHONY: demo test quick lint bench gpu-check
+.PHONY: demo test test-torch quick lint bench gpu-check
 
 demo: .venv/ready
 	$(BIN)/rankwise demo
@@ -18,7 +18,13 @@ test: .venv/ready .venv/olmo-core/ready
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest $(WORKERS) -m "not exhaustive"
 
+# The same tests on another torch, since we lean on private calls: make test-torch TORCH=2.11.0
+test-torch: .venv/torch-$(TORCH)/ready .venv/olmo-core/ready
+	$(<D)/bin/python -m compileall -q src
+	$(<D)/bin/pytest $(WORKERS) -m "not exhaustive"
+
 quick: .venv/ready
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest $(WORKERS) -m "not slow"
 
 lint: .venv/ready
@@ -38,6 +44,13 @@ gpu-check: .venv/ready .venv-bench/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv/torch-$(TORCH)/ready: pyproject.toml constraints.txt
+	$(if $(TORCH),,$(error Give a version, as in: make test-torch TORCH=2.11.0))
+	$(PYTHON) -m venv $(@D)
+	sed 's/^torch==.*/torch==$(TORCH)/' constraints.txt >$(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt -e ".[dev]"
 	touch $@
 
 # Enough of OLMo-core for a test to read our shards with it. Only that test's process sees this folder.
