@@ -98,7 +98,7 @@ def test_a_broken_nsys_does_not_cost_the_job(tmp_path):
 
 def test_torch_traces_the_chosen_ranks_of_anybodys_job(tmp_path):
     flags = ["--profile", "torch", "--profile-ranks", "1", "--profile-steps", "3-4"]
-    rankwise(*watch_words(tmp_path, job("spawn", "none", 0, tmp_path), *flags))
+    assert "UserWarning" not in rankwise(*watch_words(tmp_path, job("spawn", "none", 0, tmp_path), *flags)).err
     (trace,) = (tmp_path / "profiles").iterdir()
     names = [event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]]
     assert (trace.name, names.count("DistributedDataParallel.forward")) == ("rank-1.json.gz", 2)

@@ -6,6 +6,7 @@ import atexit
 import json
 import os
 import sys
+import warnings
 import weakref
 from contextlib import suppress
 from typing import Any, Callable
@@ -74,7 +75,9 @@ class Window:
             return
         partial = os.path.join(self._settings["folder"], f".{os.uname().nodename}-{os.getpid()}.json.gz")
         profile = torch.profiler.profile()
-        profile.start()
+        with warnings.catch_warnings():  # torch 2.11 warns of losing earlier cycles, and there are none
+            warnings.filterwarnings("ignore", "Warning: Profiler clears events")
+            profile.start()
 
         def write() -> None:
             profile.stop()
