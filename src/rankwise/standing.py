@@ -10,10 +10,11 @@ State = Literal["queued", "running", "finished", "stopped", "failed"]
 @dataclass(frozen=True, kw_only=True)
 class Status:
     path: Path
+    kind: Literal["run", "lens", "tokens"] = "run"
     state: State
     job_id: str | None
     reason: str  # the queue's for a queued run, the cause for a failed one, a suspicion for a running one
-    step: int | None  # None for somebody else's program
+    step: int | None  # for a lens, the prompts saved; None for tokens, and for somebody else's program
     steps: int | None
     loss: float | None
     val_loss: float | None

@@ -176,6 +176,8 @@ def test_an_array_gives_the_same_shards_through_a_lost_task_and_a_broken_record(
         tokenize(corpus, out.name)
     with pytest.raises(JobFailed, match=r"not finished.*a.jsonl, line 121 is not a whole JSON object"):
         api.wait_for_tokens(out)
+    assert ([status.state for status in api.status(out)], api.stop(out)) == (["failed"], False)
+    assert "line 121 is not a whole JSON object" in api.doctor(out).summary
 
     words = ["tokenize", corpus, "--tokenizer", "bytes", "--out", out, "--val-fraction", 0.1, "--skip-bad"]
     assert main([*map(str, words), "--site", str(site), "--wait"]) == 0

@@ -8,6 +8,7 @@ import signal
 import psutil
 import pytest
 
+from rankwise import api
 from rankwise.api import JobFailed, Queueing, UserError, lens
 from rankwise.cli import main
 from tests.lens.conftest import assert_same_fit, checkpoint
@@ -44,6 +45,7 @@ def test_a_killed_shard_is_named_and_any_rank_count_finishes_the_fit(model, corp
     next(child for child in psutil.Process(command.process.pid).children() if child.cmdline()[-1] == "1").kill()
     assert re.search(r"Shard 1 has \d+ of its 64 prompts left. It was killed by SIGKILL", command.finish(1).err)
     assert "Shard 0" not in command.err
+    assert (api.status(out)[0].state, api.doctor(out).rank) == ("failed", 1)
     assert checkpoint(out / "shard-0")["n_done"] == 12 + 64
     assert fit(model, corpus, out, num_prompts=MANY).prompts == MANY
     assert_same_fit(out, whole)
@@ -96,6 +98,8 @@ def test_an_array_outlives_its_time_limit_and_names_a_cancelled_shard(model, cor
     with pytest.raises(JobFailed, match=r"^Shard 1 has 80 of its 80 prompts left.*\n80 prompts are saved"):
         lens.wait(out)
     assert "Shard 1 has 80" in (out / "logs/merge.log").read_text()
+    (status,) = api.status(out)
+    assert (status.state, status.reason, status.step, api.doctor(out).rank) == ("failed", "cancelled", 80, 1)
 
     assert main(words(model, corpus, out, "--site", site, "--wait")) == 0
     assert f"a lens of {MANY} prompts" in (out / "logs/merge.log").read_text()

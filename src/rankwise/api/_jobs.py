@@ -160,7 +160,7 @@ def submit(
 
 
 def status(folder: str | Path = ".") -> list[Status]:
-    """Of the run in `folder`, or of each run under it."""
+    """Of the run, lens fit or tokenizing in `folder`, or of each under it."""
     from rankwise.cluster.status import statuses
 
     return statuses(_path(folder))
@@ -175,19 +175,22 @@ def wait(run: str | Path) -> Status:
 
 
 def stop(run: str | Path, *, wait: bool = True) -> bool:
-    """Make a run or a sweep save and end, or leave the queue, from any machine that sees it. False if it was idle."""
-    from rankwise.cluster.control import stop
-    from rankwise.rundir import RunDir
+    """Make a run, a sweep or a lens fit save and end, or leave the queue, from any machine that sees its folder.
+
+    It also ends queued tokenizing. False if the folder was idle.
+    """
+    from rankwise.cluster.control import stop_folder
     from rankwise.sweep.ranking import stop_all
     from rankwise.sweepdir import Sweep
 
-    if Sweep.read(_path(run)):
-        return stop_all(_path(run), wait=wait)
-    return stop(RunDir(_path(run)), wait=wait)
+    return (stop_all if Sweep.read(_path(run)) else stop_folder)(_path(run), wait=wait)
 
 
 def doctor(target: str | Path) -> Verdict:
-    """The one cause of a failure. `target` is a log, a folder of logs, a run, an sbatch script or a Slurm job id."""
+    """The one cause of a failure.
+
+    `target` is a log, a folder of logs, a run, a lens fit, a token folder, an sbatch script or a Slurm job id.
+    """
     from rankwise.doctor.examine import examine
 
     return examine(str(target))

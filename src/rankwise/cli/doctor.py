@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "target",
         metavar="LOG|RUN|SCRIPT|JOBID",
-        help="a log (- for standard input), a folder of logs, a run folder, an sbatch script or a Slurm job id",
+        help="a log (- for standard input), a folder of logs, any --out folder, an sbatch script or a Slurm job id",
     )
     parser.add_argument("--json", action="store_true", help="print the verdict as one JSON object")
 

@@ -79,12 +79,14 @@ def _fit(args: Namespace) -> int | None:
         return None
     if sent.job_ids:
         print(f"{args.output_dir}: queued as array {sent.job_ids[0]}, then merge {sent.job_ids[1]}", flush=True)
-        log.info(f"The logs go to {args.output_dir}/logs; merge.log will have the result.")
+        log.info(
+            f"The logs go to {args.output_dir}/logs; merge.log will have the result, and `rankwise status` follows it."
+        )
     try:
         if args.wait or not sent.job_ids:
             print(lens.wait(args.output_dir).summary())
     except KeyboardInterrupt:
-        log.info(f"\nThe jobs go on. `scancel {' '.join(sent.job_ids)}` ends them.")
+        log.info("\nThe jobs go on. `rankwise stop` ends them.")
         return 130
     return None
 

@@ -6,7 +6,7 @@ from rankwise import api
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="the run folder")
+    parser.add_argument("run", metavar="RUN", help="the folder of a run, a sweep, a lens fit or queued tokenizing")
     parser.add_argument("--no-wait", action="store_true", help="return without waiting for the save")
 
 

@@ -43,11 +43,12 @@ def run(args: Namespace) -> int:
     if sent.job_id:
         print(f"{args.out}: queued as job {sent.job_id}", flush=True)
         if not args.wait:
+            log.info("`rankwise status` shows where it stands.")
             return 0
     try:
         return _report(args.out, api.wait_for_tokens(args.out))
     except KeyboardInterrupt:
-        log.info("\nThe jobs go on. `scancel` ends them.")
+        log.info("\nThe jobs go on. `rankwise stop` ends them.")
         return 130
 
 

@@ -1,20 +1,32 @@
-"""Stopping a run, and waiting for one, wherever it is: on this machine, in the queue or on other nodes."""
+"""Stopping work, and waiting for a run, wherever it is: on this machine, in the queue or on other nodes."""
 
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
-from rankwise import lock, slurm
+from rankwise import lock, slurm, tokendir
+from rankwise.cluster import arrays
 from rankwise.cluster.status import statuses
 from rankwise.console import log
 from rankwise.errors import UserError
+from rankwise.lensdir import LensDir
 from rankwise.rundir import RunDir
 from rankwise.standing import Status
 
 
-def stop(run: RunDir, *, wait: bool) -> bool:
+def stop_folder(path: Path, *, wait: bool) -> bool:
     """False if it was neither running nor queued."""
-    _check(run)
+    if RunDir(path).is_ours():
+        return stop(RunDir(path), wait=wait)
+    if LensDir(path).is_ours():
+        return _stop_fit(LensDir(path), wait)
+    if tokendir.is_ours(path):
+        return _stop_tokenizing(path, wait)
+    raise UserError(f"{path} is not a run, a sweep, a lens fit or a token folder. Give the --out folder of one.")
+
+
+def stop(run: RunDir, *, wait: bool) -> bool:
     was_alive = run.is_alive() and statuses(run.path)[0].state == "running"
     awaits_turn = not run.events() and not run.hold_file.exists() and lock.is_claimed(run.path.resolve().parent)
     if run.history().submitted or awaits_turn:
@@ -31,7 +43,8 @@ def stop(run: RunDir, *, wait: bool) -> bool:
 
 def wait_for(run: RunDir) -> Status:
     """Until its job has left the queue for good. Its log goes to stderr meanwhile."""
-    _check(run)
+    if not run.is_ours():
+        raise UserError(f"{run.path} is not a run. Give the --out folder of `rankwise train`, `watch` or `submit`.")
     started, ask_at, noted, said = time.monotonic(), 0.0, 0, ""
     copied: dict[str, int] = {}
     while True:
@@ -55,9 +68,32 @@ def wait_for(run: RunDir) -> Status:
             return status
 
 
-def _check(run: RunDir) -> None:
-    if not run.is_ours():
-        raise UserError(f"{run.path} is not a run. Give the --out folder of `rankwise train`, `watch` or `submit`.")
+def _stop_fit(folder: LensDir, wait: bool) -> bool:
+    """A launcher looks for the stop file, and a shard on Slurm saves when it is cancelled."""
+    was_alive = folder.is_alive()
+    was_queued = not folder.attempt().ending and arrays.cancel(folder.jobs_file)
+    if not (was_queued or was_alive):
+        return False
+    folder.stop_file.touch()
+    log.info(f"Asked {folder.path} to save its finished prompts and stop.")
+    if wait:
+        while folder.is_alive():
+            time.sleep(0.2)
+        arrays.cancel(folder.jobs_file)  # which a submission that held the lock has queued meanwhile
+        arrays.wait(folder.jobs_file)
+    return True
+
+
+def _stop_tokenizing(out: Path, wait: bool) -> bool:
+    if not arrays.cancel(out / tokendir.JOBS):
+        if lock.is_claimed(out):
+            raise UserError(f"{out} is being tokenized outside Slurm. End that with Ctrl-C: whole shards are kept.")
+        return False
+    with suppress(FileNotFoundError):  # the merge has finished after all
+        (out / tokendir.STOPPED).touch()
+    if wait:
+        arrays.wait(out / tokendir.JOBS)
+    return True
 
 
 def _withdraw(run: RunDir) -> bool:

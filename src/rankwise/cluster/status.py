@@ -1,19 +1,22 @@
 """Where runs stand, from their folders and one look at Slurm's queue."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rankwise import files, slurm
+from rankwise import files, slurm, tokendir
+from rankwise.cluster import sharded
+from rankwise.cluster.sharded import Queue
 from rankwise.console import log
 from rankwise.errors import UserError
 from rankwise.history import History
+from rankwise.lensdir import LensDir
 from rankwise.rundir import RunDir
 from rankwise.standing import State, Status
 
-Queue = dict[str, slurm.Queued] | None  # None if Slurm has not answered
 DEPTH = 3
 MOST_FOLDERS = 20_000
 SLURM_SECONDS = 10
@@ -22,10 +25,20 @@ SLURM_SECONDS = 10
 def statuses(folder: Path) -> list[Status]:
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}. Give a run, or a folder with runs in it.")
-    return statuses_of([RunDir(path) for path in _find_runs(folder)])
+    paths, ask = list(_find_runs(folder)), cache(_ask_slurm)
+    if not paths and tokendir.is_ours(folder):  # a finished one is listed only for somebody who asks about it
+        paths = [folder]
+    runs = {path: run for path in paths if (run := RunDir(path)).is_ours()}
+    found = {status.path: status for status in statuses_of(list(runs.values()), ask)}
+    for path in (path for path in paths if path not in runs):
+        try:
+            found[path] = sharded.status(path, ask)
+        except (OSError, UserError) as error:
+            log.warning(f"Leaving out {path}: {error}")
+    return [found[path] for path in paths if path in found]
 
 
-def statuses_of(folders: list[RunDir]) -> list[Status]:
+def statuses_of(folders: list[RunDir], ask: Callable[[], Queue] | None = None) -> list[Status]:
     runs = []
     for run in folders:
         try:
@@ -34,14 +47,18 @@ def statuses_of(folders: list[RunDir]) -> list[Status]:
             log.warning(f"Leaving out {files.explain(error)}.")
     queue: Queue = {}
     if any(history.job_id and not _is_over(history) for _, history in runs):
-        try:
-            queue = slurm.queue(timeout=SLURM_SECONDS)
-        except UserError as error:
-            queue = None
-            log.warning(f"Going by the folders alone: {error}")
+        queue = (ask or _ask_slurm)()
         # A job that ended while Slurm was being asked has noted its end, or its successor, by now.
         runs = [(run, old if _is_over(old) else run.history()) for run, old in runs]
     return [_status(run, history, queue) for run, history in runs]
+
+
+def _ask_slurm() -> Queue:
+    try:
+        return slurm.queue(timeout=SLURM_SECONDS)
+    except UserError as error:
+        log.warning(f"Going by the folders alone: {error}")
+        return None
 
 
 def _find_runs(top: Path) -> Iterator[Path]:
@@ -53,7 +70,10 @@ def _find_runs(top: Path) -> Iterator[Path]:
         with suppress(OSError):
             if RunDir(folder).is_ours():
                 yield folder
-            elif depth < DEPTH and not (folder / "pyvenv.cfg").exists():
+                continue
+            if LensDir(folder).is_ours() or tokendir.is_begun(folder):  # which may have runs inside it
+                yield folder
+            if depth < DEPTH and not (folder / "pyvenv.cfg").exists():
                 inner = [entry.name for entry in os.scandir(folder) if entry.is_dir() and entry.name[0] != "."]
                 waiting += [(folder / name, depth + 1) for name in sorted(inner, reverse=True)]
     log.warning(f"Stopped looking after {MOST_FOLDERS:,} folders. Give one that is closer to the runs.")

@@ -12,18 +12,19 @@ from rankwise.cluster.site import Site
 from rankwise.cluster.submit import PYTHON, try_out
 from rankwise.console import log
 from rankwise.data import tokenize
-from rankwise.data.folder import MANIFEST, TokenFolder, read_manifest
+from rankwise.data.folder import TokenFolder, read_manifest
 from rankwise.data.inputs import is_stream
 from rankwise.data.parts import run_parts
 from rankwise.data.plan import Plan, Work
 from rankwise.data.tokenizer import load_tokenizer
 from rankwise.errors import JobFailed, UserError
 from rankwise.exits import reporting
+from rankwise.jobsfile import read_jobs
+from rankwise.tokendir import MANIFEST, MERGE_LOG
 
 MAX_TASKS = 32  # more would only wait for the file system
 WORKERS = 4  # a task's cores, unless --workers says otherwise
 MEMORY_MIB = 4096
-MERGE_LOG = "logs/merge.log"
 
 
 def submit(request: tokenize.Request, site: Site, seconds: int | None, dry_run: bool) -> tuple[str, str | None]:
@@ -36,9 +37,11 @@ def submit(request: tokenize.Request, site: Site, seconds: int | None, dry_run: 
         plan = tokenize.make_plan(request, tokenizer)
         finished = tokenize.check_folder(work, plan, tokenizer)
         return "" if finished else "".join(_render(work, plan, site, seconds, request.workers)), None
+    known = read_jobs(work.jobs_file)
     refuse_if_queued(work)
     with tokenize.holding(work):
-        refuse_if_queued(work)
+        if read_jobs(work.jobs_file) != known:  # another submission had the lock before us
+            refuse_if_queued(work)
         plan = tokenize.make_plan(request, tokenizer)
         if tokenize.check_folder(work, plan, tokenizer):
             return "", None

@@ -8,7 +8,7 @@ from rankwise.config import DataConfig
 from rankwise.console import log
 from rankwise.data import nanogpt
 from rankwise.data.batches import count_sequences
-from rankwise.data.folder import MANIFEST, UNFINISHED, read_manifest
+from rankwise.data.folder import read_manifest
 from rankwise.data.inputs import expand
 from rankwise.data.mixture import Mixture
 from rankwise.data.rawfiles import SUFFIXES, open_token_files
@@ -16,6 +16,7 @@ from rankwise.data.stream import Survey, TokenFile, TokenStream
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError
 from rankwise.files import user_path
+from rankwise.tokendir import MANIFEST, UNFINISHED
 
 HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])", re.IGNORECASE)
 TEST_NAME = re.compile(r"(?<![a-z])test(?![a-z])", re.IGNORECASE)

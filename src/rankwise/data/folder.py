@@ -8,10 +8,9 @@ from pydantic import BaseModel, ValidationError
 from rankwise import files
 from rankwise.data.stream import DTYPES, TokenFile
 from rankwise.errors import UserError
+from rankwise.tokendir import MANIFEST
 
 FORMAT = 1
-MANIFEST = "manifest.json"
-UNFINISHED = "tokenize.unfinished"  # the folder that holds all work until the manifest is written
 
 
 class Shard(BaseModel):

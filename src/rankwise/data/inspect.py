@@ -8,9 +8,10 @@ from rankwise import files
 from rankwise.config import DataConfig
 from rankwise.console import Progress
 from rankwise.data.corpus import Corpus, open_corpus
-from rankwise.data.folder import MANIFEST, TokenFolder, read_manifest
+from rankwise.data.folder import TokenFolder, read_manifest
 from rankwise.data.inputs import expand
 from rankwise.errors import UserError
+from rankwise.tokendir import MANIFEST
 
 SAMPLE_TOKENS = 200
 

@@ -14,11 +14,12 @@ from pydantic import BaseModel
 
 from rankwise import files
 from rankwise.data.documents import Documents, Piece
-from rankwise.data.folder import FORMAT, UNFINISHED, Input, TokenFolder
+from rankwise.data.folder import FORMAT, Input, TokenFolder
 from rankwise.data.formats.source import Source, identify
 from rankwise.data.records import can_enter
 from rankwise.data.split import Split
 from rankwise.errors import UserError
+from rankwise.tokendir import JOBS, UNFINISHED
 
 PART_BYTES = 2**28
 SHARD_TOKENS = 2**27  # a shard ends with its part, or with the batch that reaches this
@@ -75,7 +76,7 @@ class Work:
 
     @property
     def jobs_file(self) -> Path:
-        return self.path / "jobs.json"
+        return self.out / JOBS
 
     @property
     def mending_file(self) -> Path:

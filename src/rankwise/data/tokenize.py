@@ -12,7 +12,7 @@ from rankwise.console import log
 from rankwise.data import plan as planning
 from rankwise.data.documents import Document, Documents, Piece
 from rankwise.data.engine import Engine
-from rankwise.data.folder import FORMAT, MANIFEST, TokenFolder, TokenizerIdentity, read_manifest
+from rankwise.data.folder import FORMAT, TokenFolder, TokenizerIdentity, read_manifest
 from rankwise.data.formats.reader import Broken, plain_name
 from rankwise.data.formats.source import Source
 from rankwise.data.inputs import find_sources
@@ -23,6 +23,7 @@ from rankwise.data.shards import read_receipt
 from rankwise.data.split import SIDES, plan_split
 from rankwise.data.tokenizer import SAVED_FILES, Tokenizer, load_tokenizer
 from rankwise.errors import UserError
+from rankwise.tokendir import MANIFEST, STOPPED
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,8 @@ def check_folder(work: Work, plan: Plan, tokenizer: Tokenizer) -> TokenFolder | 
 
 def set_up(work: Work, plan: Plan, tokenizer: Tokenizer) -> None:
     work.path.mkdir(exist_ok=True)
+    for earlier in (work.jobs_file, work.out / STOPPED):  # or `status` would tell of the attempt before this one
+        earlier.unlink(missing_ok=True)
     if work.has_shards() and work.plan().split != plan.split:  # mending has moved a document to the other side
         for part in work.path.glob("part-*"):
             shutil.rmtree(part)

@@ -5,12 +5,15 @@ import sys
 from itertools import chain, islice
 from pathlib import Path
 
-from rankwise import slurm
+from rankwise import slurm, tokendir
 from rankwise.doctor import folder, script
 from rankwise.doctor.job import diagnose_job
+from rankwise.doctor.lensfit import diagnose_fit
 from rankwise.doctor.logs import Source, diagnose_blocks, diagnose_logs
 from rankwise.doctor.reading import utf8_blocks
+from rankwise.doctor.tokenizing import diagnose_tokenizing
 from rankwise.errors import UserError
+from rankwise.lensdir import LensDir
 from rankwise.verdict import Verdict
 
 RUN_FILES = ("config.toml", "watch.json", "attempts.jsonl")
@@ -32,6 +35,10 @@ def examine(target: str) -> Verdict:
             from rankwise.doctor.run import diagnose_run
 
             return diagnose_run(path)
+        if LensDir(path).is_ours():
+            return diagnose_fit(LensDir(path))
+        if tokendir.is_ours(path):
+            return diagnose_tokenizing(path)
         return folder.diagnose_folder(path)
     if path.exists():
         with path.open("rb") as file:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rankwise import device, lock
 from rankwise.console import Progress, log, roughly
+from rankwise.doctor.lensfit import diagnose_error
 from rankwise.errors import JobFailed, UserError
 from rankwise.lens import planning, results, shard
 from rankwise.lens.folder import Folder, Plan
@@ -27,7 +28,7 @@ def fit(model: str, data: Sequence[Path], folder: Folder, options: Options) -> F
     corpus = planning.open_corpus(data, options)
     with lock.claim(folder.path):
         refuse_if_queued(folder)
-        planning.wait_for_shards(folder)
+        planning.take_over(folder)
         source = Source(model, options.tokenizer)
         plan = planning.make_plan(source, corpus, folder, options, ranks, options.device)
         endings: dict[int, str] = {}
@@ -42,13 +43,20 @@ def fit(model: str, data: Sequence[Path], folder: Folder, options: Options) -> F
 def _run(folder: Folder, plan: Plan, source: Source) -> dict[int, str]:
     endings = {}
     planning.set_up(folder, plan, sharded=len(plan.shards) > 1)
-    with shard.stop_signals() as signals, _progress(plan) as show, suppress(shard.Stop):
+    with shard.stop_signals() as signals, _progress(plan) as progress, suppress(shard.Stop):
+
+        def show(done: float) -> None:
+            if not signals and folder.stop_file.exists():
+                signals.append(signal.SIGTERM)
+            progress(done)
+
         if len(plan.shards) > 1:
             endings = _run_processes(folder, len(plan.shards), show, signals)
         else:
             _run_here(folder, plan, source, show, signals)
     if signals:
-        name = signal.Signals(signals[0]).name
+        folder.note_end("stopped")
+        name = "`rankwise stop`" if folder.stop_file.exists() else signal.Signals(signals[0]).name
         raise JobFailed(f"Stopped by {name}. The finished prompts are saved, and the same command goes on.")
     return endings
 
@@ -86,7 +94,13 @@ def _run_here(folder: Folder, plan: Plan, source: Source, show: Callable[[float]
 
     own = folder.shard(0) if folder.shard_checkpoints() else folder
     own.path.mkdir(exist_ok=True)
-    shard.work(plan, source, 0, folder, own, report, sharers=1)
+    try:
+        shard.work(plan, source, 0, folder, own, report, sharers=1)
+    except shard.Stop:
+        raise
+    except Exception as error:
+        folder.note_end("failed", diagnose_error(error))
+        raise
 
 
 def _run_processes(folder: Folder, count: int, show: Callable[[float], None], signals: list[int]) -> dict[int, str]:

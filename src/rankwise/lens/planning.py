@@ -60,6 +60,7 @@ def make_plan(source: Source, corpus: Corpus, folder: Folder, options: Options, 
         dim_batch=options.dim_batch,
         checkpoint_every=options.checkpoint_every,
         until_error=options.until_error,
+        prompts=len(prompts) - len(too_long),
         shards=shards,
         too_long=too_long,
     )
@@ -79,6 +80,7 @@ def set_up(folder: Folder, plan: Plan, *, sharded: bool) -> None:
             folder.shard(0).path.mkdir(exist_ok=True)
             files.publish(folder.checkpoint, folder.shard(0).checkpoint)
     folder.write_plan(plan)
+    folder.note_start(plan.prompts, [len(shard) for shard in plan.shards])
 
 
 def held(folder: Folder) -> Sums:
@@ -97,8 +99,9 @@ def held(folder: Folder) -> Sums:
     return sums
 
 
-def wait_for_shards(folder: Folder) -> None:
-    """Those of a killed launcher take a moment to save, and what they save must be in the plan."""
+def take_over(folder: Folder) -> None:
+    """The shards of a killed launcher take a moment to save, and what they save must be in the plan."""
+    folder.stop_file.unlink(missing_ok=True)
     for shard in folder.shards():
         with lock.claim(shard.path):
             pass

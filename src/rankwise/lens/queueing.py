@@ -35,7 +35,7 @@ def submit(
         return Queued(scripts=_render(folder, plan_fit(), site, seconds), job_ids=[])
     with lock.claim(folder.path):
         refuse_if_queued(folder)
-        planning.wait_for_shards(folder)
+        planning.take_over(folder)
         plan = plan_fit()
         if not (scripts := _render(folder, plan, site, seconds)):
             folder.write_plan(plan)

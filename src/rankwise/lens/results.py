@@ -5,12 +5,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from rankwise.console import log
+from rankwise.doctor.lensfit import diagnose_error, diagnose_shard
 from rankwise.errors import JobFailed, UserError
 from rankwise.lens import stored
 from rankwise.lens.folder import Folder, Plan
 from rankwise.lens.outcomes import Fitted
 from rankwise.lens.planning import held
 from rankwise.lens.sums import Sums
+
+ASKED = 8  # failed shards about which Slurm is asked; of any more, only the log is read
 
 
 def finish(folder: Folder, plan: Plan, endings: Mapping[int, str]) -> Fitted:
@@ -19,20 +22,25 @@ def finish(folder: Folder, plan: Plan, endings: Mapping[int, str]) -> Fitted:
     settled = sums.settled
     missing = {number: sum(prompt.id not in settled for prompt in shard) for number, shard in enumerate(plan.shards)}
     if any(missing.values()) and not folder.enough.exists():
-        lines = [
-            f"Shard {number} has {count} of its {len(plan.shards[number])} prompts left. "
-            f"{endings.get(number) or _last_words(folder.log(f'shard-{number}'))}"
-            for number, count in missing.items()
-            if count
-        ]
-        raise JobFailed("\n".join([*lines, f"{sums.count:,} prompts are saved. The same command finishes the fit."]))
+        lines: list[str] = []
+        verdicts = []
+        for number in (number for number, count in missing.items() if count):
+            verdicts.append(found := diagnose_shard(folder, number, endings.get(number), ask_slurm=len(lines) < ASKED))
+            left = f"Shard {number} has {missing[number]} of its {len(plan.shards[number])} prompts left."
+            lines.append(f"{left} {found.summary}{f' Cause: {found.cause}.' * (found.cause != 'unknown')}")
+        found = min(verdicts, key=lambda each: each.cause == "unknown")
+        folder.note_end("failed", found)
+        raise JobFailed("\n".join([*lines, f"{sums.count:,} prompts are saved. {found.fix}"]), found)
     if not sums.count:
-        raise JobFailed(f"No prompt gave a Jacobian: {next(iter(sums.rejected.values()))}. Try other --data.")
+        error = JobFailed(f"No prompt gave a Jacobian: {next(iter(sums.rejected.values()))}. Try other --data.")
+        folder.note_end("failed", diagnose_error(error))
+        raise error
     if folder.shard_checkpoints() and not _holds(folder.checkpoint, sums):
         stored.save_checkpoint(sums, folder.checkpoint)
     sums.rejected |= plan.too_long
     if not _holds(folder.lens, sums):
         stored.save_lens(sums, folder.lens)
+    folder.note_finished(sums.count)
     fitted = _outcome(sums, folder.lens)
     if plan.until_error and (worst := max(fitted.errors.values(), default=0)) > plan.until_error:
         needed = sums.count * (worst / plan.until_error) ** 2
@@ -84,10 +92,3 @@ def _holds(path: Path, sums: Sums) -> bool:
         found = stored.load(path)
         return (found.prompts.keys(), found.rejected) == (sums.prompts.keys(), sums.rejected)
     return False
-
-
-def _last_words(path: Path) -> str:
-    with suppress(OSError, IndexError):
-        line = path.read_text(errors="replace").strip().splitlines()[-1].removeprefix("rankwise: ")
-        return f"Its log, {path}, ends: {line:.400}"
-    return "It has not started."

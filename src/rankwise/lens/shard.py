@@ -47,6 +47,11 @@ def work(
     layers = Layers(settings["source_layers"], settings["target_layer"])
     estimator = Estimator(decoder, layers, find_budget(where, sharers), plan.dim_batch)
     unsaved, failures = 0, 0
+
+    def save() -> None:
+        stored.save_checkpoint(sums, own.checkpoint)
+        top.note_saved(number, len(sums.settled & {prompt.id for prompt in prompts}))
+
     try:
         for done, prompt in enumerate(prompts):
             if prompt.id in settled:
@@ -72,7 +77,7 @@ def work(
             unsaved += 1
             if unsaved >= plan.checkpoint_every and sums.count:
                 unsaved = 0
-                stored.save_checkpoint(sums, own.checkpoint)
+                save()
             if _is_enough(plan, sums, top, own, just_saved=not unsaved):
                 top.enough.touch()
     except KeyboardInterrupt:  # which may have come in the middle of an addition
@@ -80,7 +85,7 @@ def work(
         raise
     finally:
         if unsaved and (sums.count or not failures):
-            stored.save_checkpoint(sums, own.checkpoint)
+            save()
 
 
 @contextmanager

@@ -38,6 +38,10 @@ class Unreachable(UserError):
     """Slurm is absent or silent, so nothing is known."""
 
 
+class Absent(Unreachable):
+    """This machine is not part of a cluster."""
+
+
 def submit(script: Path, *options: str) -> str:
     """Queue a script once, and return its job id. `options` go to sbatch, and win over the script's own."""
     script = script.resolve()
@@ -212,7 +216,7 @@ def _call(
         try:
             raw = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout, env=env)
         except FileNotFoundError:
-            raise Unreachable(f"Slurm's {program} is not on PATH. Run this on a cluster's login node.") from None
+            raise Absent(f"Slurm's {program} is not on PATH. Run this on a cluster's login node.") from None
         except subprocess.TimeoutExpired:
             problem = f"no reply in {timeout:g} s"
             continue
@@ -222,7 +226,7 @@ def _call(
         lines = (re.sub(rf"^{program}: (error: )?", "", line) for line in (done.stderr or done.stdout).splitlines())
         problem = "; ".join(line.strip().rstrip(".") for line in lines if line.strip()) or f"status {done.returncode}"
         if NO_CONFIGURATION.search(problem):
-            raise Unreachable(
+            raise Absent(
                 f"Slurm's {program} finds no cluster configuration that it can read. Run this on a cluster's login "
                 "node, or set SLURM_CONF to its slurm.conf."
             )
