@@ -101,6 +101,13 @@ class Checkpoints:
         except _Damaged as error:
             raise UserError(f"{self.path(step)} is damaged: {error}. Choose another of {self.steps()}.") from None
 
+    def was_undone(self, checkpoint: Checkpoint) -> bool:
+        """Whether the run has been rolled back past it since it was read. One that was only pruned has a successor."""
+        try:
+            return self._verified(checkpoint.step, thorough=False).checksum != checkpoint.checksum
+        except _Damaged:
+            return max(self.steps(), default=0) <= checkpoint.step
+
     def commit(self, step: int, parts: list[Part]) -> None:
         """Turn the partial folder that all ranks have written and synced into a checkpoint."""
         pieces: dict[str, list[Piece]] = {}

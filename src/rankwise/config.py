@@ -1,5 +1,7 @@
 """Every setting of a run, with its type, its limits and its default. `recipe.py` reads them from files and flags."""
 
+import tomllib
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
 
@@ -29,6 +31,20 @@ def _project(value: Any) -> Any:
     if str(value).lower() in ("true", "on", "yes"):
         raise ValueError("should be entity/project")
     return None if str(value).lower() in ("false", "off", "no") else value
+
+
+def split_list(text: str) -> list[str]:
+    """From a,b or [a,b] or ["a", "b"]. Only within quotes is a comma text."""
+    if text.startswith("[") and text.endswith("]"):
+        with suppress(tomllib.TOMLDecodeError):
+            return [str(item) for item in tomllib.loads(f"items = {text}")["items"]]
+        text = text[1:-1]
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _listed(value: Any) -> Any:
+    items = split_list(value) if isinstance(value, str) else value
+    return None if items == [] else items
 
 
 Whole = Annotated[int, Field(ge=0, lt=2**53), BeforeValidator(_whole)]
@@ -123,6 +139,7 @@ class CheckpointConfig(Section):
 class EvalConfig(Section):
     every: Whole = 1000
     tokens: Count = 1_000_000
+    tasks: Annotated[list[Text] | None, BeforeValidator(_listed)] = None
 
 
 class LogConfig(Section):

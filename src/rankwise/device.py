@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rankwise import gpus
 from rankwise.console import log
-from rankwise.errors import first_line
+from rankwise.errors import UserError, first_line
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -55,6 +55,15 @@ def why_no_gpu() -> str:
 
 def default_device() -> torch.device:
     return torch.device("cuda" if count_gpus() else "cpu")
+
+
+def choose(wanted: str) -> torch.device:
+    """`wanted` is a --device."""
+    if wanted not in ("auto", "cpu", "cuda"):
+        raise UserError(f"--device {wanted} is unknown. Choose from: auto, cpu, cuda.")
+    if wanted == "cuda" and not count_gpus():
+        raise UserError(f"--device cuda, but there is no GPU: {why_no_gpu()}. Run this where torch sees one.")
+    return default_device() if wanted == "auto" else torch.device(wanted)
 
 
 def backend() -> str:

@@ -99,13 +99,13 @@ def read_manifest(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
-def append_jsonl(path: Path, record: dict[str, Any]) -> None:
-    """Add one line. NaN and infinity are written as null, so every line is strict JSON."""
-    line = orjson.dumps(record) + b"\n"
+def append_jsonl(path: Path, *records: dict[str, Any]) -> None:
+    """Add a line for each. NaN and infinity are written as null, so every line is strict JSON."""
+    lines = b"".join(orjson.dumps(record) + b"\n" for record in records)
     with naming(path), path.open("ab+") as file:
         size = file.tell()
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        file.write(b"\n" + line if torn else line)
+        file.write(b"\n" + lines if torn else lines)
 
 
 def read_jsonl(path: Path, from_end: int = 0) -> Iterator[dict[str, Any]]:

@@ -35,9 +35,11 @@ class RunDir:
         self.stop_file = path / "stop-requested"
         self.hold_file = path / "stay-stopped"  # for a Slurm job's driver, until the next submission
         self.script_file = path / "job.sbatch"
+        self.scoring_script = path / "scoring.sbatch"
         self.tokenizer = path / "tokenizer"
         self.watch_file = path / "watch.json"  # for somebody else's program, in place of run.json
         self.logs = path / "logs"
+        self.scoring_log = self.logs / "scoring.log"
         self.ranks = path / "ranks"
         self.profiles = path / "profiles"
         self.live = path / ".live"
@@ -83,6 +85,10 @@ class RunDir:
 
     def metrics(self) -> list[dict[str, Any]]:
         return list(files.read_jsonl(self.metrics_file))
+
+    def unscored(self) -> list[tuple[int, str]]:
+        """Each checkpoint's step with each entry of eval.tasks that it has no scores for, the newest step first."""
+        return self.scores.missing(self.checkpoints.steps(), self.manifest().config.eval.tasks or ())
 
     def roll_back(self, step: int) -> None:
         """Forget all that came after `step`, so that each step is recorded once."""

@@ -23,21 +23,24 @@ from rankwise.api._jobs import (
     wait,
     watch,
 )
-from rankwise.api._models import export, generate
+from rankwise.api._models import evaluate, export, generate
 from rankwise.api._settings import Queueing, Submitted, Watching
 from rankwise.errors import JobFailed, UserError
 from rankwise.planned import Plan, Scale
+from rankwise.scores import Evaluated, Score
 from rankwise.standing import Candidate, Ranking, Status, Trial
 from rankwise.verdict import Verdict
 
 __all__ = [
     "Candidate",
+    "Evaluated",
     "Inspected",
     "JobFailed",
     "Plan",
     "Queueing",
     "Ranking",
     "Scale",
+    "Score",
     "Status",
     "Submitted",
     "Tokenized",
@@ -48,6 +51,7 @@ __all__ = [
     "Watched",
     "Watching",
     "doctor",
+    "evaluate",
     "export",
     "generate",
     "inspect",

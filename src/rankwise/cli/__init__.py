@@ -8,6 +8,7 @@ from rankwise import __version__
 from rankwise.cli import (
     demo,
     doctor,
+    eval,
     export,
     generate,
     inspect,
@@ -36,6 +37,7 @@ COMMANDS = {
         status,
         stop,
         generate,
+        eval,
         export,
         lens,
         watch,

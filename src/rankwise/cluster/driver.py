@@ -19,7 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rankwise import lock, recovery, slurm
-from rankwise.cluster import endings
+from rankwise.cluster import endings, scoring
 from rankwise.cluster.deadline import Deadline
 from rankwise.console import log, show_notices, signed
 from rankwise.doctor.causes import verdict
@@ -54,8 +54,9 @@ class Driver:
     def drive(self) -> int:
         with handling((signal.SIGTERM, signal.SIGUSR1), self._signals.add):
             status = self._catch_up()
-            while status is None:
-                status = 0 if self._run.hold_file.exists() else self._attempt()
+            with scoring.queueing(self._run, lambda: self._settled):
+                while status is None:
+                    status = 0 if self._run.hold_file.exists() else self._attempt()
             return status
 
     def _catch_up(self) -> int | None:

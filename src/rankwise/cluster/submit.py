@@ -21,6 +21,7 @@ from rankwise.watch.command import check_program, note_program
 from rankwise.watch.options import Options
 
 BACKSTOP_SECONDS = 60  # Slurm's own warning, in case the driver cannot learn the time limit
+SCORING_SECONDS = 4 * 3600  # a short job finds a gap sooner
 PYTHON = (sys.executable, "-P", "-m")
 
 
@@ -44,10 +45,17 @@ def submit_training(order: Order, request: Request) -> Sent:
     script.place(order.site, ranks)
 
     def plan() -> tuple[str, Callable[[], None] | None]:
-        if checked := preflight.check(order.run, request, order.site.hardware(ranks)):
-            preflight.check_room([checked])
-            checked.announce(f"{ranks} rank{'s' * (ranks > 1)}")
-        return training_script(order, ranks), checked.write if checked else None
+        checked = preflight.check(order.run, request, order.site.hardware(ranks))
+        if checked is None:
+            return training_script(order, ranks), None
+        preflight.check_room([checked])
+        checked.announce(f"{ranks} rank{'s' * (ranks > 1)}")
+
+        def set_up() -> None:
+            checked.write()
+            write_scoring_script(order)
+
+        return training_script(order, ranks), set_up
 
     return _send(order, ranks, plan)
 
@@ -57,6 +65,26 @@ def training_script(order: Order, ranks: int, array: Sequence[RunDir] = (), most
     out = script.CHOSEN if array else str(order.run.path)
     train = [*PYTHON, "rankwise", "train", "--out", out, f"--ranks={ranks}", *order.options.flags()]
     return _render(order, ranks, "per-node", _offline(), train, [run.path for run in array], most_parallel)
+
+
+def write_scoring_script(order: Order) -> None:
+    """For the driver to queue, if the run has eval.tasks."""
+    run, config = order.run, order.run.manifest().config
+    if not config.eval.tasks:
+        run.scoring_script.unlink(missing_ok=True)
+        return
+    # Behind the user's other jobs, so that under a limit on those it does not take a requeued run's turn.
+    site = order.site.model_copy(update={"sbatch": ["--nice", *order.site.sbatch]})
+    request = script.Request(
+        name=f"{run.path.name}-scoring",
+        ranks=1,
+        log=run.scoring_log,
+        workdir=Path.cwd(),
+        command=[*PYTHON, "rankwise.train.scoring", str(run.path)],
+        seconds=min(SCORING_SECONDS, script.time_limit(site, order.seconds) or SCORING_SECONDS),
+        cpu_only=config.train.device == "cpu",
+    )
+    files.write_atomic(run.scoring_script, script.render(site, request))
 
 
 def submit_command(order: Order, command: Sequence[str], *, tasks: str | None, attempts: int) -> Sent:

@@ -1,125 +1,134 @@
-"""Sampling text. Runs and Hugging Face models alike go through transformers, which brings the KV cache."""
+"""Sampling text, with a KV cache."""
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
+from torch import Tensor
 
-from rankwise import hub
 from rankwise.console import log
-from rankwise.data.tokenizer import LEGACY_FILES, Tokenizer, load_tokenizer
-from rankwise.device import default_device
-from rankwise.errors import UserError, first_line
-from rankwise.model.export import as_transformers
-from rankwise.model.hf import MODEL_FILES
-from rankwise.model.trained import open_run
-from rankwise.rundir import RunDir
+from rankwise.errors import UserError
+from rankwise.model.loaded import Loaded, load_model
 
 
 @dataclass(frozen=True)
-class _Speaker:
-    model: Any
-    tokenizer: Tokenizer
-    context: int
-    stops: list[int]
+class Sampler:
+    temperature: float
+    top_k: int
+    random: torch.Generator
+    top_p: float = 1.0
+
+    def choose(self, logits: Tensor) -> int:
+        if self.temperature == 0:
+            return int(logits.argmax())
+        best, tokens = logits.double().topk(min(self.top_k or len(logits), len(logits)))
+        shares = ((best - best[0]) / self.temperature).softmax(0)
+        if self.top_p < 1:
+            shares[1:] *= shares.cumsum(0)[:-1] < self.top_p
+        return int(tokens[torch.multinomial(shares, 1, generator=self.random)])
 
 
 def generate(
-    name: str, prompt: str, *, max_tokens: int, temperature: float, top_k: int, seed: int, tokenizer: str | None
+    name: str,
+    prompt: str,
+    *,
+    max_tokens: int,
+    temperature: float,
+    top_k: int,
+    seed: int,
+    step: int | None,
+    tokenizer: str | None,
+    device: str,
 ) -> str:
     """The text that follows `prompt`."""
     for flag, value in {"max-tokens": max_tokens, "temperature": temperature, "top-k": top_k, "seed": seed}.items():
         if not 0 <= value < 2**63:
             raise UserError(f"--{flag} {value} should be a finite number, 0 or more.")
-    transformers.logging.disable_progress_bar()
-    speaker = _from_run(Path(name), tokenizer) if RunDir(Path(name)).exists() else _from_hf(name, tokenizer)
-    ids = _encode(speaker, prompt)
-    random = torch.Generator().manual_seed(seed)
+    loaded = load_model(name, step=step, tokenizer=tokenizer, device=device)
+    ids = _encode(loaded, prompt)
+    sampler = Sampler(temperature, top_k, torch.Generator().manual_seed(seed))
+    (new,) = continue_all(loaded, [ids], max_tokens, sampler)
+    return text_after(loaded, ids, new)
 
-    def choose(logits: torch.Tensor) -> int:
-        if not logits.isfinite().all():
-            raise UserError(f"{name} gives logits that are not finite: it has diverged. Use an earlier checkpoint.")
-        if temperature == 0:
-            return int(logits.argmax())
-        best, tokens = logits.double().topk(min(top_k or len(logits), len(logits)))
-        return int(tokens[torch.multinomial(((best - best[0]) / temperature).softmax(0), 1, generator=random)])
 
-    new = _continue(speaker, ids, max_tokens, choose)
+def text_after(loaded: Loaded, prompt: list[int], new: list[int]) -> str:
     # Decoded together, because some tokenizers drop the space at the start of a text.
-    decode = speaker.tokenizer.backend.decode
-    before, whole = decode(ids), decode(ids + new)
+    decode = loaded.needed_tokenizer().backend.decode
+    before, whole = decode(prompt), decode(prompt + new)
     return whole[len(before) :] if whole.startswith(before) else decode(new)
 
 
-@torch.no_grad()
-def _continue(speaker: _Speaker, prompt: list[int], count: int, choose: Callable[[torch.Tensor], int]) -> list[int]:
-    device = default_device()
-    model = speaker.model.to(device).eval()
-    # transformers renamed this argument during version 5.
-    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    ids = list(prompt)
-    fresh, cache, held = ids[-speaker.context :], None, 0
-    for _ in range(count):
-        if held + len(fresh) > speaker.context:
-            # Past the length it was trained on a model falls apart, so start again from the latest half.
-            fresh, cache, held = ids[-math.ceil(speaker.context / 2) :], None, 0
-        output = model(torch.tensor([fresh], device=device), use_cache=True, **{cache_name: cache})
-        cache, held = getattr(output, cache_name, None), held + len(fresh)
-        token = choose(output.logits[0, -1, : speaker.tokenizer.vocab].cpu())  # the model may have spare rows
-        if token in speaker.stops:
-            break
-        ids.append(token)
-        fresh, held = ([token], held) if cache is not None else (ids[-speaker.context :], 0)
-    return ids[len(prompt) :]
+def takes_padding(loaded: Loaded) -> bool:
+    """Whether prompts of different lengths may be continued together."""
+    return {"attention_mask", "position_ids"} <= inspect.signature(loaded.model.forward).parameters.keys()
 
 
-def _encode(speaker: _Speaker, prompt: str) -> list[int]:
-    backend = speaker.tokenizer.backend
+def continue_all(
+    loaded: Loaded,
+    prompts: Sequence[list[int]],
+    count: int,
+    sampler: Sampler,
+    is_whole: Callable[[list[int], list[int]], bool] = lambda prompt, new: False,
+) -> list[list[int]]:
+    """Up to `count` new ids for each prompt. They start again together when the longest fills the context."""
+    known = inspect.signature(loaded.model.forward).parameters
+    cache_name = "cache" if "cache" in known else "past_key_values"  # transformers renamed it during version 5
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in known else {}
+    vocab = loaded.needed_tokenizer().vocab  # the model may have spare rows
+    new: list[list[int]] = [[] for _ in prompts]
+    going = dict.fromkeys(range(len(prompts)))
+
+    def latest(length: int) -> tuple[Tensor, Tensor]:
+        """The rows' last ids, padded on the left, and which of them are real."""
+        rows = [(prompt + more)[-length:] for prompt, more in zip(prompts, new, strict=True)]
+        width = max(map(len, rows))
+        ids = torch.tensor([[-1] * (width - len(row)) + row for row in rows], device=loaded.device)
+        return ids.clamp(min=0), (ids >= 0).long()
+
+    with loaded.running():
+        (fresh, real), cache = latest(loaded.context), None
+        for _ in range(count):
+            if real.shape[1] > loaded.context:
+                # Past the length it was trained on a model falls apart, so start again from the latest half.
+                (fresh, real), cache = latest(math.ceil(loaded.context / 2)), None
+            places = (real.cumsum(1) - 1).clamp(min=0)[:, -fresh.shape[1] :]
+            padding = {"attention_mask": real, "position_ids": places} if len(prompts) > 1 else {}
+            output = loaded.model(fresh, use_cache=True, **{cache_name: cache}, **last_only, **padding)
+            cache, logits = getattr(output, cache_name, None), output.logits[:, -1, :vocab].float().cpu()
+            chosen = [0] * len(prompts)
+            for row in list(going):
+                if not logits[row].isfinite().all():
+                    raise loaded.diverged()
+                chosen[row] = token = sampler.choose(logits[row])
+                if token not in loaded.stops:
+                    new[row].append(token)
+                if token in loaded.stops or is_whole(prompts[row], new[row]):
+                    del going[row]
+            if not going:
+                break
+            if cache is None:
+                fresh, real = latest(loaded.context)
+            else:
+                fresh = torch.tensor(chosen, device=loaded.device)[:, None]
+                real = torch.cat([real, torch.ones_like(fresh)], dim=1)
+    return new
+
+
+def _encode(loaded: Loaded, prompt: str) -> list[int]:
+    backend = loaded.needed_tokenizer().backend
     backend.encode_special_tokens = False  # in a prompt, chat markers are meant as markers
     try:
-        ids = backend.encode(prompt).ids or speaker.stops[:1]  # an empty prompt starts a new document
+        ids = backend.encode(prompt).ids or loaded.stops[:1]  # an empty prompt starts a new document
     except TypeError:
         raise UserError(f"The prompt {prompt!r:.80} is not valid UTF-8. Check the terminal's encoding.") from None
     if not ids:
         raise UserError(f"The prompt {prompt!r:.80} has no tokens in this model's vocabulary. Give another --prompt.")
-    if max(ids) >= (rows := speaker.model.get_input_embeddings().num_embeddings):
+    if max(ids) >= loaded.vocab:
         raise UserError(
-            f"The prompt has the token id {max(ids)}, and the model knows only {rows}. Check the tokenizer."
+            f"The prompt has the token id {max(ids)}, and the model knows only {loaded.vocab}. Check the tokenizer."
         )
-    if len(ids) > speaker.context:
-        log.info(f"The prompt has {len(ids)} tokens; the model sees only the last {speaker.context}.")
+    if len(ids) > loaded.context:
+        log.info(f"The prompt has {len(ids)} tokens; the model sees only the last {loaded.context}.")
     return ids
-
-
-def _from_run(path: Path, tokenizer_name: str | None) -> _Speaker:
-    trained = open_run(path, tokenizer_name=tokenizer_name)
-    if trained.tokenizer is None:
-        raise UserError(f"{path} was trained on bare token files. Name the tokenizer that made them with --tokenizer.")
-    eos = trained.tokenizer.eos
-    model = as_transformers(trained)
-    return _Speaker(model, trained.tokenizer, trained.model.shape.context, [] if eos is None else [eos])
-
-
-def _from_hf(name: str, tokenizer_name: str | None) -> _Speaker:
-    folder = hub.fetch(name, MODEL_FILES + LEGACY_FILES)
-    if not (folder / "config.json").exists():
-        raise UserError(f"{name} is neither a run (no run.json) nor a Hugging Face model (no config.json).")
-    tokenizer = load_tokenizer(tokenizer_name or str(folder.absolute()))
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            use_safetensors=True,
-            trust_remote_code=False,
-            dtype="auto" if default_device().type == "cuda" else torch.float32,
-        )
-    except Exception as error:  # from transformers, safetensors or the hub client, with no common base
-        reason = first_line(error)
-        raise UserError(f"{name} did not load as a causal language model with safetensors weights: {reason}") from None
-    ends = model.generation_config.eos_token_id
-    stops = [end for end in [tokenizer.eos, *(ends if isinstance(ends, list) else [ends])] if end is not None]
-    return _Speaker(model, tokenizer, getattr(model.config, "max_position_embeddings", 2048), stops)

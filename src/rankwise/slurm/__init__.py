@@ -80,6 +80,12 @@ def queue(*, timeout: float | None = None) -> dict[str, Queued]:
     return records.parse_queue(_call(*words, timeout=timeout, pauses=() if timeout else None).stdout)
 
 
+def queued_with(script: Path) -> list[Queued]:
+    """Those of the user's jobs that have not ended and were submitted with this script."""
+    ours = _jobs_of(script.resolve())
+    return [job for job in queue().values() if job.id in ours]
+
+
 def job(job_id: str) -> Job | None:
     """None if Slurm does not know the job, or no longer does."""
     found = jobs(job_id)

@@ -17,7 +17,7 @@ LONGEST_VALUE, LONGEST_NAME = 32, 150  # characters in a folder's name
 
 
 def parse_grid(words: Iterable[str]) -> tuple[Values, dict[str, list[Any]]]:
-    """The fixed settings and the swept ones. A comma within [...], or in the name of something that exists, is text."""
+    """The fixed settings and the swept ones. A comma is text in [...], eval.tasks and a path that exists."""
     fixed: Values = {}
     grid: dict[str, list[Any]] = {}
     for word in words:
@@ -27,7 +27,7 @@ def parse_grid(words: Iterable[str]) -> tuple[Values, dict[str, list[Any]]]:
         parts = [part.strip() for part in re.split(r",(?![^\[]*\])", text)]
         if text.startswith("[") and key not in ("data.path", "data.val"):
             parts = [part.strip() for part in text.strip("[]").split(",")]
-        if len(parts) == 1 or (len(text) < 250 and Path(text).exists()):
+        if len(parts) == 1 or key == "eval.tasks" or (len(text) < 250 and Path(text).exists()):
             fixed[key] = value
         elif not all(parts):
             raise UserError(f"{word} has an empty value. Write {key}=a,b,c, without spaces.")
@@ -42,6 +42,8 @@ def expand(
     """Each combination once: seed by seed, and from the grid's middle outwards, so that pruning can start early."""
     if not grid or not all(grid.values()) or any(isinstance(values, str) for values in grid.values()):
         raise UserError("There is nothing to sweep. Give some setting several values, as in optim.lr=1e-3,2e-3.")
+    if "eval.tasks" in grid:
+        raise UserError("eval.tasks does not change what a trial learns. Give it as a fixed setting, not in the grid.")
     if (count := math.prod(map(len, grid.values()))) > MOST_TRIALS:
         sizes = " x ".join(str(len(values)) for values in grid.values())
         raise UserError(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rankwise import files, slurm
-from rankwise.cluster.submit import Order, Sent, training_script, try_out
+from rankwise.cluster.submit import Order, Sent, training_script, try_out, write_scoring_script
 from rankwise.rundir import RunDir
 
 USUAL_ARRAY_SIZE = 1001
@@ -26,6 +26,7 @@ def submit_array(order: Order, runs: list[RunDir], most_parallel: int | None, se
     for batch, text in zip(batches, scripts, strict=True):
         for run in batch:  # for a successor, where the site forbids requeueing
             files.write_atomic(run.script_file, training_script(replace(order, run=run), ranks))
+            write_scoring_script(replace(order, run=run))
             run.logs.mkdir(exist_ok=True)
         files.write_atomic(folder.script_file, text)
         after = [f"--dependency=afterany:{sent[-1].job_id}"] if sent and most_parallel else []

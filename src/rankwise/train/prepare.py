@@ -1,6 +1,7 @@
 """All that happens before the first step: every check, then setting up the run folder. A refusal changes nothing."""
 
 import platform
+import shlex
 import subprocess
 import uuid
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,7 @@ from rankwise.data.corpus import Corpus, absolute, open_corpus
 from rankwise.data.mixture import Mixture
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError
+from rankwise.evaluation import names
 from rankwise.files import user_path
 from rankwise.manifest import Manifest
 from rankwise.model.hf import open_pretrained
@@ -66,6 +68,9 @@ class Checked:
     def is_finished(self) -> bool:
         if self.resume and self.resume.step >= self.manifest.config.steps:
             log.info(f"{self.run.path} has already taken {self.resume.step} steps. To go on, raise train.steps.")
+            if self.saved and (tasks := self.manifest.config.eval.tasks) not in (None, self.saved.config.eval.tasks):
+                words = ["rankwise", "eval", str(self.run.path), "--tasks", ",".join(tasks or ())]
+                log.info(f"A finished run keeps its settings. To score it: {shlex.join(words)}")
             return True
         return False
 
@@ -131,6 +136,7 @@ def check_request(run: RunDir, request: Request, *, thorough: bool = True, corpo
     tokenizer = _choose_tokenizer(corpus, pretrained, run.tokenizer if resume and model.init_from else None)
     shape = resolve_shape(model, config.data.seq_len, corpus.vocab)
     _check_data(config, shape, corpus)
+    _check_tasks(run, config.eval.tasks, tokenizer)
 
     manifest = Manifest(
         id=saved.id if saved else uuid.uuid4().hex[:16],
@@ -221,11 +227,26 @@ def _check_data(config: Config, shape: Shape, corpus: Corpus) -> None:
         )
 
 
+def _check_tasks(run: RunDir, tasks: list[str] | None, tokenizer: Tokenizer | None) -> None:
+    """Only when they are new to the run: a task's file that is gone by the next attempt must not end it."""
+    if not tasks:
+        return
+    if tokenizer is None:
+        raise UserError(
+            "eval.tasks needs a tokenizer, and bare token files have none. Name it in data.tokenizer."
+        )
+    with suppress(UserError):
+        if run.manifest().config.eval.tasks == names.spelled_out(tasks):
+            return
+    names.resolve(tasks)
+
+
 def _resolved(config: Config, shape: Shape, init_from: str | None) -> Config:
     """The same settings with nothing left to derive, and with paths that hold in any working directory."""
     settled = {f"model.{key}": value for key, value in asdict(shape).items()}
     settled |= {"model.init_from": init_from, "train.steps": config.steps, "train.tokens": None}
     settled |= {"data.path": absolute(config.data.path), "data.val": absolute(config.data.val)}
+    settled["eval.tasks"] = names.spelled_out(config.eval.tasks or ())
     if config.data.tokenizer and user_path(config.data.tokenizer).exists():
         settled["data.tokenizer"] = absolute(config.data.tokenizer)
     return validate(config.flat() | settled)

@@ -60,6 +60,8 @@ def train_as_rank(request: Request) -> Outcome:
                 answer = error
         answer = world.broadcast(answer)
         if isinstance(answer, Job):
+            if answer.config.eval.tasks and world.rank == 0:
+                log.warning("Warning: under torchrun nothing scores eval.tasks. Use `rankwise eval` afterwards.")
             _prove_device(answer.layout.device)
             work = partial(_train, answer, world, signals)
             answer = noted(answer, work, signals) if world.rank == 0 else work()

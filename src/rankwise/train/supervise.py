@@ -1,9 +1,10 @@
 """From a request to its outcome, through as many attempts as it takes, each noted in the run folder."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 
 from rankwise import recovery
@@ -12,6 +13,8 @@ from rankwise.doctor.causes import verdict
 from rankwise.errors import JobFailed, UserError
 from rankwise.rundir import RunDir
 from rankwise.signals import handling
+from rankwise.train import scoring
+from rankwise.train.hardware import DRIVEN
 from rankwise.train.job import STOP_SIGNALS, Job, Outcome
 from rankwise.train.launch import launch
 from rankwise.train.meeting import Meeting, Notice, Tasks, meet_here
@@ -22,6 +25,13 @@ from rankwise.watch.options import Options
 
 def supervise(request: Request, options: Options) -> Outcome:
     """On one machine, where a failed attempt is followed by another if that may help."""
+    outcome = _until_done(request, options)
+    if outcome.state == "finished":  # the run is no longer locked, and a signal can no longer harm it
+        scoring.score_rest(RunDir(request.out))
+    return outcome
+
+
+def _until_done(request: Request, options: Options) -> Outcome:
     with prepare(request) as job, _stop_signals() as signals:
         earlier = len(job.run.events()) - 1 if isinstance(job, Job) else 0
         while isinstance(job, Job):
@@ -42,6 +52,13 @@ def supervise(request: Request, options: Options) -> Outcome:
 
 def supervise_task(request: Request, tasks: Tasks, options: Options) -> Outcome:
     """As one of srun's tasks, for one attempt. Only the first says how it ended; the others just exit."""
+    outcome = _one_attempt(request, tasks, options)
+    if outcome.state == "finished" and tasks.index == 0 and DRIVEN not in os.environ:
+        scoring.score_rest(RunDir(request.out))
+    return outcome
+
+
+def _one_attempt(request: Request, tasks: Tasks, options: Options) -> Outcome:
     run = RunDir(request.out.absolute())
     with _stop_signals(quietly=tasks.index > 0) as signals, ExitStack() as stack:
         notice = Notice(run, tasks)
@@ -100,7 +117,8 @@ def failure(run: RunDir, found: Verdict, reason: str = "") -> JobFailed:
 
 
 def _attempt(job: Job, meeting: Meeting, options: Options, signals: list[int]) -> Outcome | Verdict:
-    return noted(job, lambda: launch(job.run, job, meeting, options, lambda: bool(signals)), signals)
+    with nullcontext() if DRIVEN in os.environ else scoring.beside(job):  # a driver queues jobs for it instead
+        return noted(job, lambda: launch(job.run, job, meeting, options, lambda: bool(signals)), signals)
 
 
 @contextmanager
