@@ -8,6 +8,7 @@ USED_UNSEEN = activation_memory_budget,argument_default,encode_special_tokens,fi
 USED_UNSEEN := $(USED_UNSEEN),generate_until,loglikelihood_rolling
 USED_UNSEEN := $(USED_UNSEEN),optimize_ddp,post_processor,readable,readinto
 USED_UNSEEN := $(USED_UNSEEN),gradients,leaving,machine,model_logits,modified_ns
+USED_UNSEEN := $(USED_UNSEEN),filters,globals,outlier,picture,tips
 
 .PHONY: demo test test-torch quick lint bench gpu-check
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from itertools import groupby
 
 import pytest
@@ -64,6 +65,17 @@ def start():
     yield start
     for command in started:
         command.kill()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium, cut off from the network."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium (apt-get install chromium)")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium).new_context(offline=True)
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,9 @@ import codecs
 import hashlib
 import json
 import os
+import sys
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +14,8 @@ from typing import Any, BinaryIO
 import orjson
 
 from rankwise.errors import UserError
+
+SMALLEST_PIECE = 1024  # of a sample: two of the longest readings, so that it holds a whole one
 
 
 def sync(path: Path) -> None:
@@ -113,15 +116,42 @@ def read_jsonl(path: Path, from_end: int = 0) -> Iterator[dict[str, Any]]:
     with suppress(FileNotFoundError), path.open("rb") as file:
         if from_end and file.seek(max(0, file.seek(0, os.SEEK_END) - from_end - 1)):
             file.readline()
-        for line in file:
-            with suppress(orjson.JSONDecodeError):
-                if isinstance(record := orjson.loads(line), dict):
-                    yield record
+        yield from _records(file)
 
 
 def tail_jsonl(path: Path, size: int = 2**14) -> list[dict[str, Any]]:
     """The whole records within a file's last `size` bytes."""
     return list(read_jsonl(path, size))
+
+
+def sample_jsonl(path: Path, size: int, pieces: int) -> Iterator[dict[str, Any]]:
+    """The records in about `size` bytes of a file: all of a small one, else evenly spaced pieces up to its end."""
+    with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+        length, piece = file.seek(0, os.SEEK_END), max(size // pieces, SMALLEST_PIECE)
+        count = max(2, size // piece)
+        starts = [(length - piece) * at // (count - 1) for at in range(count)] if length > count * piece else [0]
+        if sys.platform == "linux":  # all are asked for at once, since a shared disk is slow to answer each
+            for start in starts[1:]:
+                os.posix_fadvise(file.fileno(), start, piece, os.POSIX_FADV_WILLNEED)
+        for start in starts:
+            content = os.pread(file.fileno(), piece if len(starts) > 1 else length, start)
+            yield from _records(content.splitlines()[start > 0 :])
+
+
+def _records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    for line in lines:
+        try:
+            record = orjson.loads(line)
+        except orjson.JSONDecodeError:
+            continue
+        if isinstance(record, dict):
+            yield record
+
+
+def check_page(path: Path, flag: str) -> None:
+    """A page may take the place of another, but not of a mistyped data file."""
+    if path.exists() and (path.is_dir() or path.suffix.lower() not in (".html", ".htm")):
+        raise UserError(f"{flag} {path} exists and is not a page. Give a name that ends in .html.")
 
 
 def sha256(path: Path) -> str:

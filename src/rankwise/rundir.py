@@ -120,13 +120,16 @@ class RunDir:
     def slurm_log(self, job_id: str) -> Path:
         return self.logs / f"slurm-{job_id}.log"
 
+    def telemetry_files(self) -> dict[int, Path]:
+        named = {path.stem.removeprefix("rank-"): path for path in self.ranks.glob("rank-*.jsonl")}
+        return {int(number): path for number, path in named.items() if number.isdecimal()}
+
     def newest_telemetry(self) -> dict[int, dict[str, Any]]:
         """Each rank's last reading."""
         newest = {}
-        for path in self.ranks.glob("rank-*.jsonl"):
-            rows = [row for row in files.tail_jsonl(path, 2**12) if "event" not in row]
-            if rows and (number := path.stem.removeprefix("rank-")).isdecimal():
-                newest[int(number)] = rows[-1]
+        for rank, path in self.telemetry_files().items():
+            if rows := [row for row in files.tail_jsonl(path, 2**12) if "event" not in row]:
+                newest[rank] = rows[-1]
         return newest
 
     def is_alive(self) -> bool:

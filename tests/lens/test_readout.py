@@ -132,41 +132,38 @@ def test_the_commands_print_what_the_functions_return(loaded, fitted, model, tmp
 @pytest.mark.hub
 @pytest.mark.browser
 @pytest.mark.slow
-def test_the_page_works_offline_and_keeps_text_as_text(smol, tmp_path):
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium (apt-get install chromium)")
+def test_the_page_works_offline_and_keeps_text_as_text(smol, browser, tmp_path):
     prompt = AWKWARD + " The capital of France is"
     grid = lens.show(smol, prompt, html=tmp_path / "page.html")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_context(offline=True).new_page()
-        errors, requests = [], []
-        page.on("pageerror", errors.append)
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((tmp_path / "page.html").as_uri())
+    page = browser.new_page()
+    errors, requests = [], []
+    page.on("pageerror", errors.append)
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((tmp_path / "page.html").as_uri())
 
-        def shown(token):
-            return token.replace(" ", "·").replace("\n", "\\n")
+    def shown(token):
+        return token.replace(" ", "·").replace("\n", "\\n")
 
-        heading = page.locator("thead span").all_text_contents()
-        assert heading == [shown(token) for token in grid.tokens]
-        assert "".join(heading).replace("…", "") == shown(prompt)
-        assert page.locator("img").count() == 0
-        assert page.locator("thead .unfitted").count() == 16
+    heading = page.locator("thead span").all_text_contents()
+    assert heading == [shown(token) for token in grid.tokens]
+    assert "".join(heading).replace("…", "") == shown(prompt)
+    assert page.locator("img").count() == 0
+    assert page.locator("thead .unfitted").count() == 16
 
-        cell = page.locator("tbody tr").nth(1).locator("td").last
-        assert cell.text_content() == shown(grid.layers[28][-1]) != "·Paris"
-        page.check("#logit")
-        assert cell.text_content() == "·Paris"
-        cell.click()
-        assert page.text_content("#word") == "·Paris"
-        (paris,) = smol.encode(" Paris")
-        for name in ("jacobian", "logit"):
-            reading = lens.apply(smol, prompt, positions=[-1], logit_lens=name == "logit")
-            logits = torch.cat([reading.logits[:, 0], reading.model_logits])
-            expected = ((logits > logits[:, paris, None]).sum(1) + 1).tolist()
-            titles = page.locator(f"circle.{name} title").all_text_contents()
-            assert [int(title.split()[-1]) for title in titles] == pytest.approx(expected, rel=1e-3)
-        assert page.locator("td sup").count() == 3 * len(grid.tokens)
-        page.click("#unpin")
-        assert page.locator("td sup").count() == 0
+    cell = page.locator("tbody tr").nth(1).locator("td").last
+    assert cell.text_content() == shown(grid.layers[28][-1]) != "·Paris"
+    page.check("#logit")
+    assert cell.text_content() == "·Paris"
+    cell.click()
+    assert page.text_content("#word") == "·Paris"
+    (paris,) = smol.encode(" Paris")
+    for name in ("jacobian", "logit"):
+        reading = lens.apply(smol, prompt, positions=[-1], logit_lens=name == "logit")
+        logits = torch.cat([reading.logits[:, 0], reading.model_logits])
+        expected = ((logits > logits[:, paris, None]).sum(1) + 1).tolist()
+        titles = page.locator(f"circle.{name} title").all_text_contents()
+        assert [int(title.split()[-1]) for title in titles] == pytest.approx(expected, rel=1e-3)
+    assert page.locator("td sup").count() == 3 * len(grid.tokens)
+    page.click("#unpin")
+    assert page.locator("td sup").count() == 0
     assert (errors, requests) == ([], [(tmp_path / "page.html").as_uri()])

@@ -66,7 +66,7 @@ def test_a_run_killed_twice_ends_bit_identical(ranks, parallel, optimizer, token
     if optimizer == "muon":  # one rank dies, and the launcher says which and starts them all again
         victim = chance.randrange(ranks)
         processes[victim].kill()
-        assert f"Rank {victim} was killed by SIGKILL" in command.finish(0).err
+        assert f"Rank {victim} was killed by SIGKILL. Memory was not short" in command.finish(0).err
         assert "Traceback" not in command.err
         assert command.err.count("Resuming from step") == 2
     else:  # the launcher dies, and its ranks follow

@@ -186,6 +186,14 @@ def stop(run: str | Path, *, wait: bool = True) -> bool:
     return (stop_all if Sweep.read(_path(run)) else stop_folder)(_path(run), wait=wait)
 
 
+def report(runs: str | Path | Sequence[str | Path], *, out: str | Path | None = None) -> Path:
+    """Write one HTML page about runs, watched jobs or a sweep. By default it is report.html, in a lone folder."""
+    from rankwise.report.page import write_report
+
+    folders = [_path(run) for run in ([runs] if isinstance(runs, str | Path) else runs)]
+    return write_report(folders, None if out is None else _path(out))
+
+
 def doctor(target: str | Path) -> Verdict:
     """The one cause of a failure.
 

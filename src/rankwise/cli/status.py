@@ -1,4 +1,4 @@
-"""Show where each run under a folder stands."""
+"""Show where each run under a folder stands, with its loss curve."""
 
 import json
 import sys
@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from rankwise.report.terminal import runs_table
+    from rankwise.report.terminal import runs_text
 
     if args.json and args.follow:
         raise UserError("--json prints once, and --follow goes on. Give one of them.")
@@ -38,9 +38,9 @@ def run(args: Namespace) -> None:
     if args.json:
         print(json.dumps(_as_json(user_path(args.folder), runs)))
     elif args.follow:
-        print(runs_table(_follow(args.folder, runs)))
+        print(runs_text(_follow(args.folder, runs)))
     else:
-        print(runs_table(runs))
+        print(runs_text(runs))
 
 
 def _show_sweep(args: Namespace) -> None:
@@ -69,10 +69,10 @@ def _follow(folder: str, runs: list[api.Status]) -> list[api.Status]:
     from rich.live import Live
     from rich.text import Text
 
-    from rankwise.report.terminal import ranks_table, runs_table
+    from rankwise.report.terminal import ranks_table, runs_text
 
     def view() -> str:
-        return "\n\n".join([runs_table(runs), *filter(None, (ranks_table(r) for r in runs if r.state == "running"))])
+        return "\n\n".join([runs_text(runs), *filter(None, (ranks_table(r) for r in runs if r.state == "running"))])
 
     asked = time.monotonic()
     with Live(auto_refresh=False, transient=True) if sys.stdout.isatty() else nullcontext() as live:

@@ -1,12 +1,12 @@
 """Fitting somebody's command to an allocation: how many tasks a node, and who tells the ranks where they are."""
 
-import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from rankwise import secret
 from rankwise.console import log
 from rankwise.errors import UserError
 from rankwise.watch.probe.nsys import SPAWNS_RANKS
@@ -20,11 +20,6 @@ OWN_PLACEMENT = re.compile(
     r"^[^#\n]*(--standalone|--nnodes[= ]1\b|--(master.addr|rdzv.endpoint)[= ](localhost|127\.0\.0\.1))", re.M
 )
 SRUN = re.compile(r"^\s*(\w+=\S* +)*srun ", re.M)
-SECRET_NAME = r"(?:\w*_)?(?:API_?KEY|ACCESS_KEY|SECRET_KEY|TOKEN|SECRET|PASSWORD)"
-SECRET = re.compile(
-    rf"\b({SECRET_NAME})=['\"]?[\w+-][\w+/=.-]{{15,}}|(--[\w-]*(?:api.?key|password))[= ]"
-    r"|(--[\w-]*(?:token|key|secret))[= ]'?(?=\w*[0-9])[A-Za-z0-9]{24}|\bhf_[A-Za-z]{30}"
-)
 
 
 def own_ranks(command: Sequence[str]) -> int | None:
@@ -68,14 +63,7 @@ def fit(command: Sequence[str], nodes: int, per_node: int, tasks: str | None) ->
 
 def refuse_secrets(script: str) -> None:
     """A script lies in the run folder, which others may read, and in Slurm's spool."""
-    names = [
-        name
-        for name, value in os.environ.items()
-        if re.fullmatch(SECRET_NAME, name) and len(value) >= 16 and not value.startswith("/") and value in script
-    ]
-    if found := SECRET.search(script):
-        names.append(found[1] or found[2] or found[3] or "a Hugging Face token")
-    if names:
+    if names := secret.surely_in(script):
         raise UserError(
             f"The job script would hold a secret ({names[0]}). Take it out of the command or the site file, and "
             "export it in your shell: the job inherits your environment."

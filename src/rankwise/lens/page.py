@@ -25,8 +25,8 @@ LOGITS_AT_ONCE = 2**26
 def show(lens: Lens, tokens: list[int], layers: list[int], html: Path | None) -> Grid:
     if len(tokens) > MOST_POSITIONS:
         raise UserError(f"The prompt has {len(tokens):,} tokens, and a grid takes {MOST_POSITIONS}. Shorten it.")
-    if html and html.exists() and (html.is_dir() or html.suffix.lower() not in (".html", ".htm")):
-        raise UserError(f"--html {html} exists and is not a page. Give a name that ends in .html.")
+    if html:
+        files.check_page(html, "--html")
     layers = [layer for layer in layers if layer != lens.last_layer]  # some lenses have the identity there
     if not layers:
         raise UserError(f"Layer {lens.last_layer} is the model's own output. Give --layers below it.")

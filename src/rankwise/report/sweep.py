@@ -2,8 +2,6 @@
 
 import csv
 import io
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rankwise.console import printable
@@ -14,7 +12,7 @@ from rankwise.standing import Ranking
 def ranking_text(ranking: Ranking) -> str:
     if not ranking.trials:
         return "No trial's folder is there."
-    parts = [runs_table([replace(trial, path=Path(trial.name)) for trial in ranking.trials])]
+    parts = [runs_table(ranking.trials)]
     if ranking.best and len(ranking.candidates) < len(ranking.trials):
         rows = [
             {key: str(value) for key, value in each.values.items()}

@@ -1,26 +1,40 @@
 """Runs and their ranks as tables of plain text."""
 
 import itertools
+import shutil
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rankwise.console import clock, gib, printable, roughly
+from rankwise.report.curve import loss_curve, sparkline
 from rankwise.rundir import RunDir
-from rankwise.standing import Status
+from rankwise.standing import Status, Trial
 
 MOST_RANKS = 32
 SHOWN_ENDINGS = 4
 
 
+def runs_text(runs: Sequence[Status]) -> str:
+    """A lone run has its loss curve below it."""
+    if len(runs) > 1:
+        return runs_table(runs)
+    columns = shutil.get_terminal_size().columns
+    curve = loss_curve(RunDir(runs[0].path).metrics_file, columns, unicode=_has_unicode()) if runs[0].steps else ""
+    return f"{runs_table(runs)}\n\n{curve}".rstrip()
+
+
 def runs_table(runs: Sequence[Status]) -> str:
+    has_curves = len(runs) > 1 and _has_unicode()
     rows = [
         {
-            "RUN": str(run.path),
+            "RUN": run.name if isinstance(run, Trial) else str(run.path),
             "STATE": run.state + f" ({run.reason})" * bool(run.reason),
             "STEP": _cell(run.step, "{:,}".format) + _cell(run.steps, "/{:,}".format),
             "LOSS": _cell(run.loss, "{:.3f}".format),
             "VAL": _cell(run.val_loss, "{:.3f}".format),
+            "CURVE": sparkline(RunDir(run.path).metrics_file) if has_curves else "",
             "LEFT": _cell(run.seconds_left, clock),
             "JOB": run.job_id or "",
             "LIMIT IN": _cell(run.job_seconds_left, clock),
@@ -60,6 +74,10 @@ def _rank_row(rank: int, row: dict[str, Any]) -> dict[str, str]:
         "THROTTLED": ", ".join(gpu.get("throttled", ())),
         "SEEN": f"{roughly(max(0, time.time() - row['time']))} ago",
     }
+
+
+def _has_unicode() -> bool:
+    return (sys.stdout.encoding or "").lower().startswith("utf")
 
 
 def _attempts(endings: list[str]) -> str:

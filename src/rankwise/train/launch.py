@@ -150,7 +150,7 @@ def _explain_death(rank: _Rank) -> Verdict:
         return found
     how = f"was killed by {signal.Signals(-status).name}" if -32 < status < 0 else f"exited with status {status}"
     killed = status == -signal.SIGKILL
-    summary = f"Rank {rank.number} {how}." + " If nobody sent that, host memory ran out." * killed
+    summary = f"Rank {rank.number} {how}."
     evidence = [] if killed else [*found.evidence, f"its output is in {rank.log.path}"]
     # A rank that aborts on a timeout is a victim, and the watcher knows whom it waited for.
     culprit = None if status == -signal.SIGABRT else rank.number

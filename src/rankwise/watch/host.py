@@ -7,7 +7,7 @@ allows, and sooner when the resident size, which is cheap, shows that the limit 
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankwise.console import gib
 from rankwise.doctor.causes import verdict
@@ -71,6 +71,18 @@ class Host:
         if self._fullest[0] >= 0.9 * self.limit.size and self.total >= 0.5 * self.limit.size:
             return self._out_of_memory("A process was killed while the job was at its limit of host memory.")
         return None
+
+    def with_memory(self, kill: Verdict) -> Verdict:
+        """What the memory says about a SIGKILL that it does not explain."""
+        if kill.cause != "unknown" or not self._fullest[0]:
+            return kill
+        use = f"at most {gib(self._fullest[0])} in use, of {gib(self.limit.size)} ({self.limit.name})"
+        kill = replace(kill, evidence=[*kill.evidence, f"{self._name}: {use}, and the kernel counted no OOM kill"])
+        if self._fullest[0] >= 0.5 * self.limit.size:
+            return kill
+        summary = f"{kill.summary} Memory was not short, so a person or another program sent the signal."
+        fix = f"If it was not you, ask the admins what ends processes on {self._name}, such as a login node's limits."
+        return replace(kill, summary=summary, fix=fix, symptoms="", suspects=kill.suspects[1:])
 
     def _read(self, ranks: list[Rank]) -> None:
         started = time.thread_time()

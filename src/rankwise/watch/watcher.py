@@ -145,6 +145,7 @@ class Watcher:
         memory = self._host.killed_by_kernel() if killed else None
         if found and "host-oom" in (found.cause, *found.suspects[:1]):
             memory = memory or self._host.nearly_out()
+            found = found if memory else self._host.with_memory(found)
         return [each for each in (memory, found, *faults) if each]
 
     def _confer(self) -> Verdict:

@@ -1,0 +1,14 @@
+"""Write one HTML page about a run, a sweep or several runs. It works offline, and can be mailed."""
+
+from argparse import ArgumentParser, Namespace
+
+from rankwise import api
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, a watched job, a sweep, or a folder of runs")
+    parser.add_argument("--out", metavar="FILE", help="default: report.html in RUN, or for several here")
+
+
+def run(args: Namespace) -> None:
+    print(api.report(args.runs, out=args.out))
