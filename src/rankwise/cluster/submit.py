@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from rankwise import files, lock, slurm
+from rankwise import children, files, lock, slurm
 from rankwise.cluster import commands, script
 from rankwise.cluster.site import Site
 from rankwise.console import log
@@ -22,7 +22,6 @@ from rankwise.watch.options import Options
 
 BACKSTOP_SECONDS = 60  # Slurm's own warning, in case the driver cannot learn the time limit
 SCORING_SECONDS = 4 * 3600  # a short job finds a gap sooner
-PYTHON = (sys.executable, "-P", "-m")
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def submit_training(order: Order, request: Request) -> Sent:
 def training_script(order: Order, ranks: int, array: Sequence[RunDir] = (), most_parallel: int | None = None) -> str:
     """With `array`, for those runs, which lie in the folder `order.run`."""
     out = script.CHOSEN if array else str(order.run.path)
-    train = [*PYTHON, "rankwise", "train", "--out", out, f"--ranks={ranks}", *order.options.flags()]
+    train = children.python("rankwise", "train", "--out", out, f"--ranks={ranks}", *order.options.flags())
     return _render(order, ranks, "per-node", _offline(), train, [run.path for run in array], most_parallel)
 
 
@@ -80,7 +79,7 @@ def write_scoring_script(order: Order) -> None:
         ranks=1,
         log=run.scoring_log,
         workdir=Path.cwd(),
-        command=[*PYTHON, "rankwise.train.scoring", str(run.path)],
+        command=children.python("rankwise.train.scoring", str(run.path)),
         seconds=min(SCORING_SECONDS, script.time_limit(site, order.seconds) or SCORING_SECONDS),
         cpu_only=config.train.device == "cpu",
     )
@@ -97,7 +96,7 @@ def submit_command(order: Order, command: Sequence[str], *, tasks: str | None, a
     def plan() -> tuple[str, Callable[[], None] | None]:
         if order.run.exists():
             raise UserError(f"{order.run.path} is a training run. Give another --out, or use `rankwise train --site`.")
-        watch = [*PYTHON, "rankwise.cluster.task", str(ranks), "watch", "--out", str(order.run.path)]
+        watch = children.python("rankwise.cluster.task", str(ranks), "watch", "--out", str(order.run.path))
         text = _render(order, ranks, kind, [f"--attempts={attempts}"], [*watch, *order.options.flags(), "--", *fitted])
         return text, lambda: note_program(order.run, command)
 
@@ -150,7 +149,9 @@ def _render(
     if (beyond := max(order.options.gpu_metrics_nodes or [0])) >= nodes:
         log.info(f"GPU metrics are asked of node {beyond}, and the job's nodes count from 0 to {nodes - 1}.")
     host = [f"--rendezvous-host={site.rendezvous_host}"] if site.rendezvous_host else []
-    driver = [*PYTHON, "rankwise.cluster.driver", "--out", script.CHOSEN if array else str(run.path), *settings, *host]
+    driver = children.python(
+        "rankwise.cluster.driver", "--out", script.CHOSEN if array else str(run.path), *settings, *host
+    )
     # Lightning takes a job called bash or interactive for a shell, and then ignores Slurm's tasks.
     name = f"{run.path.name}-job" if run.path.name in ("bash", "interactive") else run.path.name
     command = [*driver, "--", "srun", "--kill-on-bad-exit=1", *task]

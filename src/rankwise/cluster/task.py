@@ -6,6 +6,8 @@ python -m rankwise.cluster.task RANKS watch --out RUN -- COMMAND...
 import os
 import sys
 
+from rankwise import children
+
 
 def place(ranks: int) -> dict[str, str]:
     nodes, tasks = int(os.environ["SLURM_STEP_NUM_NODES"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
@@ -19,5 +21,5 @@ def place(ranks: int) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    words = [sys.executable, "-P", "-m", "rankwise", *sys.argv[2:]]
+    words = children.python("rankwise", *sys.argv[2:])
     os.execve(sys.executable, words, os.environ | place(int(sys.argv[1])))

@@ -7,9 +7,10 @@ import os
 import sys
 from pathlib import Path
 
+from rankwise import children
 from rankwise.cluster import arrays, commands, script
 from rankwise.cluster.site import Site
-from rankwise.cluster.submit import PYTHON, try_out
+from rankwise.cluster.submit import try_out
 from rankwise.console import log
 from rankwise.data import tokenize
 from rankwise.data.folder import TokenFolder, read_manifest
@@ -76,7 +77,7 @@ def _render(work: Work, plan: Plan, site: Site, seconds: int | None, workers: in
     # With a CPU partition the script asks for no memory, and gets that partition's share for its cores.
     memory = site.memory_per_gpu and min(site.memory_per_gpu, MEMORY_MIB)
     site = site.model_copy(update={"cpus_per_gpu": workers, "memory_per_gpu": memory})
-    command = [*PYTHON, "rankwise.cluster.tokenizing", str(out), str(workers)]
+    command = children.python("rankwise.cluster.tokenizing", out, workers)
 
     def render(name: str, log: str, command: list[str], array: script.Array | None = None) -> str:
         request = script.Request(name, 1, out / log, Path.cwd(), command, seconds=seconds, cpu_only=True, array=array)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from rankwise import device, lock
+from rankwise import children, device, lock
 from rankwise.console import Progress, log, roughly
 from rankwise.doctor.lensfit import diagnose_error
 from rankwise.errors import JobFailed, UserError
@@ -129,26 +129,15 @@ def _run_processes(folder: Folder, count: int, show: Callable[[float], None], si
             alive[0].join(0.25)
             show(sum(done))
         statuses = [process.wait() for process in processes]
-    return {number: _killed(-status) for number, status in enumerate(statuses) if -32 < status < 0}
+    return {number: children.death("It", status) for number, status in enumerate(statuses) if status < 0}
 
 
 @contextmanager
 def _started(folder: Folder, number: int, count: int) -> Iterator[subprocess.Popen[bytes]]:
-    process = subprocess.Popen(
-        [*WORKER, "here", str(folder.path.absolute()), str(number)],
-        env={"OMP_NUM_THREADS": str(cpu_threads(count)), **os.environ},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,  # so that Ctrl-C reaches us alone
-    )
-    with process:
+    words = children.python(WORKER, "here", folder.path.absolute(), number)
+    env = {"OMP_NUM_THREADS": str(cpu_threads(count)), **os.environ}
+    with children.start(words, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         try:
             yield process
         finally:
             process.kill()
-
-
-def _killed(number: int) -> str:
-    hint = " If nobody sent that, host memory ran out." if number == signal.SIGKILL else ""
-    return f"It was killed by {signal.Signals(number).name}.{hint}"

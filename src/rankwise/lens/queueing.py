@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rankwise import lock
+from rankwise import children, lock
 from rankwise.cluster import arrays, commands, script
 from rankwise.cluster.site import Site
 from rankwise.cluster.submit import try_out
@@ -70,7 +70,7 @@ def _render(folder: Folder, plan: Plan, site: Site, seconds: int | None) -> list
         1,
         folder.log("shard-%a"),
         here,
-        [*WORKER, "array", path],
+        children.python(WORKER, "array", path),
         seconds=seconds,
         warning=WARNING_SECONDS,
         array=script.Array(len(plan.shards)),
@@ -80,7 +80,7 @@ def _render(folder: Folder, plan: Plan, site: Site, seconds: int | None) -> list
         1,
         folder.log("merge"),
         here,
-        [*WORKER, "merge", path],
+        children.python(WORKER, "merge", path),
         seconds=min(script.time_limit(site, seconds) or MERGE_SECONDS, MERGE_SECONDS),
         cpu_only=bool(site.cpu_partition),  # many GPU partitions refuse a job without a GPU
     )

@@ -14,7 +14,7 @@ from rankwise.lens import results, shard
 from rankwise.lens.folder import Folder
 from rankwise.lens.source import Source
 
-WORKER = (sys.executable, "-P", "-m", "rankwise.lens.worker")
+WORKER = "rankwise.lens.worker"
 PROGRESS = "done: "  # begins a line to the launcher
 
 

@@ -3,13 +3,13 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 from contextlib import suppress
 
 import psutil
 import pynvml
 
+from rankwise import children
 from rankwise.cluster.status import statuses_of
 from rankwise.console import log
 from rankwise.errors import UserError
@@ -74,16 +74,9 @@ def run_here(sweep: RunDir, waiting: list[RunDir], ranks: int, slots: list[Slot]
 
 def _start(run: RunDir, ranks: int, slot: Slot, options: Options) -> subprocess.Popen[bytes]:
     run.logs.mkdir(exist_ok=True)
-    words = [sys.executable, "-P", "-m", "rankwise", "train", "--out", str(run.path), f"--ranks={ranks}"]
+    words = children.python("rankwise", "train", "--out", run.path, f"--ranks={ranks}", *options.flags())
     with (run.logs / "sweep.log").open("ab") as output:
-        return subprocess.Popen(
-            [*words, *options.flags()],
-            env=os.environ | slot,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # or Ctrl-C would reach it twice
-        )
+        return children.start(words, os.environ | slot, stdout=output, stderr=output)
 
 
 def _outcome(run: RunDir, exit_status: int) -> str:

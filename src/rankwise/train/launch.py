@@ -7,13 +7,13 @@ the launcher has died.
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe, wait
 
+from rankwise import children
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.logs import Source, diagnose_text
 from rankwise.rundir import RunDir
@@ -73,15 +73,12 @@ def _start(run: RunDir, meeting: Meeting, number: int, watcher: Watcher, stack: 
         # A child inherits the blocked signals, and so cannot die of one before it has set its own handlers.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            process = subprocess.Popen(
-                # -P: a file called random.py in the working directory must not be imported in place of the real one.
-                [sys.executable, "-P", "-m", "rankwise.train.rank", str(theirs.fileno())],
-                env=threads | meeting.interfaces() | watcher.environment | meeting.place(number),
-                stdin=subprocess.DEVNULL,
+            process = children.start(
+                children.python("rankwise.train.rank", theirs.fileno()),
+                threads | meeting.interfaces() | watcher.environment | meeting.place(number),
                 stdout=output,
                 stderr=relay.inlet if relay else output,
                 pass_fds=[theirs.fileno(), *listener],
-                start_new_session=True,  # so that Ctrl-C reaches us alone, and not a rank's compiler
             )
         finally:
             if relay:
@@ -148,9 +145,8 @@ def _explain_death(rank: _Rank) -> Verdict:
     found, status = read_logs([rank.log]) or verdict("unknown"), rank.process.returncode or 0
     if found.cause not in ("healthy", "unknown", "loss-diverged"):  # such as what NCCL's watchdog aborted for
         return found
-    how = f"was killed by {signal.Signals(-status).name}" if -32 < status < 0 else f"exited with status {status}"
     killed = status == -signal.SIGKILL
-    summary = f"Rank {rank.number} {how}."
+    summary = f"Rank {rank.number} {children.ending(status)}."
     evidence = [] if killed else [*found.evidence, f"its output is in {rank.log.path}"]
     # A rank that aborts on a timeout is a victim, and the watcher knows whom it waited for.
     culprit = None if status == -signal.SIGABRT else rank.number

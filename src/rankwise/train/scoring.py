@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from rankwise import children
 from rankwise.console import gib, log, printable
 from rankwise.errors import UserError
 from rankwise.exits import reporting
@@ -87,7 +88,8 @@ def score_rest(run: RunDir) -> bool:
     try:
         if not run.unscored():
             return True
-        log.info(f"Scoring the checkpoints on eval.tasks; see {run.scoring_log}. Ctrl-C leaves that for later.")
+        if "SLURM_JOB_ID" not in os.environ:
+            log.info(f"Scoring the checkpoints on eval.tasks; see {run.scoring_log}. Ctrl-C leaves that for later.")
         earlier = len(list(run.scores.rows()))
         with handling(STOP_SIGNALS, lambda _: interrupted.set()):
             _run_scorer(run, interrupted, {})
@@ -103,11 +105,9 @@ def score_rest(run: RunDir) -> bool:
 
 def _run_scorer(run: RunDir, over: threading.Event, variables: dict[str, str]) -> None:
     """Until it has ended, or `over` is set."""
-    words = [sys.executable, "-P", "-m", "rankwise.evaluation.scorer", str(run.path.absolute())]
+    words = children.python("rankwise.evaluation.scorer", run.path.absolute())
     with run.scoring_log.open("ab") as output:
-        scorer = subprocess.Popen(
-            words, env=os.environ | variables, stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
-        )
+        scorer = children.start(words, os.environ | variables, stdin=subprocess.PIPE, stdout=output, stderr=output)
     try:
         while scorer.poll() is None and not over.wait(0.1):
             pass
@@ -118,9 +118,7 @@ def _run_scorer(run: RunDir, over: threading.Event, variables: dict[str, str]) -
         with suppress(subprocess.TimeoutExpired):  # not even SIGKILL ends one that is stuck in a driver
             scorer.communicate(timeout=10)
     if status and not over.is_set() and (due := run.unscored()):
-        how = f"was killed by {signal.Signals(-status).name}" if -32 < status < 0 else f"exited with status {status}"
-        hint = " If nobody sent that, host memory ran out." * (status == -signal.SIGKILL)
-        _note_failure(run, due[0][0], f"The scorer {how}.{hint} Its output is in {run.scoring_log}.")
+        _note_failure(run, due[0][0], f"{children.death('The scorer', status)} Its output is in {run.scoring_log}.")
 
 
 def _describe(row: dict[str, Any]) -> str:
