@@ -136,13 +136,26 @@ def _waits(story: Story) -> tuple[dict[int, _Wait], dict[int, Line]]:
             else:
                 waits.setdefault(line.rank, _Wait(line, int(counters[2]) + 1))
         elif "Timed out waiting" in line.message or "timeout caused pair" in line.message:
-            # gloo waits inside the call, so unlike NCCL's its traceback shows the collective.
-            calls = ["".join(found) for found in CALL.findall("\n".join(line.frames))]
-            call = calls[0].replace("monitored_", "") if calls else ""
-            waits.setdefault(line.rank, _Wait(line, None, call, int(call == "backward")))
+            waits.setdefault(line.rank, _gloo_wait(line))
         elif "DataLoader" not in line.message and "watchdog got stuck" not in line.message:
             waits.setdefault(line.rank, _Wait(line))
+    # The first rank to time out hangs up on any that is about to. One in the same call may only have come late.
+    if timed_out := {wait.call for wait in waits.values() if wait.call and wait.number is None}:
+        for line in story.ending("peer"):
+            if (
+                line.rank is not None
+                and "gloo" in line.message
+                and (wait := _gloo_wait(line)).call not in {"", *timed_out}
+            ):
+                waits.setdefault(line.rank, wait)
     return waits, {rank: line for rank, line in idle.items() if rank not in waits}
+
+
+def _gloo_wait(line: Line) -> _Wait:
+    """gloo waits inside the call, so unlike NCCL's its traceback shows the collective."""
+    calls = ["".join(found) for found in CALL.findall("\n".join(line.frames))]
+    call = calls[0].replace("monitored_", "") if calls else ""
+    return _Wait(line, None, call, int(call == "backward"))
 
 
 def _last_doings(story: Story) -> list[Line]:
