@@ -1,11 +1,13 @@
 """The command line: a module for each command, which parses, calls `rankwise.api` and prints."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
 from rankwise import __version__
 from rankwise.cli import (
+    completion,
     demo,
     doctor,
     eval,
@@ -46,12 +48,13 @@ COMMANDS = {
         submit,
         doctor,
         site,
+        completion,
     )
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The program's, and each command's."""
     parser = argparse.ArgumentParser(
         prog="rankwise", description="Pretrain language models without losing a run.", allow_abbrev=False
     )
@@ -60,6 +63,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, command in COMMANDS.items():
         about = command.__doc__
         command.add_arguments(subparsers.add_parser(name, help=about, description=about, allow_abbrev=False))
+    return parser, subparsers.choices
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser, commands = make_parsers()
+    if "_ARGCOMPLETE" in os.environ:
+        completion.complete(parser)
     if not words or words[0] not in COMMANDS:
         parser.parse_args(words or ["--help"])
         parser.error("the command comes first")
@@ -67,12 +78,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *words = words
     takes_command = getattr(COMMANDS[name], "TAKES_COMMAND", False)
     cut = words.index("--") if takes_command and "--" in words else len(words)
-    own = subparsers.choices[name]
+    own = commands[name]
     parse = own.parse_known_args if hasattr(COMMANDS[name], "ACTIONS") else own.parse_known_intermixed_args
     args, unknown = parse(words[:cut])
     if unknown:
         hint = "; the command to run goes after --" if takes_command else ""
-        subparsers.choices[name].error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        own.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     if takes_command:
         args.command = words[cut + 1 :]
 
