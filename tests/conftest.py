@@ -11,6 +11,7 @@ from rankwise import api
 from tests.tiny import SETTINGS, Command, write_corpus
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ["HF_DATASETS_OFFLINE"] = "1"  # lm-eval's tasks here are local
 # The workers share the cores, so a thread that spins for its turn only holds up another test.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 torch.set_num_threads(1)
@@ -50,6 +51,15 @@ def finished_run(tokens, tmp_path_factory):
     """Forty steps, with checkpoints of steps 30 and 40. Copy it before changing it."""
     run = tmp_path_factory.mktemp("finished") / "run"
     api.train("tiny", SETTINGS | {"data.path": tokens}, out=run)
+    return run
+
+
+@pytest.fixture(scope="session")
+def fluent_run(tokens, tmp_path_factory):
+    """Long enough to spell its words, so that what it says depends on what came before."""
+    run = tmp_path_factory.mktemp("fluent") / "run"
+    faster = {"train.steps": 300, "optim.muon_lr": 0.02, "checkpoint.every": 1000, "eval.every": 0}
+    api.train("tiny", SETTINGS | faster | {"data.path": tokens}, out=run)
     return run
 
 

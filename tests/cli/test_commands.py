@@ -7,7 +7,8 @@ import pytest
 
 from rankwise import api
 from rankwise.recipe import packaged_recipes
-from tests.tiny import REPOSITORY, rankwise, train_words, write_corpus
+from rankwise.rundir import RunDir
+from tests.tiny import REPOSITORY, metrics, rankwise, train_words, write_corpus
 
 
 def test_from_text_to_model_in_an_awkward_folder(tmp_path):
@@ -66,8 +67,8 @@ def install(source, target):
     subprocess.run([*pip, "--target", target, source], check=True)
     return {
         path.relative_to(target): path.read_bytes()
-        for path in target.glob("rankwise/**/*.[pt][yo]*")
-        if path.suffix != ".pyc"
+        for path in target.glob("rankwise/**/*")
+        if path.is_file() and path.suffix != ".pyc"
     }
 
 
@@ -87,6 +88,9 @@ def test_the_demo_runs_offline_from_a_wheel_and_a_git_url_installs_the_same(tmp_
     where = rankwise(program=[sys.executable, "-c", "import rankwise; print(rankwise)"], cwd=tmp_path, env=env).out
     assert str(tmp_path / "wheel") in where
     out = rankwise("demo", program=[tmp_path / "wheel/bin/rankwise"], cwd=tmp_path, env=env).out
-    first, last = map(float, re.search(r"Loss: (\S+) -> (\S+)", out).groups())
-    assert first > 5 > 2.2 > last
-    assert re.search(r"Sample: The function .{20}", out, re.DOTALL)
+    story = r"SIGKILL.*Recovery: the next attempt went on from step \d+.*Sample: The function .{20}.*they lean: layer"
+    assert re.search(story, out, re.DOTALL)
+    run = tmp_path / "rankwise-demo/run"
+    assert (api.status(run)[0].state, RunDir(run).history().attempts[0].verdict.rank) == ("finished", 1)
+    assert metrics(run)[0]["loss"] > 5 > 2.2 > metrics(run)[-1]["loss"]
+    assert "SIGKILL" in (run.parent / "report.html").read_text()

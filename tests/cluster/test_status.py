@@ -53,7 +53,7 @@ def test_follow_shows_the_ranks_until_the_run_is_killed(tokens, tmp_path, start)
     following.until(lambda: "COLLECTIVES" in following.out)
     training.kill()
     assert api.status(tmp_path)[0].state == "failed"
-    assert "failed (killed)" in following.finish(0).out.splitlines()[-1]
+    assert "failed (killed)" in following.finish(0).out.rpartition("STATE")[2]
 
 
 @given(st.lists(st.integers(0, 10**9)), st.integers(1, 99))

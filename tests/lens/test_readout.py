@@ -1,11 +1,9 @@
 import json
-import os
 import shutil
 
 import pytest
 import torch
 import transformers
-from playwright.sync_api import sync_playwright
 from rich.cells import cell_len
 
 from rankwise.api import UserError, lens

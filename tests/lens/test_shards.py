@@ -88,6 +88,7 @@ def test_an_array_outlives_its_time_limit_and_names_a_cancelled_shard(model, cor
     out, options = tmp_path / "a b 'c' $d %a", lens.Options(num_prompts=MANY, ranks=2, device="cpu", checkpoint_every=2)
     array, merge = lens.submit(model, corpus, out, options, queueing=Queueing(site, time="10:00")).job_ids
     slurm.run("scancel", f"{array}_1")
+    slurm_knew = "CANCELLED" in slurm.run("scontrol", "show", "job", array)
     with pytest.raises(UserError, match=f"scancel {array} {merge}"):
         fit(model, corpus, out, num_prompts=MANY)
     slurm.until((out / "shard-0/fit-checkpoint-fp32.pt").exists, 200)
@@ -99,7 +100,9 @@ def test_an_array_outlives_its_time_limit_and_names_a_cancelled_shard(model, cor
         lens.wait(out)
     assert "Shard 1 has 80" in (out / "logs/merge.log").read_text()
     (status,) = api.status(out)
-    assert (status.state, status.reason, status.step, api.doctor(out).rank) == ("failed", "cancelled", 80, 1)
+    assert (status.state, status.step, api.doctor(out).rank) == ("failed", 80, 1)
+    # Slurm keeps no record of a task that was cancelled before it was split off its array.
+    assert status.reason == ("cancelled" if slurm_knew else "unknown")
 
     assert main(words(model, corpus, out, "--site", site, "--wait")) == 0
     assert f"a lens of {MANY} prompts" in (out / "logs/merge.log").read_text()

@@ -10,11 +10,12 @@ from rankwise.model.trained import open_run
 from tests.tiny import SETTINGS
 
 
-def test_greedy_text_is_what_the_training_model_predicts(finished_run):
-    model, ids = open_run(finished_run).model, list(b"the")
+def test_greedy_text_is_what_the_training_model_predicts_without_a_cache(fluent_run):
+    model, ids = open_run(fluent_run).model, list(b"the")
     for _ in range(12):
         ids.append(int(model.logits(torch.tensor([ids]))[0, -1].argmax()))
-    assert api.generate(finished_run, "the", temperature=0, max_tokens=12) == bytes(ids[3:]).decode()
+    assert len(set(ids[3:])) > 2
+    assert api.generate(fluent_run, "the", temperature=0, max_tokens=12) == bytes(ids[3:]).decode()
 
 
 def test_a_seed_fixes_the_sample_for_a_run_and_its_export(finished_run, tmp_path):

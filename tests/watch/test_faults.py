@@ -6,6 +6,7 @@ import time
 
 import psutil
 import pytest
+import torch
 
 from rankwise import api
 from rankwise.rundir import RunDir
@@ -57,7 +58,8 @@ def test_a_job_that_dies_of_its_own_timeout_is_judged_as_it_stood(tmp_path):
 
 
 def test_a_leak_in_loader_workers_is_announced_and_then_named(tmp_path):
-    found = diagnose(tmp_path, job("lightning", "leak", 1, tmp_path), "--memory-limit", "1800M")
+    limit = "3000M" if torch.version.cuda else "1800M"  # that build takes more to begin with
+    found = diagnose(tmp_path, job("lightning", "leak", 1, tmp_path), "--memory-limit", limit)
     assert (found.cause, found.rank) == ("host-oom", 1)
     assert "loader workers" in found.summary
     assert re.search(r"grows .*/h, in rank 1's loader workers; limit in about", "\n".join(warnings(tmp_path)))

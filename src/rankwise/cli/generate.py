@@ -23,7 +23,8 @@ def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run, a Hugging Face folder or a hub name")
     parser.add_argument("--step", type=int, metavar="N", help="of a run's checkpoint (default: the newest whole one)")
     parser.add_argument("--tokenizer", metavar="NAME|DIR", help="for a run on bare token files")
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), help="auto takes a GPU if any (default: auto)")
+    about = "cpu, cuda, or auto for a GPU if there is one (default: auto)"
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), metavar="KIND", help=about)
 
 
 def run(args: Namespace) -> None:

@@ -14,7 +14,7 @@ from rankwise.checkpoints import Checkpoint
 from rankwise.data.tokenizer import LEGACY_FILES, Tokenizer, load_tokenizer
 from rankwise.errors import UserError, first_line
 from rankwise.files import user_path
-from rankwise.model.export import as_transformers
+from rankwise.model.export import RECEIPT, as_transformers
 from rankwise.model.hf import MODEL_FILES
 from rankwise.model.trained import open_run
 from rankwise.rundir import RunDir
@@ -84,7 +84,7 @@ def _from_run(name: str, step: int | None, tokenizer_name: str | None, device: t
         tokenizer,
         trained.model.shape.context,
         stops=[] if eos is None else [eos],
-        start=_start(tokenizer) if tokenizer and config.model.init_from else eos,
+        start=_start(tokenizer, is_ours=True) if tokenizer and config.model.init_from else eos,
         device=device,
         autocast=device.type == "cuda" and config.train.precision != "fp32" and devices.has_fast_bf16(device),
         checkpoint=trained.checkpoint,
@@ -109,10 +109,12 @@ def _from_hf(name: str, tokenizer_name: str | None, device: torch.device) -> Loa
     ends = model.generation_config.eos_token_id
     stops = [end for end in [tokenizer.eos, *(ends if isinstance(ends, list) else [ends])] if end is not None]
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or USUAL_CONTEXT
-    return Loaded(name, model, tokenizer, context, stops, _start(tokenizer), device)
+    return Loaded(
+        name, model, tokenizer, context, stops, _start(tokenizer, is_ours=(folder / RECEIPT).exists()), device
+    )
 
 
-def _start(tokenizer: Tokenizer) -> int | None:
-    """An export of a model trained from scratch may name a start token that it never saw, but has no post-processor."""
-    bos = tokenizer.settings.get("bos_token") if tokenizer.backend.post_processor else None
+def _start(tokenizer: Tokenizer, *, is_ours: bool) -> int | None:
+    """BOS, else EOS, as lm-eval has it. A model of ours may name a BOS that it never saw, and then does not add it."""
+    bos = None if is_ours and not tokenizer.backend.post_processor else tokenizer.settings.get("bos_token")
     return tokenizer.backend.token_to_id(bos) if bos else tokenizer.eos

@@ -38,7 +38,7 @@ def runs_table(runs: Sequence[Status]) -> str:
             "LEFT": _cell(run.seconds_left, clock),
             "JOB": run.job_id or "",
             "LIMIT IN": _cell(run.job_seconds_left, clock),
-            "ATTEMPTS": _attempts(run.attempts),
+            "ATTEMPTS": _attempts(run.attempts) if run.kind == "run" else "",
         }
         for run in runs
     ]

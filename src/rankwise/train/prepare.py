@@ -232,9 +232,7 @@ def _check_tasks(run: RunDir, tasks: list[str] | None, tokenizer: Tokenizer | No
     if not tasks:
         return
     if tokenizer is None:
-        raise UserError(
-            "eval.tasks needs a tokenizer, and bare token files have none. Name it in data.tokenizer."
-        )
+        raise UserError("eval.tasks needs a tokenizer, and bare token files have none. Name it in data.tokenizer.")
     with suppress(UserError):
         if run.manifest().config.eval.tasks == names.spelled_out(tasks):
             return

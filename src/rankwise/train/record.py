@@ -72,7 +72,7 @@ class Record:
                 self._note_skip(read_step, is_newest=read_step == step)
             else:
                 self._note_loss(read_step, loss)
-        if self._writes:
+        if self._writes and not read_now:  # or `write` shows it, with the validation loss
             self._progress.update(step, self._line())
 
     def write(self, val_loss: float | None = None) -> None:
@@ -84,8 +84,8 @@ class Record:
             files.append_jsonl(self._job.run.metrics_file, self._row)
             for mirror in self._mirrors:
                 mirror.send(self._row)
-            if val_loss is not None or self._row["step"] in (1, self._job.config.steps):
-                self._progress.update(self._row["step"], self._line(), keep=True)
+            keep = val_loss is not None or self._row["step"] in (1, self._job.config.steps)
+            self._progress.update(self._row["step"], self._line(), keep=keep)
 
     def sync(self) -> None:
         """Before a checkpoint: no step that it covers may go missing from the record."""

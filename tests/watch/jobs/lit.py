@@ -5,9 +5,7 @@ import gc
 import sys
 import time
 
-# A start in half the time: torchmetrics imports transformers if it can, and the imports leave no garbage to look for.
-sys.modules["transformers"] = None
-gc.disable()
+gc.disable()  # for a quicker start: the imports leave no garbage to look for
 
 import lightning
 import torch
