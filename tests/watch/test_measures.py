@@ -2,6 +2,7 @@
 
 import os
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -12,7 +13,7 @@ from rankwise.watch import stalls
 from rankwise.watch.limits import count_oom_kills, find_limit
 from rankwise.watch.options import check_options
 from rankwise.watch.probe import board
-from rankwise.watch.ranks import Frame, Rank
+from rankwise.watch.ranks import STOPPED, Frame, Rank
 from rankwise.watch.trends import MemoryTrend, Stragglers
 
 GIB = 2**30
@@ -82,6 +83,7 @@ def test_a_rank_that_compiles_is_not_stalled():
     assert stalls.is_stalled([waiting, busy], 600)
     busy.stack.append(Frame("/venv/site-packages/torch/_inductor/compile_fx.py", 1, "compile_fx"))
     assert not stalls.is_stalled([waiting, busy], 600)
+    assert stalls.is_stalled([waiting, replace(busy, frozen=STOPPED)], 600)
     waiting.quiet = waiting.waited = busy.quiet = 3 * 3600
     assert stalls.is_stalled([waiting, busy], 600)
 

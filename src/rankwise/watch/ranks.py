@@ -14,6 +14,7 @@ from rankwise.watch.probe import board
 from rankwise.watch.probe.reporter import STACK_SIGNAL
 
 SILENT_SECONDS = 3  # a probe posts twice a second
+STOPPED = "stopped by a signal"
 
 
 class Frame(NamedTuple):
@@ -137,7 +138,7 @@ class Boards:
             path.unlink()
             path.with_suffix(".stack").unlink()
         elif now - heard > SILENT_SECONDS or state == psutil.STATUS_STOPPED:
-            reasons = {psutil.STATUS_STOPPED: "stopped by a signal", psutil.STATUS_DISK_SLEEP: "waiting for a disk"}
+            reasons = {psutil.STATUS_STOPPED: STOPPED, psutil.STATUS_DISK_SLEEP: "waiting for a disk"}
             rank.frozen = reasons.get(state, "in a long call outside Python" if rank.status is None else "exiting")
             rank.quiet, rank.waited = rank.quiet + now - heard, 0
 

@@ -12,7 +12,7 @@ from rankwise.doctor.causes import verdict
 from rankwise.doctor.logs import diagnose_text
 from rankwise.verdict import Verdict
 from rankwise.watch import places
-from rankwise.watch.ranks import Loader, Rank
+from rankwise.watch.ranks import STOPPED, Loader, Rank
 
 JOINING_SECONDS, IMPORTING_SECONDS, COMPILING_SECONDS = 20, 1800, 7200
 SHOWN_GROUPS = 6
@@ -35,6 +35,8 @@ def is_stalled(ranks: list[Rank], seconds: float) -> bool:
 
 def least_patience(rank: Rank) -> float:
     """However low --stall-after is. Even these can hang, on a lock file or a dead file server."""
+    if rank.frozen == STOPPED:  # it is at no work, whatever it was last seen at
+        return 0
     if places.is_compiling(rank.stack):
         return COMPILING_SECONDS
     return IMPORTING_SECONDS if places.is_importing(rank.stack) else JOINING_SECONDS * rank.joining
