@@ -66,7 +66,7 @@ def test_a_page_has_only_real_commands_keys_and_links(page):
             _, name, *words = shlex.split(line.partition(" -- ")[0], comments=True)
             assert [word for word in commands[name].parse_known_args(words)[1] if word.startswith("-")] == []
     keys = re.findall(r"[` ]((?:model|data|train|optim|checkpoint|eval|log)\.\w+)[`=]", text)
-    assert {key for key in keys if not key.endswith((".py", ".log", ".bin", ".safetensors"))} <= set(KEYS)
+    assert {key for key in keys if not key.endswith((".py", ".job", ".log", ".bin", ".safetensors"))} <= set(KEYS)
     for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         assert target.exists()

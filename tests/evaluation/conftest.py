@@ -18,7 +18,7 @@ TASKS = {
     "target_delimiter: ''\nmetric_list: [{metric: acc}]",
     "read": "output_type: loglikelihood_rolling\ndoc_to_text: ''\ndoc_to_target: text\n"
     "metric_list: [{metric: bits_per_byte}]",
-    "write": "output_type: generate_until\ndoc_to_text: start\ndoc_to_target: answer\n"
+    "write": "output_type: generate_until\ndoc_to_text: start\ndoc_to_target: text\n"
     "generation_kwargs: {until: [' '], max_gen_toks: 4}\nmetric_list: [{metric: exact_match}]",
 }
 

@@ -32,6 +32,7 @@ def test_each_kind_of_task_gets_the_score_that_the_model_earns(fluent_run, tasks
     written = [api.generate(run, each["start"], max_tokens=4, temperature=0).partition(" ")[0] for each in RECORDS]
     assert len(set(written)) > 3
     tasks = shutil.copytree(tasks, tmp_path / "tasks")
+    (tasks / "write.yaml").write_text((tasks / "write.yaml").read_text().replace("target: text", "target: answer"))
     records = [each | {"answer": written[at] + "?" * (at < 2)} for at, each in enumerate(RECORDS)]
     write_rows(tasks / "words.jsonl", records)
     right = [each["ends"][0] for each in RECORDS]
@@ -73,3 +74,11 @@ def test_the_names_of_tasks_groups_and_tags_are_known_and_a_slip_is_caught():
     assert names.resolve(["hellaswag", "mmlu", "ai2_arc", "mmlu"]) == ["hellaswag", "mmlu", "ai2_arc"]
     with pytest.raises(UserError, match="Did you mean hellaswag"):
         names.resolve(["helaswag"])
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_scores_that_the_cpu_does(fluent_run, tokens, tasks, tmp_path):
+    model = api.export(fluent_run, out=tmp_path)
+    cpu, gpu = (api.evaluate(model, data=tokens, tasks=[tasks], device=device) for device in ("cpu", "cuda"))
+    assert gpu.loss == pytest.approx(cpu.loss, abs=1e-3)
+    assert [score.metrics for score in gpu.scores] == [pytest.approx(score.metrics, abs=1e-3) for score in cpu.scores]

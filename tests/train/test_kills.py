@@ -14,7 +14,7 @@ from tests.tiny import assert_identical, curve, last_step, rankwise, saved_steps
 pytestmark = pytest.mark.slow
 
 # Two ranks' gradients add up alike in any order, so DDP needs three. FSDP with Muon is killed in the Slurm tests.
-USUAL = [(1, "ddp", "adamw"), (2, "fsdp", "adamw"), (3, "ddp", "muon"), (4, "hsdp", "muon")]
+USUAL = [(2, "fsdp", "adamw"), (3, "ddp", "muon"), (4, "hsdp", "muon")]
 FURTHER = [
     pytest.param(*layout, marks=pytest.mark.exhaustive)
     for layout in itertools.product((1, 2, 4), ("ddp", "fsdp"), ("muon", "adamw"))

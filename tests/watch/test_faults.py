@@ -36,8 +36,8 @@ def diagnose(run, command, *flags, **options):
         ("spawn", "segfault", 1, "unknown", "SIGSEGV"),
         ("lightning", "uneven", 1, "uneven-batches", "trainer.fit"),
         ("lightning", "mismatch", 0, "collective-mismatch", "save_checkpoint"),
-        ("lightning", "stall", 0, "rank-stalled", "uploading samples"),
-        ("lightning", "exception", 1, "user-exception", "too long"),
+        pytest.param("lightning", "stall", 0, "rank-stalled", "uploading samples", marks=pytest.mark.exhaustive),
+        pytest.param("lightning", "exception", 1, "user-exception", "too long", marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_cause_the_rank_and_the_line_are_named(launcher, fault, rank, cause, line, tmp_path):

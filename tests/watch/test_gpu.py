@@ -64,7 +64,10 @@ def test_nsys_writes_a_report_a_rank_with_our_phases_in_the_chosen_steps(nsys, t
 
 @pytest.mark.parametrize(
     ("flag", "refusal"),
-    [("--gpu-metrics-devices", "Already under profiling"), ("--gpu-metrics-device", "Insufficient privilege")],
+    [
+        ("--gpu-metrics-devices", "Already under profiling"),
+        pytest.param("--gpu-metrics-device", "Insufficient privilege", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_each_rank_asks_for_its_own_gpu_and_goes_on_if_refused(flag, refusal, nsys, fake_driver, tmp_path):
     """The real nsys, behind a script that answers for the GPUs which this machine lacks."""
