@@ -85,6 +85,8 @@ def _unpickle(path: Path) -> Any:
     # One descriptor throughout, since a running fit may replace the file.
     with path.open("rb") as file:
         try:
+            if not file.read(1):  # which torch 2.16 reports as unsafe
+                raise ValueError("it is empty")
             # torch itself reads a flipped bit without complaint.
             if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():
                 raise ValueError("a checksum does not match")
@@ -93,7 +95,7 @@ def _unpickle(path: Path) -> Any:
         except pickle.UnpicklingError:
             reason = "it holds something other than tensors and plain values, which is not safe to load"
         except Exception as error:  # a damaged file can make zipfile and torch raise nearly anything
-            reason = first_line(error).partition(". ")[0] or "it is empty or cut short"
+            reason = first_line(error).partition(". ")[0] or "it is cut short"
     raise UserError(f"{path} cannot be read as a lens or checkpoint: {reason}. Copy or download it again.")
 
 
