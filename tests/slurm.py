@@ -157,6 +157,13 @@ class Cluster:
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
 
     def resume(self, node):
+        """As after a reboot. A step left on the node would report its end into the next attempt of a hurried job."""
+        for step in self._steps(f"spool/{node}/"):
+            with suppress(psutil.NoSuchProcess):
+                for task in step.children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        task.kill()
+        self.until(lambda: not any(self._steps(f"spool/{node}/")))
         self.run("scontrol", "update", f"NodeName={node}", "State=RESUME")
         self.until(lambda: self._node_states()[node] in ("idle", "mixed", "allocated"))
 
@@ -289,12 +296,12 @@ class Cluster:
         self._spawn("slurmctld", "-D", "-c")
         self.until(lambda: "UP" in self.run("scontrol", "ping", check=False))
 
-    def _steps(self):
+    def _steps(self, under=""):
         """Step daemons detach from slurmd, so ours are known by their sockets in our folder."""
         for process in psutil.process_iter(["name"]):
             with suppress(psutil.Error):
                 if process.info["name"] == "slurmstepd" and any(
-                    connection.laddr.startswith(f"{self.folder}/") for connection in process.net_connections("unix")
+                    link.laddr.startswith(f"{self.folder}/{under}") for link in process.net_connections("unix")
                 ):
                     yield process
 
