@@ -52,6 +52,13 @@ def _free_ports(count):
         return [probe.getsockname()[1] for probe in probes]
 
 
+def _kill_tasks(step):
+    with suppress(psutil.NoSuchProcess):
+        for task in step.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                task.kill()
+
+
 @contextmanager
 def _own_network():
     """Leaves this thread and its children only a loopback, because slurmdbd listens on every address it can find."""
@@ -159,10 +166,7 @@ class Cluster:
     def resume(self, node):
         """As after a reboot. A step left on the node would report its end into the next attempt of a hurried job."""
         for step in self._steps(f"spool/{node}/"):
-            with suppress(psutil.NoSuchProcess):
-                for task in step.children(recursive=True):
-                    with suppress(psutil.NoSuchProcess):
-                        task.kill()
+            _kill_tasks(step)
         self.until(lambda: not any(self._steps(f"spool/{node}/")))
         self.run("scontrol", "update", f"NodeName={node}", "State=RESUME")
         self.until(lambda: self._node_states()[node] in ("idle", "mixed", "allocated"))
@@ -308,9 +312,9 @@ class Cluster:
     def _stop(self):
         _, stuck = psutil.wait_procs(list(self._steps()), timeout=5)
         for step in stuck:
+            _kill_tasks(step)
             with suppress(psutil.NoSuchProcess):
-                for process in [*step.children(recursive=True), step]:
-                    process.kill()
+                step.kill()
         for daemon in reversed(self._daemons):  # each needs those started before it, and has nothing worth saving
             daemon.kill()
             daemon.wait()
