@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from rankwise import api
+from tests.seeded import make_seeded_run
 from tests.tiny import SETTINGS, Command, write_corpus
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo"}
@@ -55,12 +56,9 @@ def finished_run(tokens, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def fluent_run(tokens, tmp_path_factory):
-    """Long enough to spell its words, so that what it says depends on what came before."""
-    run = tmp_path_factory.mktemp("fluent") / "run"
-    faster = {"train.steps": 300, "optim.muon_lr": 0.02, "checkpoint.every": 1000, "eval.every": 0}
-    api.train("tiny", SETTINGS | faster | {"data.path": tokens}, out=run)
-    return run
+def seeded_run(finished_run, tokens, tmp_path_factory):
+    """A run with seeded random weights, for tests of the text that a model writes. It is the same on every machine."""
+    return make_seeded_run(finished_run, tokens, tmp_path_factory.mktemp("seeded"))
 
 
 @pytest.fixture

@@ -26,11 +26,12 @@ def log_prob(model, context, text):
     return total
 
 
-def test_each_kind_of_task_gets_the_score_that_the_model_earns(fluent_run, tasks, tmp_path, capsys):
-    run, model = shutil.copytree(fluent_run, tmp_path / "run"), open_run(fluent_run).model
+def test_each_kind_of_task_gets_the_score_that_the_model_earns(seeded_run, tasks, tmp_path, capsys):
+    run, model = shutil.copytree(seeded_run, tmp_path / "run"), open_run(seeded_run).model
     picked = [max(each["ends"], key=lambda end: log_prob(model, each["start"].encode(), end)) for each in RECORDS]
     written = [api.generate(run, each["start"], max_tokens=4, temperature=0).partition(" ")[0] for each in RECORDS]
     assert len(set(written)) > 3
+    assert min(map(len, written)) < max(map(len, written))  # some stop early, at a space
     tasks = shutil.copytree(tasks, tmp_path / "tasks")
     (tasks / "write.yaml").write_text((tasks / "write.yaml").read_text().replace("target: text", "target: answer"))
     records = [each | {"answer": written[at] + "?" * (at < 2)} for at, each in enumerate(RECORDS)]
@@ -47,7 +48,7 @@ def test_each_kind_of_task_gets_the_score_that_the_model_earns(fluent_run, tasks
 
     assert main(["eval", str(run), "--tasks", str(tasks / "pick.yaml"), "--limit", "2", "--fewshot", "1"]) == 0
     assert capsys.readouterr().out.endswith("2 examples\n")
-    assert [(row["step"], row["task"]) for row in RunDir(run).scores.rows()] == [(300, name) for name in expected]
+    assert [(row["step"], row["task"]) for row in RunDir(run).scores.rows()] == [(1, name) for name in expected]
 
 
 def test_a_group_gives_its_average(exported, tasks, tmp_path):
@@ -77,8 +78,8 @@ def test_the_names_of_tasks_groups_and_tags_are_known_and_a_slip_is_caught():
 
 
 @pytest.mark.gpu
-def test_a_gpu_gives_the_scores_that_the_cpu_does(fluent_run, tokens, tasks, tmp_path):
-    model = api.export(fluent_run, out=tmp_path)
+def test_a_gpu_gives_the_scores_that_the_cpu_does(seeded_run, tokens, tasks, tmp_path):
+    model = api.export(seeded_run, out=tmp_path)
     cpu, gpu = (api.evaluate(model, data=tokens, tasks=[tasks], device=device) for device in ("cpu", "cuda"))
     assert gpu.loss == pytest.approx(cpu.loss, abs=1e-3)
     assert [score.metrics for score in gpu.scores] == [pytest.approx(score.metrics, abs=1e-3) for score in cpu.scores]
