@@ -10,7 +10,7 @@ USED_UNSEEN := $(USED_UNSEEN),optimize_ddp,post_processor,readable,readinto
 USED_UNSEEN := $(USED_UNSEEN),gradients,leaving,machine,model_logits,modified_ns
 USED_UNSEEN := $(USED_UNSEEN),filters,globals,outlier,picture,tips
 
-.PHONY: demo test test-torch quick lint bench gpu-check
+.PHONY: demo test test-torch test-null-gpu quick lint bench gpu-check
 
 demo: .venv/ready
 	$(BIN)/rankwise demo
@@ -18,16 +18,21 @@ demo: .venv/ready
 # The tests start hundreds of processes, which may not be allowed to cache their bytecode.
 test: .venv/ready .venv/olmo-core/ready
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest $(WORKERS) -m "not exhaustive"
+	$(BIN)/pytest $(WORKERS) -m "not exhaustive and not null_gpu"
 
 # The same tests on another torch, since we lean on private calls: make test-torch TORCH=2.11.0
 test-torch: .venv/torch-$(TORCH)/ready .venv/olmo-core/ready
 	$(<D)/bin/python -m compileall -q src
-	$(<D)/bin/pytest $(WORKERS) -m "not exhaustive"
+	$(<D)/bin/pytest $(WORKERS) -m "not exhaustive and not null_gpu"
+
+# pytest runs in .venv, and the processes that the tests start on the null GPU run in .venv-cuda.
+test-null-gpu: .venv/ready .venv-cuda/ready
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest $(WORKERS) -m "null_gpu and not exhaustive" tests/null_gpu
 
 quick: .venv/ready
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest $(WORKERS) -m "not slow"
+	$(BIN)/pytest $(WORKERS) -m "not slow and not null_gpu"
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -53,6 +58,14 @@ gpu-check: .venv/ready .venv-bench/ready
 	$(PYTHON) -m venv $(@D)
 	sed 's/^torch==.*/torch==$(TORCH)/' constraints.txt >$(@D)/constraints.txt
 	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt -e ".[dev]"
+	touch $@
+
+# Only the CUDA build of torch is installed here. A .pth file adds all other packages from .venv.
+.venv-cuda/ready: constraints.txt tests/null_gpu/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	grep -v '^torch==' constraints.txt >$(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt -r tests/null_gpu/requirements.txt
+	cd $(@D) && for packages in lib/*/site-packages; do echo "../../../../.venv/$$packages" >$$packages/rest.pth; done
 	touch $@
 
 # Enough of OLMo-core for a test to read our shards with it. Only that test's process sees this folder.

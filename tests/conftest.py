@@ -36,6 +36,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and "NULL_GPU_NAME" in os.environ:
+        pytest.fail("This test checks values, and the null GPU computes none. Run it on a real GPU.", pytrace=False)
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 
