@@ -41,8 +41,9 @@ lint: .venv/ready
 	$(BIN)/vulture src --ignore-decorators "@model_validator" --ignore-names $(USED_UNSEEN)
 	$(BIN)/mypy
 
+# For example: make bench ARGS="--recipe llama3-1b --optimizer muon model.layers=2". ARGS=--help lists the flags.
 bench: .venv-bench/ready
-	.venv-bench/bin/python benchmarks/step.py
+	.venv-bench/bin/python benchmarks/step.py $(ARGS)
 
 gpu-check: .venv/ready .venv-bench/ready
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a GPU, and torch sees none.')"

@@ -1,193 +1,244 @@
-"""rankwise's training step against OLMo-core's and transformers' OLMo 2, on the 135M shape.
+"""rankwise's training step against the models of OLMo-core and transformers.
 
-Each contender lives in a process of its own, so that its peak memory is its own, and they take steps in turn with a
-matmul probe, so that a machine whose speed drifts slows them all alike. All get the same batches, precision, allocator
-settings, fused AdamW and gradient clipping.
+Each contender lives in a process of its own. They take steps in turn with a matmul probe, so that a machine whose speed
+drifts slows them all alike. All get the same batches, precision, allocator settings, optimizer and gradient clipping.
 """
 
 import argparse
-import importlib
-import multiprocessing
-import resource
+import importlib.util
+import json
+import math
 import statistics
-import time
-from collections.abc import Callable
-from itertools import accumulate
-from multiprocessing.connection import Connection
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-import numpy as np
-import psutil
 import torch
-import torch.distributed as dist
+from contenders import CONTENDERS, OURS
+from worker import Result, Worker
 
 from rankwise import device as devices
-from rankwise.config import Config
-from rankwise.model import weights
-from rankwise.model.hf import to_hf_config
+from rankwise import gpus
+from rankwise.config import Config, split_list
+from rankwise.errors import UserError
 from rankwise.model.shape import Shape, resolve_shape
-from rankwise.recipe import load_config
-from rankwise.train.hardware import find_hardware
-from rankwise.train.layout import choose_layout
-from rankwise.train.step import Trainer
+from rankwise.recipe import load_config, parse_overrides
 
-Step = Callable[[np.ndarray], torch.Tensor]
-PEERS = ["transformers eager", "transformers compiled", "olmo-core eager", "olmo-core compiled"]
-LIBRARIES = {
-    "rankwise": "torch._dynamo",
-    "transformers": "transformers.models.olmo2.modeling_olmo2",
-    "olmo-core": "olmo_core.nn.transformer",
-}
-WARM_UP_STEPS = 2
+VOCAB = 32768  # for a recipe that leaves it to the data
+# Sequences in a step, for each recipe and device. The recipe's own batch may be meant for hundreds of GPUs.
+BATCHES = {"fineweb-135m": {"cpu": 4, "cuda": 24}, "llama3-1b": {"cpu": 4, "cuda": 16}}
+TURN_SECONDS = 0.5  # of work at the matmul peak, so that starting and waiting for a GPU hardly count
+MOST_STEPS_IN_A_TURN = 20
 
 
-def ours(config: Config, shape: Shape, device: torch.device) -> Step:
-    dist.init_process_group(devices.backend(), store=dist.HashStore(), rank=0, world_size=1)
-    trainer = Trainer(config, shape, choose_layout(config, shape, find_hardware(device.type, 1)), device)
-    weights.initialise(trainer.weights(), seed=1)
-    return lambda ids: trainer.step(1, ids[None])[0]
+@dataclass(frozen=True)
+class Heat:
+    """The rounds of contenders that were alive together."""
+
+    results: dict[str, Result]
+    peaks: list[float]  # the probe's FLOP/s in each round
 
 
-def transformers_model(shape: Shape, device: torch.device, compiled: bool) -> tuple[torch.nn.Module, Callable]:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(**to_hf_config(shape, eos=None), use_cache=False)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(device).train()
-    if compiled:
-        for layer in model.model.layers:
-            layer.compile()
-    return model, lambda inputs, targets: model(inputs, labels=targets, shift_labels=targets).loss
-
-
-def olmo_core_model(shape: Shape, device: torch.device, compiled: bool) -> tuple[torch.nn.Module, Callable]:
-    from olmo_core.nn.transformer import TransformerBlockType, TransformerConfig
-
-    model = TransformerConfig.llama_like(
-        d_model=shape.width,
-        vocab_size=shape.vocab,
-        n_layers=shape.layers,
-        n_heads=shape.heads,
-        qk_norm=True,
-        block_name=TransformerBlockType.reordered_norm,
-        layer_norm_eps=shape.norm_eps,
-    ).build(init_device="meta")
-    if compiled:
-        model.apply_compile()
-    model.init_weights(max_seq_len=shape.context, device=device)
-    return model.train(), lambda inputs, targets: model(inputs, labels=targets, return_logits=False).loss
-
-
-def peer(name: str, config: Config, shape: Shape, device: torch.device) -> Step:
-    build = transformers_model if name.startswith("transformers") else olmo_core_model
-    model, loss_of = build(shape, device, name.endswith("compiled"))
-    assert sum(weight.numel() for weight in model.parameters()) == shape.parameters, "not the same model"
-    optim = config.optim
-    optimizer = torch.optim.AdamW(model.parameters(), optim.lr, (optim.beta1, optim.beta2), fused=True)
-
-    def step(ids: np.ndarray) -> torch.Tensor:
-        batch = devices.upload(ids, device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=config.train.precision == "bf16"):
-            loss = loss_of(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
-        loss.backward()
-        if optim.clip:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
-
-
-def contender(name: str, config: Config, shape: Shape, line: Connection) -> None:
-    """Answer each count with the seconds a step over that many steps, and a final 0 with the memory used."""
-    devices.tune_allocators()
-    device = devices.claim(config.train.device, 0)
-    # The libraries' own code is left out of the peak: ours is the smallest, which would flatter it.
-    importlib.import_module(LIBRARIES[name.split()[0]])
-    baseline = psutil.Process().memory_info().rss
-    step = peer(name, config, shape, device) if name in PEERS else ours(config, shape, device)
-    random = np.random.default_rng(0)
-
-    def next_step() -> torch.Tensor:
-        return step(random.integers(shape.vocab, size=(config.train.batch, config.data.seq_len + 1)))
-
-    while count := line.recv():
-        start = time.perf_counter()
-        loss = float([next_step() for _ in range(count)][-1])  # which waits for the device
-        line.send((time.perf_counter() - start) / count)
-        assert abs(loss - np.log(shape.vocab)) < 2, f"{name} has a loss of {loss} on random tokens"
-    if device.type == "cuda":
-        line.send((torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()))
-    else:
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - baseline
-        line.send((12 * shape.parameters + allocated_at_peak(next_step), resident))  # weights and moments stay
-
-
-def allocated_at_peak(work: Callable[[], object]) -> int:
-    """The most bytes of CPU tensors that `work` has at once."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
-
-
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", nargs="*", help="overrides for all contenders, such as model.layers=2")
+    parser.add_argument("--recipe", choices=BATCHES, default="fineweb-135m")
+    parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw")
+    parser.add_argument(
+        "--contenders",
+        type=split_list,
+        default=list(CONTENDERS),
+        metavar="A,B",
+        help=f"rankwise always runs (default: {', '.join(CONTENDERS)})",
+    )
+    parser.add_argument(
+        "--at-once",
+        type=int,
+        metavar="N",
+        help="contenders in memory together: 2 sets rankwise against one peer at a time, and 1 runs each alone "
+        "(default: 1 for llama3-1b on a GPU, 2 for it on a CPU, else all)",
+    )
     parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("settings", nargs="*", help="overrides for all contenders, such as optim.clip=0")
-    args = parser.parse_args()
-    device = devices.default_device()
-    on_gpu = device.type == "cuda"
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+    args = parser.parse_intermixed_args()
+    if args.rounds < 2:
+        parser.error(f"--rounds {args.rounds} should be 2 or more.")
+    if args.at_once is not None and args.at_once < 1:
+        parser.error(f"--at-once {args.at_once} should be 1 or more.")
+    return args
+
+
+def choose_peers(names: list[str]) -> list[str]:
+    for name in names:
+        if name not in CONTENDERS:
+            raise UserError(f"The contender {name} is unknown. Choose from: {', '.join(CONTENDERS)}.")
+        if importlib.util.find_spec(library := CONTENDERS[name].library) is None:
+            raise UserError(
+                f"{name} needs {library}, which {sys.executable} lacks. "
+                "Use `make bench`, which installs it, or name the others with --contenders."
+            )
+    return [name for name in dict.fromkeys(names) if name != OURS]
+
+
+def choose_config(args: argparse.Namespace) -> Config:
+    overrides = parse_overrides(args.settings)
+    device = devices.choose(overrides.pop("train.device", None) or "auto")
+    recipe = load_config(args.recipe)
     settings = {
-        "model.vocab": 32768,
-        "optim.name": "adamw",
-        "train.batch": 24 if on_gpu else 4,
+        "model.vocab": recipe.model.vocab or VOCAB,
+        "optim.name": args.optimizer,
+        "train.batch": BATCHES[args.recipe][device.type],
         "train.device": device.type,
-        "train.precision": "bf16" if devices.has_fast_bf16(device) else "fp32",
-    } | dict(word.split("=") for word in args.settings)
-    config = load_config("fineweb-135m", settings | {"train.micro_batch": settings["train.batch"]})
-    shape = resolve_shape(config.model, config.data.seq_len)
+        "train.parallel": "auto",  # there is one rank, and the peers are not sharded either
+        "train.precision": "auto",
+    } | overrides
+    train = load_config(args.recipe, settings).train
+
+    # The peers need to be told what rankwise would choose by itself.
+    if train.precision == "auto":
+        settings["train.precision"] = "bf16" if devices.has_fast_bf16(device) else "fp32"
+    micro_batch = train.batch if train.micro_batch == "auto" else min(train.micro_batch, train.batch)
+    if train.batch % micro_batch:
+        raise UserError(f"train.batch={train.batch} does not divide by train.micro_batch={micro_batch}. Change one.")
+    return load_config(args.recipe, settings | {"train.micro_batch": micro_batch})
+
+
+def plan_heats(peers: list[str], at_once: int) -> list[list[str]]:
+    """Split the contenders into groups of at most `at_once`. Where there is room, rankwise is in each."""
+    if at_once == 1 or not peers:
+        return [[name] for name in [OURS, *peers]]
+    room = at_once - 1
+    return [[OURS, *peers[first : first + room]] for first in range(0, len(peers), room)]
+
+
+def run_heat(names: list[str], config: Config, shape: Shape, rounds: int) -> Heat:
+    steps = steps_in_a_turn(config, shape)
+    with ExitStack() as stack:
+        workers = []
+        for name in names:
+            print(f"Warming up {name}", file=sys.stderr, flush=True)
+            workers.append(stack.enter_context(closing(Worker(name, config, shape))))
+            workers[-1].warm_up()
+        peaks = []
+        for number in range(rounds):
+            peaks.append(probe(config))
+            first = number % len(workers)
+            for worker in workers[first:] + workers[:first]:
+                worker.take_turn(steps)
+        for worker in workers:
+            worker.measure_memory()
+    return Heat({name: worker.result for name, worker in zip(names, workers, strict=True)}, peaks)
+
+
+def steps_in_a_turn(config: Config, shape: Shape) -> int:
+    if config.train.device == "cpu":
+        return 1  # nothing is queued there, and the shortest turns follow a drift best
+    step_flops = config.tokens_per_step * shape.flops_per_token(config.data.seq_len)
+    return min(MOST_STEPS_IN_A_TURN, math.ceil(TURN_SECONDS * probe(config) / step_flops))
+
+
+def probe(config: Config) -> float:
+    """Measure the FLOP/s of square matmuls."""
+    device = torch.device(config.train.device)
     dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
-
-    spawn, lines = multiprocessing.get_context("spawn"), {}
-    for name in ["rankwise", *PEERS]:
-        print(f"Warming up {name}", flush=True)
-        lines[name], theirs = spawn.Pipe()
-        spawn.Process(target=contender, args=(name, config, shape, theirs), daemon=True).start()
-        theirs.close()
-        lines[name].send(WARM_UP_STEPS)
-        lines[name].recv()
-
-    speeds: dict[str, list[float]] = {name: [] for name in lines}
-    peaks, names = [], list(lines)
-    for round_ in range(args.rounds):
-        peaks.append(
-            max(devices.measure_matmul(device, dtype, size) for size in ((4096, 8192) if on_gpu else (1024, 2048)))
-        )
-        for name in names[round_ % len(names) :] + names[: round_ % len(names)]:
-            lines[name].send(20 if on_gpu else 1)
-            speeds[name].append(config.tokens_per_step / lines[name].recv())
-    memory = {}
-    for name, line in lines.items():
-        line.send(0)
-        memory[name] = line.recv()
-    print(f"\n{devices.name(device)}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    print(f"{config.train.precision}, {config.tokens_per_step} tokens a step, {args.rounds} rounds")
-    report(speeds, memory, peaks, shape.flops_per_token(config.data.seq_len))
+    sizes = (4096, 8192) if device.type == "cuda" else (1024, 2048)
+    return max(devices.measure_matmul(device, dtype, size) for size in sizes)
 
 
-def report(speeds: dict[str, list[float]], memory: dict[str, tuple], peaks: list[float], token_flops: int) -> None:
-    medians = {name: statistics.median(values) for name, values in speeds.items()}
-    peak = statistics.median(peaks)
-    print(f"Matmul peak: {peak / 1e9:,.0f} GFLOP/s (median of each round's best; highest {max(peaks) / 1e9:,.0f})\n")
-    print("| Step | Tokens/s, median | Best | Share of peak | Tensors, GiB | Held, GiB |\n|---|---|---|---|---|---|")
-    for name, median in medians.items():
-        sizes = " | ".join(f"{size / 2**30:.2f}" for size in memory[name])
-        print(f"| {name} | {median:,.0f} | {max(speeds[name]):,.0f} | {median * token_flops / peak:.0%} | {sizes} |")
-    best = max(PEERS, key=medians.__getitem__)
-    ratios = [mine / theirs for mine, theirs in zip(speeds["rankwise"], speeds[best], strict=True)]
-    low, middle, high = statistics.quantiles(ratios, n=4)
-    print(f"\nrankwise over {best}, round by round: {middle:.2f}x (quartiles {low:.2f} and {high:.2f})")
+def summarise(name: str, heats: list[Heat], config: Config, shape: Shape) -> dict[str, Any]:
+    """Work out one contender's figures. `problem` says why there are none, or why they cannot be trusted."""
+    heats = [heat for heat in heats if name in heat.results]
+    results = [heat.results[name] for heat in heats]
+    for result in results:
+        if not result.complete:
+            return {"problem": result.crash or "It ran out of GPU memory.", "out_of_memory": result.out_of_memory}
+
+    speeds = [speed for result in results for speed in result.speeds]
+    flops = statistics.median(speeds) * shape.flops_per_token(config.data.seq_len)
+    gpu = gpus.find(devices.name(torch.device(config.train.device)))
+    figures = {
+        "median": statistics.median(speeds),
+        "best": max(speeds),
+        "share_of_peak": flops / statistics.median(peak for heat in heats for peak in heat.peaks),
+        "mfu": flops / gpu.peak_flops(config.train.precision == "bf16") if gpu else None,
+        "tensor_bytes": max(result.tensor_bytes for result in results),
+        "held_bytes": max(result.held_bytes for result in results),
+    }
+    loss = results[-1].loss
+    if not abs(loss - math.log(shape.vocab)) < 2:
+        figures["problem"] = f"Its loss on random tokens is {loss:.2f}, and should be near {math.log(shape.vocab):.2f}."
+    return figures
+
+
+def compare(heats: list[Heat]) -> dict[str, list[float]]:
+    """Give the quartiles of rankwise's speed over each peer's, round by round."""
+    quartiles = {}
+    for heat in heats:
+        ours = heat.results.get(OURS, heats[0].results[OURS])
+        for name, theirs in heat.results.items():
+            if name != OURS and ours.complete and theirs.complete:
+                ratios = [mine / other for mine, other in zip(ours.speeds, theirs.speeds, strict=True)]
+                quartiles[name] = statistics.quantiles(ratios, n=4, method="inclusive")
+    return quartiles
+
+
+def print_setting(recipe: str, config: Config, shape: Shape, heats: list[Heat]) -> None:
+    train = config.train
+    peaks = [peak / 1e9 for heat in heats for peak in heat.peaks]
+    print(f"\n{devices.name(torch.device(train.device))}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print(f"{recipe} with {shape.parameters / 1e6:,.0f}M parameters, {config.optim.name}, {train.precision}")
+    print(f"{train.batch} x {config.data.seq_len} tokens a step, in micro-batches of {train.micro_batch}")
+    print(f"{len(heats[0].peaks)} rounds, {len(heats[0].results)} in memory at once")
+    print(f"Matmul peak: {statistics.median(peaks):,.0f} GFLOP/s (median of the rounds; highest {max(peaks):,.0f})\n")
+
+
+def print_table(figures: dict[str, dict[str, Any]]) -> None:
+    measured = {name: row for name, row in figures.items() if "median" in row}
+    with_mfu = any(row["mfu"] is not None for row in measured.values())
+    heading = ["Step", "Tokens/s, median", "Best", "Share of peak", "Tensors, GiB", "Held, GiB"]
+    if with_mfu:
+        heading.append("MFU")
+    print(f"| {' | '.join(heading)} |\n|{'---|' * len(heading)}")
+    for name, row in measured.items():
+        cells = [name, f"{row['median']:,.0f}", f"{row['best']:,.0f}", f"{row['share_of_peak']:.0%}"]
+        cells += [f"{row['tensor_bytes'] / 2**30:.2f}", f"{row['held_bytes'] / 2**30:.2f}"]
+        if with_mfu:
+            cells.append(f"{row['mfu']:.1%}")
+        print(f"| {' | '.join(cells)} |")
+    print()
+    for name, row in figures.items():
+        if "problem" in row:
+            print(f"{name}: {row['problem']}")
+
+
+def main() -> int:
+    args = parse_arguments()
+    peers = choose_peers(args.contenders)
+    config = choose_config(args)
+    shape = resolve_shape(config.model, config.data.seq_len)
+    at_once = len(CONTENDERS)
+    if args.recipe == "llama3-1b":  # one contender can fill an 80 GB GPU
+        at_once = 1 if config.train.device == "cuda" else 2
+
+    heats = [run_heat(names, config, shape, args.rounds) for names in plan_heats(peers, args.at_once or at_once)]
+    figures = {name: summarise(name, heats, config, shape) for name in [OURS, *peers]}
+    ratios = compare(heats)
+    print_setting(args.recipe, config, shape, heats)
+    print_table(figures)
+    for name, (low, middle, high) in sorted(ratios.items(), key=lambda item: item[1][1]):  # the best peer first
+        print(f"rankwise over {name}, round by round: {middle:.2f}x (quartiles {low:.2f} and {high:.2f})")
+    if args.json:
+        args.json.write_text(json.dumps({"settings": config.flat(), "contenders": figures, "ratios": ratios}))
+
+    # A peer that does not fit is a finding. Any other problem spoils the comparison.
+    spoiled = [name for name, row in figures.items() if "problem" in row]
+    return 1 if any(name == OURS or not figures[name].get("out_of_memory") for name in spoiled) else 0
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        sys.exit(main())
+    except UserError as error:
+        sys.exit(str(error))
