@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 
@@ -15,11 +16,13 @@ from rankwise.data.batches import Batches
 from rankwise.errors import UserError, fault
 from rankwise.model import weights
 from rankwise.model.hf import hf_name
+from rankwise.train.garbage import GarbageCollector
 from rankwise.train.job import Job, Outcome
 from rankwise.train.phases import phase
 from rankwise.train.record import Record
 from rankwise.train.saver import Saver
 from rankwise.train.step import Trainer
+from rankwise.train.stopping import StopVote
 from rankwise.train.world import World
 from rankwise.watch.peers import host_name
 from rankwise.watch.probe.window import Window
@@ -31,56 +34,105 @@ FOLDER_PATIENCE_SECONDS = 10
 def train(job: Job, world: World, signalled: Callable[[], bool]) -> Outcome:
     _check_shared_folder(job, world)
     try:
-        return _run_steps(job, _build_trainer(job, world), world, signalled)
+        return _Loop(job, _build_trainer(job, world), world, signalled).run()
     except torch.OutOfMemoryError as error:
         summary = f"Rank {world.rank} ran out of GPU memory at a micro-batch of {job.pass_size} ({error!s:.300})."
         fix = "Lower train.micro_batch, or set train.activation_checkpointing=true or train.parallel=fsdp."
         raise fault("cuda-oom", summary, f"{fix} None changes the batch.", rank=world.rank) from error
 
 
-def _run_steps(job: Job, trainer: Trainer, world: World, signalled: Callable[[], bool]) -> Outcome:
-    config, start = job.config, job.resume.step if job.resume else 0
-    data = Batches(
-        config.data.seq_len, config.train.batch, job.layout.micro_batch, job.shape.vocab, world.rank, world.size
-    )
-    saver = Saver(job.run, config.checkpoint.keep, trainer.model.grid, world)
-    peak_flops = world.broadcast(sum(world.gather(devices.peak_flops(trainer.device, trainer.dtype))))
+@dataclass(frozen=True)
+class _Due:
+    """What the settings ask for after a step. It is the same on all ranks."""
 
-    def should_stop() -> bool:  # saving is collective, so all ranks must agree
-        return world.any(signalled() or saver.failure is not None or (world.rank == 0 and job.run.stop_file.exists()))
+    last: bool
+    evaluate: bool
+    log: bool
+    save: bool
 
-    if should_stop():
-        return Outcome("stopped", start)
-    profiled = closing(Window(world.rank))
-    with Record(job, start, peak_flops, writes=world.rank == 0) as record, saver, profiled as window:
-        for step, batch in _prefetched(partial(data.train, job.train, config.train.seed), start + 1, config.steps):
-            with record.untimed():
-                window.before(step)
-            with phase("step"):
-                result = trainer.step(step, batch)
-            last, stopping = step == config.steps, should_stop()
-            judged = job.rungs is not None and step in job.rungs.steps
-            periodic = config.eval.every > 0 and (last or step % config.eval.every == 0)
-            evaluating = periodic or judged or (last and job.rungs is not None)
-            logging = (evaluating and job.val is not None) or last or step == 1 or step % config.log.every == 0
-            saving = last or stopping or step % config.checkpoint.every == 0
-            record.add(step, result, read_now=logging or saving)
-            with record.untimed():
-                if job.val and evaluating:
-                    with phase("evaluate"):
-                        record.write(loss := trainer.evaluate(data.validation(job.val, config.eval.tokens)))
-                    if judged and world.broadcast(world.rank == 0 and _is_pruned(job, step, loss)):
-                        saving = stopping = True
-                elif logging or record.newest_was_skipped:
-                    record.write()
-                # Weights that give NaN may be finite but ruined: they must not push out the older checkpoints.
-                if saving and (last or stopping or not record.skipped_in_a_row):
-                    record.sync()
-                    with phase("save"):
-                        saver.save(step, trainer.state())
-            if stopping:
-                break
-    return Outcome("finished" if last else "stopped", step)
+    @classmethod
+    def after(cls, step: int, job: Job) -> Self:
+        config = job.config
+        last = step == config.steps
+        periodic = config.eval.every > 0 and (last or step % config.eval.every == 0)
+        for_sweep = job.rungs is not None and (last or step in job.rungs.steps)
+        evaluate = job.val is not None and (periodic or for_sweep)
+        return cls(
+            last=last,
+            evaluate=evaluate,
+            log=evaluate or last or step == 1 or step % config.log.every == 0,
+            save=last or step % config.checkpoint.every == 0,
+        )
+
+
+class _Loop:
+    """The steps of one attempt. Between two readings of the results, nothing here waits for the device."""
+
+    def __init__(self, job: Job, trainer: Trainer, world: World, signalled: Callable[[], bool]) -> None:
+        config = job.config
+        self._job, self._trainer, self._world = job, trainer, world
+        self._start = job.resume.step if job.resume else 0
+        self._data = Batches(
+            config.data.seq_len, config.train.batch, job.layout.micro_batch, job.shape.vocab, world.rank, world.size
+        )
+        self._saver = Saver(job.run, config.checkpoint.keep, trainer.model.grid, world)
+        peak_flops = world.broadcast(sum(world.gather(devices.peak_flops(trainer.device, trainer.dtype))))
+        self._record = Record(job, self._start, peak_flops, writes=world.rank == 0)
+        stop_file = job.run.stop_file if world.rank == 0 else None
+        self._vote = StopVote(lambda: signalled() or self._saver.failure is not None, stop_file, trainer.device)
+
+    def run(self) -> Outcome:
+        with self._vote:
+            if self._vote.cast().item() > 0:
+                return Outcome("stopped", self._start)
+            with self._record, self._saver:
+                step = self._run_steps()
+        return Outcome("finished" if step == self._job.config.steps else "stopped", step)
+
+    def _run_steps(self) -> int:
+        """Train to the last step, or until the ranks agree to stop. Return the step that was reached."""
+        config, record = self._job.config, self._record
+        read_batch = partial(self._data.train, self._job.train, config.train.seed)
+        with closing(Window(self._world.rank)) as window, GarbageCollector() as garbage:
+            for step, batch in _prefetched(read_batch, self._start + 1, config.steps):
+                with record.untimed():
+                    window.before(step)
+                with phase("step"):
+                    record.add(step, self._trainer.step(step, batch))
+                garbage.after(step)  # while the device is still at work
+                due = _Due.after(step, self._job)
+                if not (due.log or due.save or record.is_reading_due):
+                    continue
+                stopping = record.read(self._vote.cast()) > 0
+                with record.untimed():
+                    pruned = self._report(step, due)
+                    self._save(step, due, stopping=stopping or pruned)
+                if stopping or pruned:
+                    break
+        return step
+
+    def _report(self, step: int, due: _Due) -> bool:
+        """Evaluate and log, as far as that is due. Return whether a sweep prunes this trial for its loss."""
+        job, world, record = self._job, self._world, self._record
+        if job.val and due.evaluate:
+            with phase("evaluate"):
+                loss = self._trainer.evaluate(self._data.validation(job.val, job.config.eval.tokens))
+            record.write(loss)
+            if job.rungs and step in job.rungs.steps:
+                return world.broadcast(world.rank == 0 and _is_pruned(job, step, loss))
+        elif due.log or record.skipped_in_a_row:
+            record.write()
+        else:
+            record.show()
+        return False
+
+    def _save(self, step: int, due: _Due, *, stopping: bool) -> None:
+        # Weights that give NaN may be finite but ruined: they must not push out the older checkpoints.
+        periodic = due.save and not self._record.skipped_in_a_row
+        if periodic or due.last or stopping:
+            self._record.sync()
+            with phase("save"):
+                self._saver.save(step, self._trainer.state())
 
 
 def _is_pruned(job: Job, step: int, loss: float) -> bool:

@@ -49,31 +49,40 @@ class Record:
     def __exit__(self, *_: object) -> None:
         self._closing.close()
 
-    @property
-    def newest_was_skipped(self) -> bool:
-        """As far as is known without waiting for the device."""
-        return self.skipped_in_a_row > 0 and not self._unread
-
-    def add(self, step: int, result: Tensor, *, read_now: bool) -> None:
-        """Take a step's [loss, gradient norm]. Raises, on all ranks alike, once too many steps were skipped."""
+    def add(self, step: int, result: Tensor) -> None:
+        """Keep a step's [loss, gradient norm] for the next reading."""
         self._unread[step] = result
-        if not read_now and len(self._unread) < self._read_every:
-            return
-        results = dict(zip(self._unread, torch.stack(list(self._unread.values())).tolist(), strict=True))
+
+    @property
+    def is_reading_due(self) -> bool:
+        return len(self._unread) >= self._read_every
+
+    def read(self, extra: Tensor) -> float:
+        """Wait for the device once, and read the results so far. Return the one number in `extra`, read with them.
+
+        Raises, on all ranks alike, once too many steps were skipped.
+        """
+        *numbers, extra_number = torch.cat([*self._unread.values(), extra]).tolist()
+        results = list(zip(self._unread, numbers[0::2], numbers[1::2], strict=True))
+        step = max(self._unread)
         self._unread.clear()
         steps, seconds = step - self._timed[0], time.perf_counter() - self._timed[1]
         self._timed = (step, self._timed[1] + seconds)
         self._since_row = (self._since_row[0] + steps, self._since_row[1] + seconds)
         speed = self._since_row[0] * self._job.config.tokens_per_step / self._since_row[1]
-        for read_step, (loss, norm) in results.items():
+        for read_step, loss, norm in results:
             self._row = self._make_row(read_step, loss, norm, speed)
             self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
             if self.skipped_in_a_row:
                 self._note_skip(read_step, is_newest=read_step == step)
             else:
                 self._note_loss(read_step, loss)
-        if self._writes and not read_now:  # or `write` shows it, with the validation loss
-            self._progress.update(step, self._line())
+        return extra_number
+
+    def show(self) -> None:
+        """Put the step that was read last on the progress line, without logging it."""
+        if self._writes:
+            self._progress.update(self._row["step"], self._line())
 
     def write(self, val_loss: float | None = None) -> None:
         """Log the step that was read last."""

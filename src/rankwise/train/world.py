@@ -1,16 +1,18 @@
 """This process among the ranks, and the ways in which they agree. All of it travels on the CPU, so no GPU waits."""
 
 import os
+import resource
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from rankwise import device
 
 T = TypeVar("T")
+OPEN_FILES = 2**16
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,6 @@ class World:
     size: int
     local_rank: int
     group: Any = None  # None is the default group
-
-    def any(self, flag: bool) -> bool:
-        votes = torch.tensor([int(flag)])
-        dist.all_reduce(votes, group=self.group)
-        return bool(votes)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on rank 0; an empty list elsewhere."""
@@ -45,6 +42,7 @@ class World:
 def join(address: str = "env://", listener: int | None = None, stall_after: float = 0) -> World:
     """Meet the other ranks, as torchrun's variables describe them. Rank 0 serves HOST:PORT on `listener`."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    _allow_more_open_files()
     # The watcher must speak first. This is for a hang that it cannot see, or excuses.
     timeout = timedelta(seconds=min(max(1800, 2 * stall_after), 10**6))
     if "://" in address:
@@ -55,3 +53,12 @@ def join(address: str = "env://", listener: int | None = None, stall_after: floa
         store = dist.TCPStore(host, int(port), size, timeout=timeout, wait_for_workers=False, **serving)  # type: ignore[attr-defined]
         dist.init_process_group(device.backend(), store=store, rank=rank, world_size=size, timeout=timeout)
     return World(rank, size, int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def _allow_more_open_files() -> None:
+    """Raise the soft limit, which is often 1024. Rank 0 alone has three sockets for every other rank."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError):  # macOS has a lower limit than the one that it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
