@@ -38,6 +38,7 @@ int nvmlShutdown(void) { return 0; }
 const char *nvmlErrorString(int code) { return "fake error"; }
 int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) {
     *handle = uuid[4] - '0' + 1;
+    while (planted("stuck", *handle - 1)) usleep(100000);
     return planted("lost", *handle - 1) ? 15 : 0;
 }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 4; return 0; }

@@ -51,6 +51,15 @@ def test_each_rank_samples_its_own_gpu_and_a_fault_in_one_is_the_verdict(fake_dr
     assert (api.doctor(tmp_path).cause, api.doctor(tmp_path).rank) == ("gpu-hardware", 0)
 
 
+def test_a_stall_is_found_while_nvml_blocks_on_one_gpu(fake_driver, tmp_path, start):
+    (fake_driver.faults / "stuck-1").touch()
+    words = watch_words(tmp_path, job("torchrun", "stall", 1, tmp_path), "--stall-after", 4)
+    command = start(*words, env=fake_driver.env)
+    assert command.process.wait(120) == 1
+    assert (api.doctor(tmp_path).cause, api.doctor(tmp_path).rank) == ("rank-stalled", 1)
+    assert {rank: "gpu" in row for rank, row in RunDir(tmp_path).newest_telemetry().items()} == {0: True, 1: False}
+
+
 def test_nsys_writes_a_report_a_rank_with_our_phases_in_the_chosen_steps(nsys, tokens, tmp_path):
     words = train_words(tokens, tmp_path, "train.steps=8", "--ranks", 2, "--profile", "nsys", "--profile-steps", "4-6")
     assert "Rank 0 is profiled without GPU metrics" in rankwise(*words).err

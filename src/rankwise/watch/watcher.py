@@ -63,8 +63,7 @@ class Watcher:
             self._gpus = Gpus() if self._wants_gpus else None
             if self._gpus:
                 stack.callback(self._gpus.close)
-                if self._gpus.problem and os.environ.get("SLURM_LOCALID", "0") == "0":
-                    log.info(f"rankwise: no GPU metrics on {self._node.host} ({self._gpus.problem}); the job runs.")
+                self._mention_missing_metrics()
             self._telemetry = Telemetry(self._run.ranks, self._host, self._gpus)
             self._peers = Peers(self._run.live)
             self.leads = self._peers.leads
@@ -177,7 +176,14 @@ class Watcher:
         elif now - self._busy[0] > 60:  # the probes' own use must not add up to work
             self._busy = (self._busy[0], used)
 
+    def _mention_missing_metrics(self) -> None:
+        problem = self._gpus and self._gpus.problem
+        if problem and "no metrics" not in self._said and os.environ.get("SLURM_LOCALID", "0") == "0":
+            self._said.add("no metrics")
+            log.info(f"rankwise: no GPU metrics on {self._node.host} ({problem}); the job runs.")
+
     def _record(self) -> None:
+        self._mention_missing_metrics()  # NVML may have taken a while to say so
         for warnings in (self._host.warnings, self._gpus.warnings if self._gpus else {}):
             while warnings:
                 self._warn(*warnings.popitem())

@@ -70,8 +70,16 @@ class Window:
                 start, end = nvtx.start_range, nvtx.end_range
             except ImportError:
                 start, end = torch.cuda.nvtx.range_start, torch.cuda.nvtx.range_end
+            _wait_for_gpu(torch)
             handle = start(CAPTURE_RANGE)
-            self._end = lambda: end(handle)
+
+            def end_range() -> None:
+                try:
+                    _wait_for_gpu(torch)
+                finally:
+                    end(handle)
+
+            self._end = end_range
             return
         partial = os.path.join(self._settings["folder"], f".{os.uname().nodename}-{os.getpid()}.json.gz")
         profile = torch.profiler.profile()
@@ -86,6 +94,12 @@ class Window:
             publish(partial, torch.distributed.get_rank() if joined else self._rank, ".json.gz")
 
         self._end = write
+
+
+def _wait_for_gpu(torch: Any) -> None:
+    """Let the GPU catch up with the host, so that a range holds the kernels of its own steps, and all of them."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def follow_optimizer(module: Any, rank: int) -> None:
