@@ -4,7 +4,7 @@ A timeout alone names nobody. Each finding here needs a difference between the r
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from rankwise.doctor.lines import Line
@@ -16,6 +16,7 @@ WORK = re.compile(
     r"WorkNCCL\((?:SeqNum=(\d{1,15}), )?OpType=(\w+)(?:, NumelIn=(\d{1,15}))?(?:, TensorShape=(\[.*?\]))?"
 )
 COUNTERS = re.compile(r"(?i)last enqueued (?:NCCL )?work: (-?\d{1,15}), last completed (?:NCCL )?work: (-?\d{1,15})")
+GROUP = re.compile(r"\[PG (?:ID \d+ PG )?GUID (\w+)")  # unlike the ID, it is the same on all ranks
 NAMED_ABSENT = re.compile(r"Ranks? (\d{1,6})[\d, ]* failed to pass monitoredBarrier|\[(\d{1,6})[\d, ]*\] finished coll")
 CALL = re.compile(r'distributed_c10d\.py", line \d+, in ([a-z]\w+)|_tensor\.py", line \d+, in (backward)|dist\.(\w+)\(')
 UNEQUAL_BY_DESIGN = re.compile(r"ALLTOALL|SEND|RECV|^GATHER|^SCATTER|COALESCED")
@@ -55,12 +56,7 @@ class _Wait:
 def explain(story: Story, places: Places) -> Finding:
     """The cause is `unknown` if the ranks do not differ."""
     waits, idle = _waits(story)
-    camps: dict[str, list[int]] = defaultdict(list)
-    numbers = [wait.number for wait in waits.values() if wait.call]
-    common = max(set(numbers), key=lambda number: (numbers.count(number), number or 0), default=None)
-    for rank, wait in waits.items():
-        if wait.call and wait.number == common:
-            camps[wait.call].append(rank)
+    camps = _camps(story, waits)
     doings = {line.rank or 0: line for line in _last_doings(story)}
     sides = sorted(camps.values(), key=lambda ranks: (len(ranks), ranks[0] not in doings, waits[ranks[0]].size))
     shown = [waits[ranks[0]].line for ranks in sides[:3]] or [wait.line for wait in waits.values()][:1]
@@ -73,6 +69,25 @@ def explain(story: Story, places: Places) -> Finding:
         summary = f"{_ranks(odd)} called a different collective from the others at the same point."
         return Finding("collective-mismatch", odd[0] if len(odd) == 1 else None, doing + shown, summary)
     return _absent(story, places, waits, idle, shown)
+
+
+def _camps(story: Story, waits: dict[int, _Wait]) -> dict[str, list[int]]:
+    """Sort the ranks by their call, at the collective that most of them wait in. Each group has its own numbers."""
+    groups: dict[int | None, str] = {}
+    for line in story.ending("timeout"):
+        if (group := GROUP.search(line.message)) and "dump signal" not in line.message:
+            groups.setdefault(line.rank, group[1])
+    calling = {rank: wait for rank, wait in waits.items() if wait.call}
+    if not calling.keys() <= groups.keys():  # the log does not say it of every rank
+        groups = {}
+    points = {rank: (wait.number or 0, groups.get(rank, "")) for rank, wait in calling.items()}
+    counts = Counter(points.values())
+    common = max(counts, key=lambda point: (counts[point], point), default=None)
+    camps = defaultdict(list)
+    for rank, wait in calling.items():
+        if points[rank] == common:
+            camps[wait.call].append(rank)
+    return camps
 
 
 def without_timeout(story: Story) -> Finding | None:

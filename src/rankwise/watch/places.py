@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from functools import lru_cache
 
+from rankwise.watch.probe.compiling import is_compiler
 from rankwise.watch.ranks import Frame
 
 Stack = list[Frame]
@@ -14,11 +15,6 @@ INSTALLED = re.compile(r"^<|/lib(64)?/python3[.\d]*t?/|/(site|dist)-packages/|/b
 FRAMEWORK = re.compile(
     r"^<|/python3[.\d]*t?/(?!site-|dist-)|/(torch|tqdm|\w*lightning\w*|accelerate|deepspeed|transformers)/"
 )
-COMPILER = re.compile(
-    r"/torch/(_dynamo/convert_frame|_inductor/(compile_fx|async_compile|codecache|select_algorithm)|utils/cpp_extension"
-    r"|utils/file_baton)\.py|/triton/(compiler|runtime/(autotuner|build))"
-)
-AUTOTUNING = {"autotune_to_one_config", "precompile"}
 ABOUT_RANK = re.compile(r"rank|master|main_proc|is_main|global_zero|leader|primary", re.IGNORECASE)
 Loop = ast.For | ast.While
 
@@ -48,7 +44,7 @@ def describe(stack: Stack) -> str:
 
 
 def is_compiling(stack: Stack) -> bool:
-    return any(COMPILER.search(frame.file) or frame.function in AUTOTUNING for frame in stack)
+    return any(is_compiler(frame.file, frame.function) for frame in stack)
 
 
 def is_importing(stack: Stack) -> bool:

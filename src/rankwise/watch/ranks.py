@@ -47,8 +47,10 @@ class Rank:
     recorded: bool = False
     quiet: float = 0  # since a collective began or ended
     waited: float = 0  # in the one it is in now
-    pending: dict[str, Any] | None = None  # that one: operation, group, number, shapes
-    stack: list[Frame] = field(default_factory=list)  # the main thread's, outermost first
+    pending: dict[str, Any] | None = None  # that one: operation, group, channel, number, shapes, point_to_point
+    # By channel, the number, operation and shapes of the collectives near that one, and last those of the newest.
+    calls: dict[str, list[tuple[int, str, str]]] = field(default_factory=dict)
+    stack: list[Frame] = field(default_factory=list)  # the main thread's, outermost first, then a compiler's thread's
     loaders: list[Loader] = field(default_factory=list)
     samples: int = 0
     waiting: int = 0  # samples in a collective

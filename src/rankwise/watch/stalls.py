@@ -11,7 +11,7 @@ from rankwise.console import roughly
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.logs import diagnose_text
 from rankwise.verdict import Verdict
-from rankwise.watch import places
+from rankwise.watch import calls, places
 from rankwise.watch.ranks import STOPPED, Loader, Rank
 
 JOINING_SECONDS, IMPORTING_SECONDS, COMPILING_SECONDS = 20, 1800, 7200
@@ -61,7 +61,7 @@ def explain_stall(ranks: list[Rank]) -> Verdict:
     if all(rank.joining for rank in ranks):
         summary = "All ranks were started and wait in init_process_group, but they do not reach each other."
         return verdict("rendezvous-failed", summary=summary, evidence=evidence)
-    summary = "All ranks wait in the same collective, and it does not finish."
+    summary = "All ranks wait in collectives that do not finish, and none is known to have called a wrong one."
     suspects = ["network-interface", "infiniband-error", "gpu-hardware", "collective-mismatch"]
     return verdict("unknown", summary=summary, evidence=evidence, suspects=suspects)
 
@@ -78,6 +78,8 @@ def explain_parting(waiting: list[Rank], absent: list[Rank]) -> Verdict | None:
         if cleaning_up and (found := diagnose_text(rank.handling or "", rank.rank)).cause != "unknown":
             summary = f"Rank {rank.rank} raised an exception, and hung while it cleaned up. {found.summary}"
             return _blame(found.cause, rank, summary, found.evidence + evidence)
+    if not absent and calls.agree(waiting):
+        return None
     if uneven := uneven_loaders(ranks, evidence):
         return uneven
     for rank in absent:
@@ -145,7 +147,7 @@ def _last_use(rank: Rank) -> int:
     return max(loader.used for loader in rank.loaders)
 
 
-def _different_collectives(camps: list[list[Rank]], evidence: list[str]) -> Verdict | None:
+def _different_collectives(camps: list[list[Rank]], evidence: list[str]) -> Verdict:
     """`camps` is largest first."""
     pairs = [(one[0], other[0]) for one in camps[::-1] for other in camps if one is not other]
     odd = next((one for one, other in pairs if places.for_some_ranks(one.stack, other.stack)), None)
@@ -154,9 +156,6 @@ def _different_collectives(camps: list[list[Rank]], evidence: list[str]) -> Verd
         if places.has_left_loop(ahead.stack, behind.stack, for_good=bool(ahead.loaders)):
             summary = f"Rank {ahead.rank} left its loop early, and its next collective is not the others'."
             return _blame("uneven-batches", ahead, summary, evidence)
-    operations = {(rank.pending["operation"], rank.pending["shapes"]) for rank, _ in pairs if rank.pending}
-    if not odd and len(operations) == 1 and all(rank.pending for rank, _ in pairs):
-        return None  # on a GPU, hosts that run ahead of the same stuck collective may stop at different lines
     odd = odd or (camps[-1][0] if len(camps[-1]) < len(camps[0]) else None)
     odd = odd or next((one for one, other in pairs if places.strays(one.stack, other.stack)), None)
     if odd is None:
@@ -166,10 +165,10 @@ def _different_collectives(camps: list[list[Rank]], evidence: list[str]) -> Verd
 
 
 def _position(rank: Rank) -> Hashable:
-    pending = rank.pending or {}
-    unequal_by_design = any(word in pending.get("operation", "") for word in ("gather", "scatter", "all_to_all"))
-    shapes = None if unequal_by_design else pending.get("shapes")
-    return pending.get("operation"), shapes, tuple(places.users_frames(rank.stack))
+    frames = tuple(places.users_frames(rank.stack))
+    if pending := rank.pending:
+        return pending["number"], calls.signature(pending["operation"], pending["shapes"]), frames
+    return frames
 
 
 def _grouped(ranks: list[Rank], key: Callable[[Rank], Hashable]) -> list[list[Rank]]:

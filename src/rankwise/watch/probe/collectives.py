@@ -11,6 +11,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 RECORDERS = {"nccl": "_dump_nccl_trace_json", "gloo": "_dump_fr_trace_json"}
+NEARBY_CALLS = 6  # of a group, that are reported on each side of the first unfinished one
+MOST_GROUPS = 10  # so that all of it fits on the board
+SHAPES_CHARACTERS = 200
 
 
 class Counts(NamedTuple):
@@ -44,18 +47,56 @@ def count() -> Counts:
     return Counts(enqueued, enqueued, (), False)
 
 
-def oldest_unfinished(backends: tuple[str, ...]) -> dict[str, Any] | None:
-    """This takes a tenth of a second, so it is for a rank that has long been quiet."""
-    entries = [entry for backend in set(backends) for entry in _dump(backend, entries=True).get("entries", ())]
-    unfinished = [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
-    if not unfinished:
-        return None
-    entry = min(unfinished, key=lambda entry: entry["time_created_ns"])
+def examine(open_in: tuple[str, ...]) -> dict[str, Any]:
+    """Return the oldest unfinished collective as `pending`, and the `calls` around it, as the supervisor's `Rank` has.
+
+    This takes a tenth of a second, so it is for a rank that has long been quiet.
+    """
+    if not open_in:
+        return {"pending": None, "calls": {}}
+    entries = [
+        dict(entry, backend=backend)
+        for backend in RECORDERS
+        for entry in _dump(backend, entries=True).get("entries", ())
+    ]
+    entries.sort(key=lambda entry: entry["time_created_ns"])
+    unfinished = [entry for entry in entries if entry["backend"] in open_in and not _is_finished(entry)]
+    return {"pending": _describe(unfinished[0]) if unfinished else None, "calls": _recent_calls(entries)}
+
+
+def _recent_calls(entries: list[dict[str, Any]]) -> dict[str, list[tuple[int, str, str]]]:
+    channels: dict[str, list[dict[str, Any]]] = {}
+    for entry in entries:
+        if not entry.get("is_p2p"):
+            channels.setdefault(_channel(entry), []).append(entry)
+    last_used_first = sorted(channels, key=lambda channel: -channels[channel][-1]["time_created_ns"])
+    calls = {}
+    for channel in last_used_first[:MOST_GROUPS]:
+        own = channels[channel]
+        reached = next((index for index, entry in enumerate(own) if not _is_finished(entry)), len(own))
+        nearby = own[max(0, reached - NEARBY_CALLS) : reached + NEARBY_CALLS]
+        described = map(_describe, [*nearby, own[-1]])
+        calls[channel] = sorted({(each["number"], each["operation"], each["shapes"]) for each in described})
+    return calls
+
+
+def _is_finished(entry: dict[str, Any]) -> bool:
+    return bool(entry["retired"]) or entry["state"] == "completed"
+
+
+def _channel(entry: dict[str, Any]) -> str:
+    """Name what collectives are numbered in. A group with two backends counts each one's by itself."""
+    return f"{entry['backend']} {entry['process_group'][0]}"
+
+
+def _describe(entry: dict[str, Any]) -> dict[str, Any]:
     return {
         "operation": entry["profiling_name"].partition(":")[2],
         "group": str(entry["process_group"][0]),
+        "channel": _channel(entry),
         "number": entry.get("collective_seq_id", 0),
-        "shapes": str(entry["input_sizes"])[1:-1][:200],
+        "shapes": str(entry["input_sizes"])[1:-1][:SHAPES_CHARACTERS],
+        "point_to_point": bool(entry.get("is_p2p")),
     }
 
 

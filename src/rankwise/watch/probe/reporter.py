@@ -14,7 +14,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, Iterable
 
-from . import board, collectives, cuda
+from . import board, collectives, compiling, cuda
 
 PATIENCE = "RANKWISE_PATIENCE"  # seconds of quiet after which to look closely
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGWINCH + 3) - 3  # one that nobody else uses
@@ -98,7 +98,9 @@ class Reporter:
         gap, self._sampled = now - self._sampled, now
         if gap > PAUSE_SECONDS:  # Slurm may suspend a whole job for hours, and that is no wait
             self._moved, self._free = self._moved + gap, self._free + gap
-        frame = sys._current_frames().get(self._main)
+        threads = sys._current_frames()
+        frame = threads.get(self._main)
+        del threads[threading.get_ident()]  # or this function's frame would refer to itself, and never be freed
         frames = list(traceback.walk_stack(frame))[::-1] if frame else []
         joining = next((frame for frame, _ in frames if frame.f_code.co_name == "init_process_group"), None)
         joining = joining if joining and "/torch/" in joining.f_code.co_filename else None
@@ -109,7 +111,7 @@ class Reporter:
             counts = collectives.count()
             if counts != self._counts:
                 self._counts, self._moved, self._free, self._examined = counts, now, now, False
-                state.update(enqueued=counts.enqueued, recorded=counts.recorded, pending=None, handling=None)
+                state.update(enqueued=counts.enqueued, recorded=counts.recorded, pending=None, calls={}, handling=None)
         elif joining:
             state.update(_intended_place(joining))
         state["left"] = state.get("joined", False) and not member
@@ -118,7 +120,7 @@ class Reporter:
         if now - self._moved >= self._patience and not self._examined:
             self._examined = True
             state["handling"] = self._exception_in_hand()
-            state["pending"] = collectives.oldest_unfinished(self._counts.open_in) if member else None
+            state.update(collectives.examine(self._counts.open_in) if member else {"pending": None})
 
         waiting = bool(joining) or bool(member and frame and self._is_waiting(frame))
         self._free = self._free if waiting else now
@@ -129,7 +131,8 @@ class Reporter:
         if check_gpu:
             state["gpu"] = cuda.uuid_in_use(self._claim[1] if self._claim else 0) or state.get("gpu")
         if posting:
-            state["stack"] = self._frames(frames)
+            compiler = compiling.awaited_compiler(frame, threads.values()) if frame else []
+            state["stack"] = self._frames(frames) + self._frames(compiler)
             self._post()
 
     def _is_waiting(self, innermost: FrameType) -> bool:

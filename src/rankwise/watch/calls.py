@@ -1,0 +1,43 @@
+"""Comparing the collectives that waiting ranks have called, as their flight recorders show them.
+
+Where they wait proves nothing. When a link fails, one rank may have finished a collective that another is stuck in.
+"""
+
+from rankwise.watch.ranks import Rank
+
+UNEQUAL_BY_DESIGN = ("gather", "scatter", "all_to_all")
+
+
+def signature(operation: str, shapes: str) -> tuple[str, str]:
+    """Return what all ranks must give alike in one collective."""
+    if any(word in operation for word in UNEQUAL_BY_DESIGN):
+        return operation, ""
+    return operation, shapes
+
+
+def agree(ranks: list[Rank]) -> bool:
+    """Return whether the ranks are known to have called the same collectives, so that the fault is not the program's.
+
+    That needs one collective which the whole group has called and yet waits in, and none that was called differently.
+    """
+    pending = [rank.pending for rank in ranks if rank.pending]
+    if len(pending) < len(ranks):
+        return False
+    # Sends and receives differ between ranks by design, and have no common number.
+    awaited = {(each["channel"], each["number"]) for each in pending if not each["point_to_point"]}
+    if any(len(_signatures(ranks, channel, number)) > 1 for channel, number in awaited):
+        return False
+    if any(each["point_to_point"] for each in pending):
+        return True
+    return any(_all_have_called(ranks, channel, number) for channel, number in awaited)
+
+
+def _signatures(ranks: list[Rank], channel: str, number: int) -> set[tuple[str, str]]:
+    calls = [call for rank in ranks for call in rank.calls.get(channel, ())]
+    return {signature(operation, shapes) for its_number, operation, shapes in calls if its_number == number}
+
+
+def _all_have_called(ranks: list[Rank], channel: str, number: int) -> bool:
+    """Take the ranks that have used a group for its members, since gloo's recorder does not list them."""
+    newest = [rank.calls[channel][-1][0] for rank in ranks if channel in rank.calls]
+    return len(newest) > 1 and min(newest) >= number

@@ -1,0 +1,102 @@
+"""A failed link against a mismatch, from what the probe makes of each rank's flight recorder."""
+
+import json
+
+import pytest
+
+from rankwise import recovery
+from rankwise.watch import stalls
+from rankwise.watch.probe import board, collectives
+from rankwise.watch.ranks import Rank
+
+PROGRAM = """\
+for batch in loader:
+    step(batch)
+    if rank == 0:
+        print(loss.item())
+dist.barrier()
+"""
+IN_STEP, LOGGING, AFTER_LOOP = 2, 4, 5
+
+
+def entries(calls, shapes):
+    """`calls` has words such as `nccl:all_reduce@0`, for group 0. Those after a `|` have not finished."""
+    numbers, finished = {}, True
+    for time, word in enumerate(calls.split()):
+        if word == "|":
+            finished = False
+            continue
+        name, _, group = word.partition("@")
+        name = name if ":" in name else f"nccl:{name}"
+        channel, is_p2p = (name[:4], group), name.endswith(("send", "recv"))
+        numbers[channel] = numbers.get(channel, 0) + (0 if is_p2p else 1)
+        yield {
+            "profiling_name": name,
+            "process_group": [group or "0", ""],
+            "collective_seq_id": numbers[channel],
+            "input_sizes": shapes,
+            "is_p2p": is_p2p,
+            "retired": finished,
+            "state": "completed" if finished else "scheduled",
+            "time_created_ns": time,
+        }
+
+
+@pytest.fixture
+def waiting(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text(PROGRAM)
+
+    def waiting(number, calls, line=IN_STEP, shapes=((8,),)):
+        def dump(backend, **_):
+            return {"entries": [each for each in entries(calls, shapes) if each["profiling_name"].startswith(backend)]}
+
+        monkeypatch.setattr(collectives, "_dump", dump)
+        facts = {"rank": number, "host": "n1", "pid": number, "joined": True, "recorded": True, "waited": 900}
+        facts |= collectives.examine(("nccl", "gloo")) | {"stack": [(str(tmp_path / "train.py"), line, "<module>")]}
+        return Rank.of(json.loads(json.dumps(facts)))
+
+    return waiting
+
+
+FAILED_LINKS = {
+    "one collective": ["| all_reduce", "| all_reduce"],
+    "a rank is ahead": ["all_reduce | all_gather", "| all_reduce all_gather"],
+    "and its host has gone further": ["all_reduce | all_gather broadcast", "| all_reduce"],
+    "far ahead": ["broadcast " * 30 + "| all_reduce", "| broadcast"],
+    "ahead in another backend": ["all_reduce | gloo:broadcast", "| all_reduce"],
+    "ahead in another group": ["| all_reduce@1 all_gather@3", "| all_reduce@1", "all_reduce@2 | all_gather@3"],
+    "a pipeline": ["all_reduce | send", "all_reduce | recv"],
+}
+MISMATCHES = {
+    "two operations at one number": ["| broadcast", "| all_reduce", "| all_reduce"],
+    "the odd one has finished": ["broadcast | all_reduce", "| all_reduce", "| all_reduce"],
+    "a group that the others never used": ["barrier | all_reduce@1", *["barrier | all_gather"] * 2],
+    "each waits for another": ["all_reduce@1 all_reduce | all_reduce@1", *["all_reduce@1 all_reduce | all_gather"] * 2],
+}
+
+
+@pytest.mark.parametrize("line", [IN_STEP, LOGGING, AFTER_LOOP])
+@pytest.mark.parametrize("case", FAILED_LINKS)
+def test_a_failed_link_restarts_the_run_wherever_the_hosts_stand(case, line, waiting):
+    first, *others = FAILED_LINKS[case]
+    found = stalls.explain_stall([waiting(0, first, line), *(waiting(n, calls) for n, calls in enumerate(others, 1))])
+    assert (found.cause, found.suspects[0]) == ("unknown", "network-interface")
+    assert recovery.for_training(found, [], can_move=True).action == "restart"
+
+
+@pytest.mark.parametrize("case", MISMATCHES)
+def test_a_real_mismatch_names_its_rank(case, waiting):
+    found = stalls.explain_stall([waiting(number, calls) for number, calls in enumerate(MISMATCHES[case])])
+    assert (found.cause, found.rank) == ("collective-mismatch", 0)
+
+
+@pytest.mark.parametrize(("operation", "cause"), [("all_reduce", "collective-mismatch"), ("all_to_all", "unknown")])
+def test_shapes_must_be_equal_only_where_the_operation_needs_that(operation, cause, waiting):
+    ranks = [waiting(0, f"| {operation}", shapes=[[9]]), waiting(1, f"| {operation}")]
+    assert stalls.explain_stall(ranks).cause == cause
+
+
+def test_many_groups_and_long_shapes_leave_room_on_the_board(waiting):
+    calls = " ".join(f"reduce_scatter_tensor_coalesced@{group}" for _ in range(20) for group in range(50))
+    rank = waiting(0, f"{calls} | {calls}", shapes=[[4096, 4096]] * 100)
+    assert len(json.dumps(rank.calls)) < board.ROOM * 0.55
