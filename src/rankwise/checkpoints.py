@@ -9,6 +9,7 @@ import hashlib
 import json
 import re
 import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,9 @@ from rankwise.errors import UserError
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+READERS = 8  # threads of a process that read files to check them
+# Takes checksums by absolute path, has them checked by several nodes, and returns the paths that were found whole.
+SharedCheck = Callable[[dict[str, str]], set[str]]
 
 
 class Piece(NamedTuple):
@@ -74,12 +78,12 @@ class Checkpoints:
         matches = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in paths)
         return sorted(int(match[1]) for match in matches if match)
 
-    def newest(self, *, thorough: bool = True) -> Checkpoint | None:
+    def newest(self, *, thorough: bool = True, shared: SharedCheck | None = None) -> Checkpoint | None:
         """The newest checkpoint whose checksums hold, or else just its sizes; None if the folder has none at all."""
         damage: list[str] = []
         for step in reversed(self.steps()):
             try:
-                checkpoint = self._verified(step, thorough)
+                checkpoint = self._verified(step, thorough, shared)
             except _Damaged as error:
                 damage.append(f"{self.path(step)} is damaged: {error}.")
                 continue
@@ -139,7 +143,7 @@ class Checkpoints:
                 _remove(aside)
                 self.path(later).rename(aside)
 
-    def _verified(self, step: int, thorough: bool = True) -> Checkpoint:
+    def _verified(self, step: int, thorough: bool = True, shared: SharedCheck | None = None) -> Checkpoint:
         # Other read errors are not damage: a file server's bad minute must not roll a run back.
         folder = self.path(step)
         try:
@@ -152,8 +156,9 @@ class Checkpoints:
         files.check_format(manifest, folder / MANIFEST, FORMAT)
         if manifest["step"] != step:
             raise _Damaged(f"it holds step {manifest['step']}")
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda item: _verify_file(folder / item[0], item[1], thorough), manifest["files"].items()))
+        _verify_each(_verify_size, {folder / name: facts["bytes"] for name, facts in manifest["files"].items()})
+        if thorough:
+            _verify_checksums({folder / name: facts["sha256"] for name, facts in manifest["files"].items()}, shared)
         pieces = {name: [Piece(*piece) for piece in rows] for name, rows in manifest["tensors"].items()}
         return Checkpoint(step, checksum, TensorFiles(folder, pieces))
 
@@ -166,14 +171,29 @@ def _remove(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-def _verify_file(path: Path, expected: dict[str, Any], thorough: bool) -> None:
+def _verify_checksums(expected: dict[Path, str], shared: SharedCheck | None) -> None:
+    """Read every file that the shared check did not find whole, so that one node's bad read rolls no run back."""
+    whole = shared({str(path.absolute()): sha256 for path, sha256 in expected.items()}) if shared else set()
+    doubtful = {path: sha256 for path, sha256 in expected.items() if str(path.absolute()) not in whole}
+    _verify_each(_verify_checksum, doubtful)
+
+
+def _verify_each(verify: Callable[[Path, Any], None], expected: dict[Path, Any]) -> None:
+    with ThreadPoolExecutor(READERS) as pool:
+        list(pool.map(verify, expected.keys(), expected.values()))
+
+
+def _verify_size(path: Path, expected: int) -> None:
     try:
         size = path.stat().st_size
     except FileNotFoundError:
         raise _Damaged(f"{path.name} is missing") from None
-    if size != expected["bytes"]:
-        raise _Damaged(f"{path.name} has {size:,} bytes instead of {expected['bytes']:,}")
-    if thorough and files.sha256(path) != expected["sha256"]:
+    if size != expected:
+        raise _Damaged(f"{path.name} has {size:,} bytes instead of {expected:,}")
+
+
+def _verify_checksum(path: Path, expected: str) -> None:
+    if files.sha256(path) != expected:
         raise _Damaged(f"{path.name} does not match its checksum")
 
 

@@ -8,7 +8,7 @@ from rankwise.history import Event
 from rankwise.verdict import Verdict
 
 MOST_IDLE_ATTEMPTS = 3
-PASSING = {"rank-stalled", "unknown", "port-in-use", "rendezvous-failed"}
+PASSING = {"rank-stalled", "unknown", "port-in-use", "rendezvous-failed", "file-system-error"}
 OF_THE_NODE = {"gpu-hardware", "node-failure", "infiniband-error"}
 OF_GPU_MEMORY = {"cuda-oom", "cuda-fragmentation"}
 

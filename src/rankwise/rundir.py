@@ -12,7 +12,7 @@ import orjson
 import psutil
 
 from rankwise import files, lock
-from rankwise.checkpoints import Checkpoint, Checkpoints
+from rankwise.checkpoints import Checkpoint, Checkpoints, SharedCheck
 from rankwise.errors import UserError
 from rankwise.history import History, stored_verdict
 from rankwise.scores import Scores
@@ -56,9 +56,9 @@ class RunDir:
     def has_progress(self) -> bool:
         return self.exists() and bool(self.checkpoints.steps() or any(files.read_jsonl(self.metrics_file)))
 
-    def newest_checkpoint(self, *, thorough: bool = True) -> Checkpoint | None:
+    def newest_checkpoint(self, *, thorough: bool = True, shared: SharedCheck | None = None) -> Checkpoint | None:
         """None only if the run never got as far as one: a purged or unmounted folder must not restart it."""
-        if checkpoint := self.checkpoints.newest(thorough=thorough):
+        if checkpoint := self.checkpoints.newest(thorough=thorough, shared=shared):
             return checkpoint
         if saves := [event for event in self.events() if event["event"] == "checkpoint"]:
             raise UserError(

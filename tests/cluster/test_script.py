@@ -38,8 +38,6 @@ module load 2024 Python/3.12.3-GCCcore-13.3.0 NCCL/2.22.3-GCCcore-13.3.0-CUDA-12
 export SRUN_CPUS_PER_TASK=64
 export SLURM_EXPORT_ENV=ALL
 export OMP_NUM_THREADS=16
-export TORCHINDUCTOR_CACHE_DIR="/scratch-shared/$USER/rankwise-cache/inductor"
-export TRITON_CACHE_DIR="/scratch-shared/$USER/rankwise-cache/triton"
 cd /projects/lab
 exec python train.py
 """
@@ -116,7 +114,7 @@ def test_odd_paths_names_and_arguments_stay_text_on_the_cluster(slurm, tmp_path)
     cwd, argv, env = json.loads((logs / f"{job_id}.out").read_text())
     assert (cwd, argv, env["SLURM_JOB_NAME"]) == (str(workdir), words, odd)
     assert (env["A"], env["B"]) == (f'$(id) `id` "\\ {job_id}', "1")
-    assert env["TRITON_CACHE_DIR"] == f"{Path.home()}/s p/rankwise-cache/triton"
+    assert env["RANKWISE_SCRATCH"] == f"{Path.home()}/s p"
 
 
 @pytest.mark.slurm

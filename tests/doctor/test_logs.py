@@ -132,6 +132,17 @@ def test_a_healthy_verdict_names_the_warnings_to_ignore(tmp_path):
         ('Traceback (most recent call last):\n  File "a.py", line 1\nValueError: step 3 loss 2.0', "user-exception"),
         ("RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer", "unknown"),
         ("OSError: [Errno 28] No space left on device, not retrying", "disk-full"),
+        ("OSError: [Errno 16] Device or resource busy: '/home/u/.triton/cache/tmp.pid_7'", "file-system-error"),
+        ("ImportError: /c/launcher.so: cannot open shared object file: Stale file handle", "file-system-error"),
+        (
+            "BackendCompilerFailed: backend='inductor' raised:\nOSError: [Errno 5] Input/output error",
+            "file-system-error",
+        ),
+        (
+            "InductorError: SubprocException: An exception occurred in a subprocess:\n\nName=triton_poi_0\n"
+            'Traceback (most recent call last):\n  File "cache.py", line 1\nOSError: [Errno 116] Stale file handle',
+            "file-system-error",
+        ),
     ],
 )
 def test_an_exception_that_ended_a_rank(text, cause):

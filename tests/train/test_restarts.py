@@ -38,6 +38,12 @@ def test_running_out_of_gpu_memory_halves_the_micro_batch_and_keeps_the_batch(to
 
 
 @pytest.mark.slow
+def test_a_stale_file_handle_inside_a_library_restarts_the_run(tokens, tmp_path):
+    _, status = train_with("stale-once 15", tokens, tmp_path)
+    assert status.attempts == ["file-system-error", "finished"]
+
+
+@pytest.mark.slow
 def test_a_cause_that_would_only_repeat_stops_at_once(tokens, tmp_path):
     err, status = train_with("bug 15", tokens, tmp_path, "--ranks", 2, status=1)
     assert (status.state, status.attempts) == ("failed", ["user-exception"])

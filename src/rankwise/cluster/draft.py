@@ -82,7 +82,7 @@ def draft(
     limit = partition.max_seconds and slurm.format_time(partition.max_seconds)
     key("max_time", limit, "2-00:00:00", "a QOS or an account may allow less")
     key("requeue", settings.get("JobRequeue") != "0", note="false: a job that must go on submits a successor instead")
-    key("scratch", None, "/scratch/$USER", "for compile caches")
+    key("scratch", None, "/local/$USER", "for compile caches, if the nodes' temporary folder does not suit")
     key("setup", None, ["module load python"], "shell lines that run first in each job")
     key("sbatch", None, ["--constraint=ib"], "more options for sbatch")
     lines += ["", "# [env]", '# NCCL_SOCKET_IFNAME = "ib0"']

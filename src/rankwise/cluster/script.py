@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from rankwise import caches
 from rankwise.cluster.site import Site
 from rankwise.errors import UserError
 from rankwise.slurm import format_memory, format_time, parse_time
@@ -111,8 +112,7 @@ def render(site: Site, request: Request) -> str:
         "OMP_NUM_THREADS": str(site.cpus_per_gpu),
     }
     if site.scratch:
-        variables["TORCHINDUCTOR_CACHE_DIR"] = f"{site.scratch.rstrip('/')}/rankwise-cache/inductor"
-        variables["TRITON_CACHE_DIR"] = f"{site.scratch.rstrip('/')}/rankwise-cache/triton"
+        variables[caches.SCRATCH] = site.scratch
     lines = [
         "#!/bin/bash",
         *(_directive(option, str(value)) for option, value in options.items() if value),

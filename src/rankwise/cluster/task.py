@@ -6,7 +6,7 @@ python -m rankwise.cluster.task RANKS watch --out RUN -- COMMAND...
 import os
 import sys
 
-from rankwise import children
+from rankwise import caches, children
 
 
 def place(ranks: int) -> dict[str, str]:
@@ -22,4 +22,4 @@ def place(ranks: int) -> dict[str, str]:
 
 if __name__ == "__main__":
     words = children.python("rankwise", *sys.argv[2:])
-    os.execve(sys.executable, words, os.environ | place(int(sys.argv[1])))
+    os.execve(sys.executable, words, os.environ | caches.on_this_node() | place(int(sys.argv[1])))

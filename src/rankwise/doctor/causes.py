@@ -233,6 +233,13 @@ CAUSES = {
             r"Not enough disk space|disk is full",
         ),
     ),
+    "file-system-error": Cause(
+        "The file system failed on a file, which is most often a passing fault of a shared disk.",
+        "Run again from the last checkpoint. Keep compile caches on each node's own disk (TRITON_CACHE_DIR, "
+        "TORCHINDUCTOR_CACHE_DIR). If it happens again, send these lines to the admins.",
+        PEERS,
+        # Only an exception counts: see tracebacks.py.
+    ),
     "corrupt-checkpoint": Cause(
         "The checkpoint being loaded is incomplete or damaged.",
         "Resume from the newest complete checkpoint, and move this one away. Write each under another name, "

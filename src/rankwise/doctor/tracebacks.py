@@ -24,6 +24,7 @@ DAMAGE = re.compile(
 LOST_WORKER = re.compile(r"multiprocessing/(resource_sharer|connection|reduction)")
 OFFLINE = re.compile(r"Network is unreachable|name resolution|Name or service not known|ConnectTimeout")
 FETCHING = re.compile(r"urllib|requests/|httpx|httpcore|huggingface_hub|wandb|aiohttp|fsspec|http/client|download")
+FILE_SYSTEM = re.compile(r"Stale (NFS )?file handle|Input/output error|Device or resource busy")  # ESTALE, EIO, EBUSY
 TROUBLE = FAULTS | SYMPTOMS | SIGNALS | ENDINGS
 MOST_FRAMES = 60
 MESSAGE_LINES = 6  # after an exception's first line, this many may still belong to its message
@@ -116,6 +117,8 @@ def _raise(stream: _Stream, line: Line, message: str) -> None:
 
 
 def _by_frames(message: str, frames: str) -> str:
+    if FILE_SYSTEM.search(message):
+        return "file-system-error"
     if DAMAGE.search(message) and (LOADING.search(frames) or (not frames and "Ran out of input" in message)):
         return "user-exception" if "distributed_c10d" in frames else "corrupt-checkpoint"
     if message.startswith(("EOFError", "FileNotFoundError", "OSError")) and LOST_WORKER.search(frames):

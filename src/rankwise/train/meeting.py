@@ -5,7 +5,6 @@ task is a launcher. The first prepares the job, takes a free port, and tells the
 """
 
 import ipaddress
-import json
 import os
 import re
 import socket
@@ -21,6 +20,8 @@ from typing import Any, Self
 from rankwise import files
 from rankwise.errors import UserError
 from rankwise.rundir import SILENT_SECONDS, RunDir
+from rankwise.train import network
+from rankwise.train.checking import Check
 from rankwise.train.hardware import DRIVEN
 from rankwise.train.job import Outcome
 from rankwise.train.layout import Layout
@@ -28,6 +29,7 @@ from rankwise.verdict import Verdict
 from rankwise.watch.peers import host_name, step_file
 
 PREPARING_SECONDS = 3600  # mostly for reading a large checkpoint once, to check it
+LATE_TASK_SECONDS = 30  # for a task that is slow to start, before the first reads its share of the checkpoint too
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,10 @@ class Meeting:
         return {name: str(value) for name, value in place.items()}
 
     def interfaces(self) -> dict[str, str]:
-        name = "lo0" if sys.platform == "darwin" else "lo"
-        return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name} if self.loopback else {}
+        if self.loopback:
+            name = "lo0" if sys.platform == "darwin" else "lo"
+            return {network.GLOO_INTERFACE: name, "NCCL_SOCKET_IFNAME": name}
+        return network.gloo_settings(self.address.rpartition(":")[0])
 
 
 @contextmanager
@@ -88,7 +92,7 @@ def meet_here(layout: Layout) -> Iterator[Meeting]:
 
 
 class Notice:
-    """What the first task tells the others: to wait, where to meet, or that there is nothing to do."""
+    """What the first task tells the others: to wait, to check files, where to meet, or that there is nothing to do."""
 
     def __init__(self, run: RunDir, tasks: Tasks) -> None:
         own = step_file(run.live, ".met")
@@ -96,8 +100,26 @@ class Notice:
         own.parent.mkdir(parents=True, exist_ok=True)
         own.touch()
         self._run, self._tasks, self._file = run, tasks, own.with_name("meeting")
+        self._checks = 0  # that this task has taken part in
         if tasks.index == 0:
             self._post({})
+
+    def check_together(self, checksums: dict[str, str]) -> set[str]:
+        """On the first task: have each task check its share of a checkpoint's files. Return those found whole."""
+        check, count = Check(checksums), self._tasks.count
+        self._checks += 1
+        self._post({"check": self._checks, "checksums": checksums})
+        began = time.monotonic()
+        whole = set(check.run(0, count))
+        own_seconds = time.monotonic() - began
+        deadline = time.monotonic() + 2 * own_seconds + LATE_TASK_SECONDS + self._poll_seconds
+        awaited = {self._answer_file(index) for index in range(1, count) if check.share(index, count)}
+        while awaited and time.monotonic() < deadline:
+            time.sleep(0.1)
+            for answer in awaited.intersection(self._file.parent.iterdir()):
+                whole.update(files.read_json(answer)["whole"])
+                awaited.remove(answer)
+        return whole
 
     @contextmanager
     def invite(self, layout: Layout) -> Iterator[Meeting]:
@@ -124,18 +146,41 @@ class Notice:
         """None if the first task has refused the job. It says why."""
         started = time.monotonic()
         while True:
-            # Listing the folder makes NFS look again.
-            told = json.loads(self._file.read_bytes()) if self._file in self._file.parent.iterdir() else None
+            told = self._read()
             if told and "meeting" in told:
                 return Meeting(**told["meeting"], tasks=self._tasks)
-            if told:
+            if told and "outcome" in told:
                 return told["outcome"] and Outcome(**told["outcome"])
+            if told and told["check"] > self._checks:
+                self._checks = told["check"]
+                self._answer(Check(told["checksums"]))
             if time.monotonic() - started > (SILENT_SECONDS if told is None else PREPARING_SECONDS):
                 raise UserError(
                     f"{host_name()} has not heard from the first task through {self._run.path}. "
                     "Give an --out on a file system that all nodes share."
                 )
-            time.sleep(0.2 + self._tasks.count / 100)
+            time.sleep(self._poll_seconds)
+
+    @property
+    def _poll_seconds(self) -> float:
+        return 0.2 + self._tasks.count / 100
+
+    def _read(self) -> dict[str, Any] | None:
+        """Return what the first task has posted last, or None if it has posted nothing."""
+        if self._file not in self._file.parent.iterdir():  # listing the folder makes NFS look again
+            return None
+        try:
+            return files.read_json(self._file)
+        except OSError:  # over NFS, a file that is replaced meanwhile gives a stale handle
+            return {}
+
+    def _answer(self, check: Check) -> None:
+        whole = check.run(self._tasks.index, self._tasks.count)
+        with suppress(OSError):  # the first task then reads these files itself
+            files.write_json(self._answer_file(self._tasks.index), {"whole": whole})
+
+    def _answer_file(self, index: int) -> Path:
+        return self._file.with_name(f"{index}.checked-{self._checks}")
 
     def _post(self, told: dict[str, Any]) -> None:
         files.write_json(self._file, told)

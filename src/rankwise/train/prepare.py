@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import __version__, files, lock, slurm
-from rankwise.checkpoints import Checkpoint, TensorFiles
+from rankwise.checkpoints import Checkpoint, SharedCheck, TensorFiles
 from rankwise.config import Config, ModelConfig
 from rankwise.console import log, short
 from rankwise.data.batches import count_sequences
@@ -103,14 +103,14 @@ class Checked:
 
 
 @contextmanager
-def prepare(request: Request) -> Iterator[Job | Outcome]:
+def prepare(request: Request, shared_check: SharedCheck | None = None) -> Iterator[Job | Outcome]:
     """Yields the job, or the outcome of a run that has already finished, and holds the run's lock meanwhile."""
     run = RunDir(request.out)
     with lock.claim(run.path):
         refuse_if_queued(run)
         run.stop_file.unlink(missing_ok=True)  # left for an attempt that has died since
         try:
-            yield _prepare(run, request)
+            yield _prepare(run, request, shared_check)
         finally:
             with suppress(OSError):
                 run.stop_file.unlink()
@@ -121,7 +121,14 @@ def prepare_again(request: Request, overrides: Mapping[str, Any]) -> Job | Outco
     return _prepare(RunDir(request.out), replace(request, recipe=None, overrides=overrides))
 
 
-def check_request(run: RunDir, request: Request, *, thorough: bool = True, corpora: Corpora | None = None) -> Checked:
+def check_request(
+    run: RunDir,
+    request: Request,
+    *,
+    thorough: bool = True,
+    corpora: Corpora | None = None,
+    shared_check: SharedCheck | None = None,
+) -> Checked:
     """Writes nothing. Unless `thorough`, it does not read the checkpoint's tensors, which can take minutes."""
     run.refuse_if_foreign()
     saved = run.manifest() if run.has_progress() else None
@@ -130,7 +137,7 @@ def check_request(run: RunDir, request: Request, *, thorough: bool = True, corpo
     config = load_config(request.recipe or (run.config_file if continuing else DEFAULT_RECIPE), request.overrides)
     corpora, data = {} if corpora is None else corpora, config.data.model_dump_json()
     corpus = corpora[data] = corpora.get(data) or open_corpus(config.data)
-    resume = run.newest_checkpoint(thorough=thorough)
+    resume = run.newest_checkpoint(thorough=thorough, shared=shared_check)
     # Once there is a checkpoint, the model that the run started from is not needed again.
     model, pretrained = _starting_model(config.model, saved.config.model if saved and resume else None)
     tokenizer = _choose_tokenizer(corpus, pretrained, run.tokenizer if resume and model.init_from else None)
@@ -152,8 +159,8 @@ def check_request(run: RunDir, request: Request, *, thorough: bool = True, corpo
     return Checked(run, saved, manifest, shape, corpus, tokenizer, resume, pretrained)
 
 
-def _prepare(run: RunDir, request: Request) -> Job | Outcome:
-    checked = check_request(run, request)
+def _prepare(run: RunDir, request: Request, shared_check: SharedCheck | None = None) -> Job | Outcome:
+    checked = check_request(run, request, shared_check=shared_check)
     config, shape, corpus, resume = checked.manifest.config, checked.shape, checked.corpus, checked.resume
     if resume and checked.is_finished():
         return Outcome("finished", resume.step)

@@ -16,11 +16,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from rankwise import files
+from rankwise import caches, files
 from rankwise.console import log, show_notices
 from rankwise.errors import JobFailed, UserError, fault
+from rankwise.train import network
+from rankwise.train.checking import Check
 from rankwise.train.hardware import DRIVEN
 from rankwise.train.job import STOP_SIGNALS, Failure, Job, Orders, Outcome
 from rankwise.train.prepare import Request, prepare
@@ -30,6 +32,12 @@ from rankwise.watch.peers import host_name
 
 if TYPE_CHECKING:
     from rankwise.train.world import World
+
+T = TypeVar("T")
+CAUSES_BY_ERRNO: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "disk-full"),
+    **dict.fromkeys((errno.ESTALE, errno.EBUSY, errno.EIO), "file-system-error"),
+}
 
 
 def under_torchrun() -> bool:
@@ -42,6 +50,10 @@ def train_as_rank(request: Request) -> Outcome:
     if request.ranks not in (None, size):
         raise UserError(f"--ranks {request.ranks}, but torchrun started {size}. Leave --ranks out.")
     signals = _catch_stop_signals()
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    os.environ.update(caches.on_this_node())
+    if here < size:
+        os.environ.update(network.gloo_settings(os.environ["MASTER_ADDR"]))
     with _importing():
         import torch.distributed as dist
 
@@ -53,12 +65,12 @@ def train_as_rank(request: Request) -> Outcome:
     with ExitStack() as held:
         answer: Job | Outcome | Verdict | Exception | None = None
         if world.rank == 0:
-            here = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+            request = replace(request, ranks=size, tasks=size, node_tasks=here)
             try:
-                answer = held.enter_context(prepare(replace(request, ranks=size, tasks=size, node_tasks=here)))
+                answer = held.enter_context(prepare(request, partial(_check_together, world)))
             except (UserError, JobFailed, OSError) as error:
                 answer = error
-        answer = world.broadcast(answer)
+        answer = _hear_from_rank_0(world, answer)
         if isinstance(answer, Job):
             if answer.config.eval.tasks and world.rank == 0:
                 log.warning("Warning: under torchrun nothing scores eval.tasks. Use `rankwise eval` afterwards.")
@@ -69,6 +81,20 @@ def train_as_rank(request: Request) -> Outcome:
     if isinstance(answer, Outcome):
         return answer
     raise answer if isinstance(answer, Exception) and world.rank == 0 else SystemExit(2)  # rank 0 says why
+
+
+def _check_together(world: "World", checksums: dict[str, str]) -> set[str]:
+    """On rank 0: have each rank check its share of a checkpoint's files. Return those that are whole."""
+    check = world.broadcast(Check(checksums))
+    answers = world.gather(check.run(world.rank, world.size))
+    return {path for whole in answers for path in whole}
+
+
+def _hear_from_rank_0(world: "World", answer: T) -> T:
+    """Return rank 0's answer on every rank. Until it has one, the others check the files that it asks about."""
+    while isinstance(told := world.broadcast(answer), Check):
+        world.gather(told.run(world.rank, world.size))
+    return told
 
 
 def _catch_stop_signals() -> list[int]:
@@ -119,7 +145,7 @@ def _train(job: Job, world: "World", signals: list[int]) -> Outcome:
     try:
         return train(job, world, lambda: bool(signals))
     except OSError as error:
-        cause = "disk-full" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "unknown"
+        cause = CAUSES_BY_ERRNO.get(error.errno, "unknown")
         summary = f"Rank {world.rank} failed on {files.explain(error)}."
         raise fault(cause, summary, "Check the disk and the quota.", rank=world.rank) from error
 
@@ -138,6 +164,7 @@ def _listen(launcher: Connection, may_leave: threading.Event) -> None:
 
 
 def _follow(orders: Orders, signals: list[int]) -> Outcome:
+    os.environ.update(caches.on_this_node())
     with _importing():
         from rankwise import device
         from rankwise.train.world import join

@@ -70,7 +70,8 @@ def _one_attempt(request: Request, tasks: Tasks, options: Options) -> Outcome:
             raise SystemExit(1)
         job: Job | Outcome | None = None
         try:
-            job = stack.enter_context(prepare(replace(request, tasks=tasks.count, node_tasks=tasks.on_node)))
+            request = replace(request, tasks=tasks.count, node_tasks=tasks.on_node)
+            job = stack.enter_context(prepare(request, notice.check_together))
         except (UserError, JobFailed) as error:
             notice.declare(verdict_of(error))
             raise

@@ -20,6 +20,9 @@ if "rankwise.train.rank" in sys.orig_argv and int(os.environ["RANK"]) == int(os.
                 time.sleep(1000)
             if fault == "small-gpu" and batch.shape[1] > 1:
                 raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+            if fault == "stale-once" and not done.exists():
+                done.touch()
+                raise RuntimeError("The compiler raised OSError: [Errno 116] Stale file handle")
             if fault == "bug":
                 raise ZeroDivisionError("planted")
             if fault == "crash":

@@ -1,0 +1,44 @@
+"""The network interface on which gloo listens, in a job on several nodes.
+
+Left alone, gloo takes the address that the node's own name resolves to. On many systems that is a loopback address,
+which no other node can reach.
+"""
+
+import ipaddress
+import os
+import socket
+
+import psutil
+
+from rankwise.slurm.spelling import expand
+
+GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+ANY_PORT = 9
+
+
+def gloo_settings(first_node: str) -> dict[str, str]:
+    """Return the variable that names the interface which routes to the first node, unless the user has set it."""
+    if GLOO_INTERFACE in os.environ:
+        return {}
+    # The first node may itself know its name only as loopback. It then takes the route to another of the job's nodes.
+    nodes = expand(os.environ.get("SLURM_STEP_NODELIST", ""))
+    for host in (first_node, *nodes[:2]):
+        if interface := _interface_towards(host):
+            return {GLOO_INTERFACE: interface}
+    return {}
+
+
+def _interface_towards(host: str) -> str | None:
+    """Ask the kernel for its route, which sends nothing. Return None for loopback, or if there is no route."""
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, ANY_PORT))
+            own_address = probe.getsockname()[0]
+    except OSError:
+        return None
+    if ipaddress.ip_address(own_address).is_loopback:
+        return None
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == own_address for each in addresses):
+            return interface
+    return None
