@@ -10,7 +10,7 @@ USED_UNSEEN := $(USED_UNSEEN),optimize_ddp,post_processor,readable,readinto
 USED_UNSEEN := $(USED_UNSEEN),gradients,leaving,machine,model_logits,modified_ns
 USED_UNSEEN := $(USED_UNSEEN),filters,globals,outlier,picture,tips
 
-.PHONY: demo test test-torch test-null-gpu quick lint bench gpu-check
+.PHONY: demo test test-torch test-null-gpu quick lint bench gpu-check gpu-wheels
 
 demo: .venv/ready
 	$(BIN)/rankwise demo
@@ -45,9 +45,28 @@ lint: .venv/ready
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/step.py $(ARGS)
 
+# For example: make gpu-check PARTS="train nccl". With WHEELS=gpu-wheels it needs no network, and runs on the torch
+# that $(GPU_PYTHON) already has. docs/gpu-check.md has more.
+GPU_PYTHON ?= python3
+ifdef WHEELS
+gpu-check:
+	rm -rf .venv-wheels
+	"$(GPU_PYTHON)" -m pip install --quiet --no-index --no-deps --no-compile --target .venv-wheels "$(WHEELS)"/*.whl
+	PYTHONPATH="$$PWD/src:$$PWD/.venv-wheels$${PYTHONPATH:+:$$PYTHONPATH}" "$(GPU_PYTHON)" -m tests.gpu_check $(PARTS) $(ARGS)
+else
 gpu-check: .venv/ready .venv-bench/ready
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a GPU, and torch sees none.')"
-	$(BIN)/pytest -m gpu; tests=$$?; $(MAKE) bench && exit $$tests
+	$(BIN)/python -m tests.gpu_check --peers-python .venv-bench/bin/python $(PARTS) $(ARGS)
+endif
+
+# The GPU machine's Python and processor, which need not be this machine's.
+WHEEL_PYTHON ?= 3.12
+WHEEL_ARCH ?= x86_64
+gpu-wheels:
+	rm -f gpu-wheels/*.whl
+	$(PYTHON) -m pip download --quiet --dest gpu-wheels --no-deps --only-binary :all: --python-version $(WHEEL_PYTHON) \
+		--platform manylinux_2_28_$(WHEEL_ARCH) --platform manylinux2014_$(WHEEL_ARCH) \
+		-c constraints.txt -c tests/data/olmo-core.txt -r tests/gpu_check/wheels.txt
+	du -sh gpu-wheels
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,1 @@
+"""The check on a real GPU that `make gpu-check` runs. docs/gpu-check.md describes it."""
