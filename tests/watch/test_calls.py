@@ -1,6 +1,7 @@
 """A failed link against a mismatch, from what the probe makes of each rank's flight recorder."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -88,6 +89,15 @@ def test_a_failed_link_restarts_the_run_wherever_the_hosts_stand(case, line, wai
 def test_a_real_mismatch_names_its_rank(case, waiting):
     found = stalls.explain_stall([waiting(number, calls) for number, calls in enumerate(MISMATCHES[case])])
     assert (found.cause, found.rank) == ("collective-mismatch", 0)
+
+
+@pytest.mark.parametrize(("called", "cause"), [(2, "unknown"), (1, "collective-mismatch")])
+def test_a_rank_that_has_ended_is_at_fault_only_if_it_called_fewer(called, cause, waiting):
+    stuck = replace(waiting(0, "all_reduce | barrier", AFTER_LOOP), enqueued=2)
+    ended = Rank(1, "n1", 1, joined=True, recorded=True, enqueued=called, gone=True, status=0)
+    found = stalls.explain_stall([stuck, ended])
+    assert found.cause == cause
+    assert "host-oom" not in found.suspects
 
 
 @pytest.mark.parametrize(("operation", "cause"), [("all_reduce", "collective-mismatch"), ("all_to_all", "unknown")])

@@ -15,21 +15,24 @@ def signature(operation: str, shapes: str) -> tuple[str, str]:
     return operation, shapes
 
 
-def agree(ranks: list[Rank]) -> bool:
+def agree(waiting: list[Rank], absent: list[Rank]) -> bool:
     """Return whether the ranks are known to have called the same collectives, so that the fault is not the program's.
 
     That needs one collective which the whole group has called and yet waits in, and none that was called differently.
     """
-    pending = [rank.pending for rank in ranks if rank.pending]
-    if len(pending) < len(ranks):
+    pending = [rank.pending for rank in waiting if rank.pending]
+    if len(pending) < len(waiting):
         return False
     # Sends and receives differ between ranks by design, and have no common number.
     awaited = {(each["channel"], each["number"]) for each in pending if not each["point_to_point"]}
-    if any(len(_signatures(ranks, channel, number)) > 1 for channel, number in awaited):
+    if any(len(_signatures(waiting, channel, number)) > 1 for channel, number in awaited):
         return False
+    if absent:  # a rank that is ahead in the program's last collective has ended
+        most = max(rank.enqueued for rank in waiting)
+        return all(rank.status == 0 and rank.enqueued >= most for rank in absent)
     if any(each["point_to_point"] for each in pending):
         return True
-    return any(_all_have_called(ranks, channel, number) for channel, number in awaited)
+    return any(_all_have_called(waiting, channel, number) for channel, number in awaited)
 
 
 def _signatures(ranks: list[Rank], channel: str, number: int) -> set[tuple[str, str]]:

@@ -49,7 +49,7 @@ def explain_stall(ranks: list[Rank]) -> Verdict:
         return found
     evidence, size = whereabouts(ranks, waiting), max(rank.size or 0 for rank in ranks)
     unseen = sorted(set(range(size)) - {rank.rank for rank in ranks})
-    if gone := [rank for rank in absent if rank.gone]:
+    if gone := [rank for rank in absent if rank.gone and rank.status != 0]:
         summary = f"{_names(gone).capitalize()} died without a word, and the others went on waiting."
         return _blame("unknown", gone[0], summary, evidence, suspects=["host-oom"])
     if unseen and all(rank.joining for rank in ranks):
@@ -61,7 +61,7 @@ def explain_stall(ranks: list[Rank]) -> Verdict:
     if all(rank.joining for rank in ranks):
         summary = "All ranks were started and wait in init_process_group, but they do not reach each other."
         return verdict("rendezvous-failed", summary=summary, evidence=evidence)
-    summary = "All ranks wait in collectives that do not finish, and none is known to have called a wrong one."
+    summary = "The ranks wait in collectives that do not finish, and none is known to have called a wrong one."
     suspects = ["network-interface", "infiniband-error", "gpu-hardware", "collective-mismatch"]
     return verdict("unknown", summary=summary, evidence=evidence, suspects=suspects)
 
@@ -78,7 +78,7 @@ def explain_parting(waiting: list[Rank], absent: list[Rank]) -> Verdict | None:
         if cleaning_up and (found := diagnose_text(rank.handling or "", rank.rank)).cause != "unknown":
             summary = f"Rank {rank.rank} raised an exception, and hung while it cleaned up. {found.summary}"
             return _blame(found.cause, rank, summary, found.evidence + evidence)
-    if not absent and calls.agree(waiting):
+    if calls.agree(waiting, absent):
         return None
     if uneven := uneven_loaders(ranks, evidence):
         return uneven
