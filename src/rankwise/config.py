@@ -105,6 +105,10 @@ class TrainConfig(Section):
     shard_ranks: Size | None = None
     compile: bool | Literal["auto"] = "auto"
     activation_checkpointing: bool | Literal["auto"] = "auto"
+    keep_weights: bool | Literal["auto"] = "auto"
+    keep_gradients: bool | Literal["auto"] = "auto"
+    reduce_precision: Literal["fp32", "bf16"] = "fp32"
+    deterministic: bool = False
     max_skips: Count = 10
 
     @model_validator(mode="after")

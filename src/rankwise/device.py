@@ -15,6 +15,7 @@ from rankwise.console import log
 from rankwise.errors import UserError, first_line
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+CACHED_ELEMENTS = 2**20  # this many fp32 numbers fit in a CPU's cache
 
 
 def tune_allocators() -> None:
@@ -136,8 +137,10 @@ def measure_matmul(device: torch.device, dtype: torch.dtype, size: int) -> float
     return 2 * size**3 / min(seconds)
 
 
-def can_compile(device: torch.device) -> bool:
+def can_compile(device: torch.device, dtype: torch.dtype) -> bool:
     """Try it: compute nodes lack the C++ compiler, Triton or Python's headers in too many ways to list."""
+    if device.type == "cuda" and dtype == torch.bfloat16 and not has_fast_bf16(device):
+        return False  # torch.compile refuses the bf16 that a T4 or a V100 emulates
     try:
         torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device=device))
     except Exception as error:
@@ -148,7 +151,13 @@ def can_compile(device: torch.device) -> bool:
 
 
 def sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:
-    if tensors[0].is_cuda:
-        return torch.nn.utils.get_total_norm([tensor for tensor in tensors if tensor.numel()]).square()
-    # On a CPU, torch's norm runs on one core.
-    return torch.stack([torch.dot(tensor.flatten(), tensor.flatten()) for tensor in tensors]).sum()
+    """Add up the squares of all elements, in fp32."""
+    if not tensors[0].is_cuda:  # there, torch's norm runs on one core
+        pieces = (piece.float() for tensor in tensors for piece in tensor.flatten().split(CACHED_ELEMENTS))
+        return torch.stack([torch.dot(piece, piece) for piece in pieces]).sum()
+    norms = [tensors[0].new_zeros((), dtype=torch.float32)]  # a shard may hold no element at all
+    for dtype in (torch.float32, torch.bfloat16):  # a list of one dtype takes a few launches, and not one for each
+        group = [tensor for tensor in tensors if tensor.dtype == dtype and tensor.numel()]
+        if group:
+            norms += torch._foreach_norm(group, dtype=torch.float32)
+    return torch.stack(norms).square().sum()

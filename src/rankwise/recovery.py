@@ -27,11 +27,7 @@ def for_training(verdict: Verdict, events: list[Event], *, can_move: bool) -> De
     if cause == "preempted":
         return _requeue(verdict)
     if cause in OF_GPU_MEMORY:
-        size = next((event["pass_size"] for event in reversed(events) if "pass_size" in event), 1)
-        if size == 1:
-            return Decision("stop", "The micro-batch is 1 already.")
-        reason = f"Restarting with train.micro_batch={size // 2}; the batch stays the same."
-        return Decision("restart", reason, {"train.micro_batch": size // 2})
+        return _use_less_gpu_memory(events)
     moving = can_move and (cause in OF_THE_NODE or cause == "time-limit")
     # Memory that ran out after a checkpoint leaks slowly enough for the run to get on.
     if not (moving or cause in PASSING or (cause == "host-oom" and not idle)):
@@ -55,6 +51,19 @@ def for_command(verdict: Verdict, events: list[Event], most_attempts: int) -> De
 def last_words(verdict: Verdict, reason: str, saved_steps: list[int]) -> str:
     closing = f"{reason} {f'The checkpoint of step {saved_steps[-1]} is safe.' if saved_steps else ''}"
     return f"{render(verdict)}\n{closing.strip()}".strip()
+
+
+def _use_less_gpu_memory(events: list[Event]) -> Decision:
+    """Halve the micro-batch. Once it is 1, stop keeping weights and gradients for the whole step."""
+    start: Event = next((event for event in reversed(events) if "pass_size" in event), {})
+    size, layout = start.get("pass_size", 1), start.get("layout", {})
+    if size > 1:
+        reason = f"Restarting with train.micro_batch={size // 2}; the batch stays the same."
+        return Decision("restart", reason, {"train.micro_batch": size // 2})
+    if layout.get("keep_weights") or layout.get("keep_gradients"):
+        reason = "Restarting with train.keep_weights=false and train.keep_gradients=false, which need less memory."
+        return Decision("restart", reason, {"train.keep_weights": False, "train.keep_gradients": False})
+    return Decision("stop", "The micro-batch is 1 already.")
 
 
 def _requeue(verdict: Verdict) -> Decision:

@@ -49,7 +49,7 @@ def save_reference(folder, **options):
 def imported(name):
     source = open_pretrained(str(name))
     model = Transformer(resolve_shape(source.model, 1))
-    weights.load({key: weights.Rows(value, 0) for key, value in model.state_dict().items()}, source.tensors, hf_name)
+    weights.load({key: weights.Rows(value, 0) for key, value in model.weights().items()}, source.tensors, hf_name)
     return model
 
 
@@ -57,7 +57,7 @@ def imported(name):
 def test_import_matches_transformers(family, tmp_path):
     theirs, ours = save_reference(tmp_path, **FAMILIES[family]), imported(tmp_path)
     torch.testing.assert_close(ours.logits(INPUTS), theirs(INPUTS).logits, rtol=0, atol=1e-4)
-    assert {name: tuple(weight.shape) for name, weight in ours.named_parameters()} == ours.shape.tensors()
+    assert {name: tuple(weight.shape) for name, weight in ours.weights().items()} == ours.shape.tensors()
 
 
 @pytest.mark.parametrize(

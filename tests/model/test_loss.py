@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rankwise.model import loss
+from rankwise.model import shape
 from rankwise.model.loss import HeadLoss
 
 
@@ -18,7 +18,7 @@ def problem(tokens=37, vocab=101):
 @pytest.mark.parametrize("z_loss", [0, 0.01])
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 0.02)])
 def test_loss_and_gradients_are_autograds(z_loss, bf16, tolerance, monkeypatch):
-    monkeypatch.setattr(loss, "MAX_CHUNK_TOKENS", 10)
+    monkeypatch.setattr(shape, "MAX_CHUNK_TOKENS", 10)
     features, weight, targets = problem()
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
         objective, cross_entropy = HeadLoss(z_loss)(features, weight, targets)
@@ -40,7 +40,7 @@ def test_no_tensor_holds_all_the_logits(monkeypatch):
             self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    monkeypatch.setattr(loss, "MAX_CHUNK_TOKENS", 100)
+    monkeypatch.setattr(shape, "MAX_CHUNK_TOKENS", 100)
     inputs = problem(tokens=1000, vocab=500)
     with Largest() as largest:
         HeadLoss(0.0)(*inputs)[0].backward()

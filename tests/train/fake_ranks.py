@@ -37,6 +37,7 @@ dist.init_process_group("fake", store=FakeStore(), rank=int(sys.argv[1]), world_
 device_mesh.init_device_mesh = unset_fake_temporarily()(device_mesh.init_device_mesh)
 with FakeTensorMode(allow_non_fake_inputs=True):
     trainer = Trainer(config, shape, layout, torch.device("cpu"))
+    trainer.warm_up()
     passes, size = plan_passes(config.train.batch, layout.ranks, layout.micro_batch)
     with Collectives():
         result = trainer.step(1, np.zeros((passes, size, config.data.seq_len + 1), np.int64))

@@ -59,9 +59,14 @@ def test_all_layouts_start_from_the_same_weights_even_with_idle_ranks(tokens, tm
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_bf16_on_two_ranks_follows_fp32(parallel, finished_run, tokens, tmp_path):
-    rankwise(*train_words(tokens, tmp_path, "train.precision=bf16", f"train.parallel={parallel}", "--ranks", 2))
+def test_bf16_on_two_ranks_follows_fp32_and_resumes_exactly(parallel, finished_run, tokens, tmp_path):
+    settings = ["train.precision=bf16", f"train.parallel={parallel}", "train.micro_batch=2", "--ranks", 2]
+    rankwise(*train_words(tokens, tmp_path, *settings))
     assert_same_curve(tmp_path, finished_run, tolerance=0.03)
+    expected = state(tmp_path)
+    back_to(tmp_path, 30)
+    rankwise(*train_words(tokens, tmp_path, *settings))
+    assert_identical(state(tmp_path), expected)
 
 
 def test_plain_torchrun_trains_resumes_and_refuses(finished_run, tokens, tmp_path):
@@ -125,6 +130,6 @@ def test_on_gpus_a_compiled_bf16_run_learns_resumes_and_exports(parallel, tokens
 
 def test_the_last_of_256_ranks_takes_a_step_of_llama3_1b():
     done = rankwise(255, "fsdp", program=[sys.executable, Path(__file__).with_name("fake_ranks.py")])
-    # Each of the 16 blocks is gathered for both passes and the rest once; one all-reduce carries loss and norm.
-    collectives = {"allgather_base": 33, "reduce_scatter_base": 17, "allreduce": 1}
+    # Each of the 16 blocks and the rest are gathered and reduced once; one all-reduce carries loss and norm.
+    collectives = {"allgather_base": 17, "reduce_scatter_base": 17, "allreduce": 1}
     assert json.loads(done.out) == {"share": 1 / 256, "result": [2], "collectives": collectives}

@@ -142,7 +142,7 @@ def test_somebody_elses_folder_is_left_alone(tokens, tmp_path):
 def test_the_automatic_layout_on_80_gb_gpus(recipe, ranks, node_ranks, expected):
     config = load_config(recipe)
     shape = resolve_shape(config.model, config.data.seq_len, 50257)
-    layout = choose_layout(config, shape, Hardware("cuda", ranks, node_ranks, 80 * 10**9))
+    layout = choose_layout(config, shape, Hardware("cuda", ranks, node_ranks, 80 * 10**9, bf16=True))
     assert (layout.parallel, layout.shards, layout.compile) == expected
 
 

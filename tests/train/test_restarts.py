@@ -80,6 +80,7 @@ def after(cause):
         ("host-oom", [SAVED], "restart"),
         ("disk-full", [SAVED], "stop"),
         ("cuda-oom", [{"event": "start", "pass_size": 1}], "stop"),
+        ("cuda-oom", [{"event": "start", "pass_size": 1, "layout": {"keep_weights": True}}], "restart"),
     ],
 )
 def test_what_follows_each_cause_on_a_cluster(cause, events, action):

@@ -1,24 +1,22 @@
-"""The training step on one rank, against plain PyTorch."""
-
-import copy
+"""The training step on one rank, against transformers and plain PyTorch."""
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 
 from rankwise import device as devices
 from rankwise.config import OptimConfig
 from rankwise.model import weights
+from rankwise.model.hf import hf_name, to_hf_config
 from rankwise.model.shape import resolve_shape
 from rankwise.model.transformer import Transformer
 from rankwise.recipe import load_config
-from rankwise.train import muon
-from rankwise.train.hardware import Hardware
-from rankwise.train.layout import choose_layout
+from rankwise.train import memory, muon
 from rankwise.train.optim import schedule
-from rankwise.train.step import Trainer
-from tests.tiny import SETTINGS, assert_identical
+from tests.tiny import assert_identical
+from tests.train.trainers import build_trainer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -31,12 +29,7 @@ def one_rank():
 
 
 def build(device="cpu", **settings):
-    config = load_config("tiny", SETTINGS | {key.replace("__", "."): value for key, value in settings.items()})
-    shape = resolve_shape(config.model, config.data.seq_len, 257)
-    layout = choose_layout(config, shape, Hardware(device, 1, 1, 2**34))
-    trainer = Trainer(config, shape, layout, devices.claim(device, 0))
-    weights.initialise(trainer.weights(), seed=1)
-    return trainer
+    return build_trainer({key.replace("__", "."): value for key, value in settings.items()}, device)
 
 
 def batch(step):
@@ -47,15 +40,72 @@ def values(trainer):
     return {name: rows.local.clone() for name, rows in trainer.state().items()}
 
 
+def in_transformers(trainer):
+    """Return transformers' fp32 model with the same weights, and its parameters by our names."""
+    config = transformers.AutoConfig.for_model(**to_hf_config(trainer.model.module.shape, eos=None))
+    model = transformers.AutoModelForCausalLM.from_config(config).to(trainer.device)
+    parameters = {name: model.get_parameter(hf_name(name)) for name in trainer.weights()}
+    for name, rows in trainer.weights().items():
+        parameters[name].data.copy_(rows.local)
+    return model, parameters
+
+
+def backward_in_transformers(model, ids, z_loss):
+    ids = torch.from_numpy(ids).flatten(0, 1).to(model.device)
+    logits = model(ids[:, :-1]).logits.flatten(0, 1)
+    loss = F.cross_entropy(logits, ids[:, 1:].flatten())
+    (loss + z_loss * logits.logsumexp(1).square().mean()).backward()
+    return loss.detach()
+
+
+def gradients(trainer):
+    """Return the last step's, for a trainer with the settings SHOWING_GRADIENTS."""
+    return {name: trainer.state()[f"adamw.mean.{name}"].local for name in trainer.weights()}
+
+
+SHOWING_GRADIENTS = {"optim__name": "adamw", "optim__beta1": 0, "optim__clip": 0, "optim__lr": 0}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("arch", "precision", "settings"),
+    [
+        ("olmo2", "fp32", {}),
+        ("llama", "fp32", {"model__tie_embeddings": True}),
+        ("qwen3", "fp32", {"train__parallel": "fsdp"}),
+        ("olmo2", "bf16", {"train__keep_weights": False}),
+        ("llama", "bf16", {"model__tie_embeddings": True}),
+        ("qwen3", "bf16", {"train__parallel": "fsdp"}),
+        pytest.param("olmo2", "bf16", {"train__compile": True}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_loss_and_gradients_are_those_of_transformers(device, arch, precision, settings, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each instruction set is tried out in a new process
+    sizes = {"model__width": 32, "model__heads": 4, "model__kv_heads": 2}
+    trainer = build(device, model__arch=arch, train__precision=precision, **sizes, **SHOWING_GRADIENTS, **settings)
+    assert trainer.compiled == ("train__compile" in settings)
+    for name, rows in trainer.weights().items():  # with uneven norms and sharp attention, no mistake cancels out
+        rows.local.mul_(torch.linspace(0.5, 1.5, rows.local.shape[-1], device=device))
+        rows.local.mul_(8 if "q_proj" in name or "k_proj" in name else 1)
+    trainer.warm_up()
+    model, theirs = in_transformers(trainer)
+    loss = backward_in_transformers(model, batch(1), trainer.config.optim.z_loss)
+    tolerance = {"fp32": 1e-4, "bf16": 0.15}[precision]  # under autocast, transformers itself is up to 6% off
+    assert trainer.step(1, batch(1))[0].item() == pytest.approx(loss.item(), rel=tolerance / 50)
+    for name, ours in gradients(trainer).items():
+        assert (ours - theirs[name].grad).norm() < tolerance * theirs[name].grad.norm(), name
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("optimizer", "tolerance"), [("adamw", 1e-4), ("muon", 0.06)])  # torch's Muon rounds to bf16
-def test_steps_match_torchs_own_optimizers(device, optimizer, tolerance):
+def test_steps_match_transformers_with_torchs_own_optimizers(device, optimizer, tolerance):
     trainer = build(device, optim__name=optimizer, optim__clip=0.5, optim__muon_weight_decay=0.5, optim__z_loss=0.01)
-    optim, plain = trainer.config.optim, copy.deepcopy(trainer.model.module)
-    start = copy.deepcopy(plain.state_dict())
-    hidden = [weight for weight in plain.layers.parameters() if weight.ndim == 2]
-    undecayed = [weight for weight in plain.parameters() if weight.ndim == 1] + [plain.embed_tokens.weight]
-    decayed = [plain.lm_head.weight] + (hidden if optimizer == "adamw" else [])
+    optim, start = trainer.config.optim, values(trainer)
+    model, theirs = in_transformers(trainer)
+    hidden = [weight for name, weight in theirs.items() if name.startswith("layers.") and weight.ndim == 2]
+    undecayed = [weight for weight in theirs.values() if weight.ndim == 1] + [theirs["embed_tokens.weight"]]
+    decayed = [theirs["lm_head.weight"]] + (hidden if optimizer == "adamw" else [])
     groups = [{"params": decayed, "weight_decay": 0.1}, {"params": undecayed, "weight_decay": 0}]
     optimizers = [torch.optim.AdamW(groups, lr=optim.lr, betas=(0.9, 0.95))]
     if optimizer == "muon":
@@ -64,18 +114,58 @@ def test_steps_match_torchs_own_optimizers(device, optimizer, tolerance):
 
     for step in range(1, 5):
         ours = trainer.step(step, batch(step))
-        ids = torch.from_numpy(batch(step)[0]).to(device)
-        logits = plain.logits(ids[:, :-1]).flatten(0, 1)
-        loss = F.cross_entropy(logits, ids[:, 1:].flatten())
-        (loss + 0.01 * logits.logsumexp(1).square().mean()).backward()
-        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
+        loss = backward_in_transformers(model, batch(step), z_loss=0.01)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         assert norm > 0.5
         torch.testing.assert_close(ours, torch.stack([loss, norm]), rtol=tolerance, atol=0)
         for each in optimizers + schedulers:
             each.step()
-        plain.zero_grad()
-    for name, weight in plain.state_dict().items():
+        model.zero_grad()
+    for name, weight in theirs.items():
         assert (trainer.weights()[name].local - weight).norm() < 2 * tolerance * (weight - start[name]).norm(), name
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch_elements", [1500, 2**22])
+def test_muon_in_bf16_follows_torchs_on_the_same_gradients(device, batch_elements, monkeypatch):
+    monkeypatch.setitem(memory.UPDATE_ELEMENTS, device, batch_elements)
+    trainer = build(device, train__precision="bf16", optim__muon_lr=0.02, optim__muon_weight_decay=2)
+    parameters, random = trainer.model.parameters, torch.Generator().manual_seed(0)
+    matrices = [each for each in trainer.model.module.stored_weights() if "_proj" in each.name]
+    start = values(trainer)
+    theirs = {each.name: start[each.name].clone().requires_grad_() for each in matrices}
+    reference = torch.optim.Muon(theirs.values(), lr=0.02, weight_decay=2)
+    for _ in range(3):
+        for local in parameters.values():
+            local.parameter.grad = torch.randn(local.parameter.shape, generator=random).to(local.parameter)
+        for name, parameter, rows in matrices:
+            theirs[name].grad = parameters[parameter].grad[rows.start : rows.stop].float() / 2
+        trainer.optimizers[1].step(1.0, torch.tensor(2.0, device=device), torch.tensor(0.0, device=device))
+        reference.step()
+    for name, weight in theirs.items():
+        assert (trainer.weights()[name].local - weight).norm() < 0.03 * (weight - start[name]).norm(), name
+        momentum = trainer.state()[f"muon.momentum.{name}"].local
+        torch.testing.assert_close(momentum, reference.state[weight]["momentum_buffer"])
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_the_bf16_copies_are_the_rounded_weights_after_each_step(optimizer):
+    trainer = build(train__precision="bf16", optim__name=optimizer)
+    for step in (1, 2):
+        trainer.step(step, batch(step))
+        for name, used in trainer.model.module.weights().items():
+            assert used.dtype == (torch.bfloat16 if "_proj" in name or "lm_head" in name else torch.float32)
+            assert_identical(used, trainer.weights()[name].local.to(used.dtype))
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_the_passes_of_a_bf16_step_are_added_up_in_fp32(parallel):
+    """A sum of 64 equal passes that was rounded to bf16 after each would be wrong by several percent."""
+    one, many = (build(train__precision="bf16", train__parallel=parallel, **SHOWING_GRADIENTS) for _ in range(2))
+    one.step(1, batch(1)[:, :1])
+    many.step(1, batch(1)[:, :1].repeat(64, axis=0))
+    for name, gradient in gradients(one).items():
+        assert (gradients(many)[name] / 64 - gradient).norm() < 1e-5 * gradient.norm(), name
 
 
 def test_accumulation_padding_and_recomputation_change_nothing():
@@ -98,12 +188,12 @@ def test_activation_checkpointing_keeps_less_for_the_backward_pass():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_non_finite_step_changes_no_bit(device, optimizer, poison):
-    trainer = build(device, optim__name=optimizer)
+@pytest.mark.parametrize(("poison", "precision"), [(torch.nan, "fp32"), (torch.inf, "fp32"), (torch.nan, "bf16")])
+def test_a_non_finite_step_changes_no_bit(device, optimizer, poison, precision):
+    trainer = build(device, optim__name=optimizer, train__precision=precision)
     trainer.step(1, batch(1))
     before = values(trainer)
-    hook = trainer.model.weights[3].parameter.register_hook(lambda grad: grad + poison)
+    hook = trainer.model.module.layers[0].mlp.down_proj.weight.register_hook(lambda grad: grad + poison)
     assert not trainer.step(2, batch(2))[1].isfinite()
     assert_identical(values(trainer), before)
     hook.remove()
@@ -144,7 +234,7 @@ def test_a_step_reads_no_value_back_to_the_host(optimizer, monkeypatch):
 
 
 def test_initial_weights_do_not_depend_on_how_they_are_cut():
-    whole = Transformer(resolve_shape(load_config("tiny").model, 8, 300)).state_dict()
+    whole = Transformer(resolve_shape(load_config("tiny").model, 8, 300)).weights()
     weights.initialise({name: weights.Rows(tensor, 0) for name, tensor in whole.items()}, seed=3)
     parts = {name: weights.Rows(torch.empty_like(tensor[100:290]), 100) for name, tensor in whole.items()}
     weights.initialise(parts, seed=3)

@@ -112,7 +112,7 @@ class Source:
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         if self._run:
-            yield from self._run.model.state_dict().items()
+            yield from self._run.model.weights().items()
             return
         index, names = self.folder / "model.safetensors.index.json", {"model.safetensors"}
         if not (self.folder / "model.safetensors").exists():

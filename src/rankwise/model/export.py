@@ -61,7 +61,7 @@ def as_transformers(trained: Trained, dtype: torch.dtype = torch.float32) -> Any
     """The model as transformers' class for it, without writing anything."""
     eos = trained.tokenizer.eos if trained.tokenizer else None
     config = transformers.AutoConfig.for_model(**to_hf_config(trained.model.shape, eos))
-    state = {hf_name(name): weight for name, weight in trained.model.state_dict().items()}
+    state = {hf_name(name): weight for name, weight in trained.model.weights().items()}
     kind = getattr(transformers, config.architectures[0])
     return kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
 
@@ -77,7 +77,7 @@ def _write_and_check(trained: Trained, folder: Path) -> float:
     files.write_json(folder / "config.json", to_hf_config(shape, tokenizer.eos if tokenizer else None))
     stored = folder / "model.safetensors"
     try:
-        save_file({hf_name(name): weight for name, weight in model.state_dict().items()}, stored, {"format": "pt"})
+        save_file({hf_name(name): weight for name, weight in model.weights().items()}, stored, {"format": "pt"})
     except SafetensorError as error:
         raise UserError(
             f"The weights could not be written ({error}). Free some space, or give another --out."

@@ -10,6 +10,8 @@ from rankwise.errors import UserError
 
 # In the loss, each chunk makes a pass over the head's gradient, so small chunks are bound by memory bandwidth.
 MAX_CHUNK_TOKENS = 4096
+# Up to this length, a CPU in bf16 computes attention with plain matmuls, and keeps all the scores.
+PLAIN_ATTENTION_LENGTH = 256
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,12 @@ class Shape:
         """Forward and backward, as MFU is usually counted: attention as if it were not causal, no recomputation."""
         attention = 12 * self.layers * self.heads * self.head_dim * seq_len
         return 6 * (self.block_parameters + self.vocab * self.width) + attention
+
+
+def chunk_tokens(tokens: int) -> int:
+    """Return how many of a pass's tokens the loss takes at a time."""
+    chunks = max(2, math.ceil(tokens / MAX_CHUNK_TOKENS))
+    return math.ceil(tokens / chunks)
 
 
 def resolve_shape(model: ModelConfig, seq_len: int, data_vocab: int | None = None) -> Shape:

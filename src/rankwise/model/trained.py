@@ -37,7 +37,7 @@ def open_run(path: Path, step: int | None = None, tokenizer_name: str | None = N
     with torch.device("meta"):
         model = Transformer(shape)
     model.to_empty(device="cpu")
-    rows = {name: weights.Rows(weight.detach(), 0) for name, weight in model.named_parameters()}
+    rows = {name: weights.Rows(weight, 0) for name, weight in model.weights().items()}
     while True:
         before = run.checkpoints.steps()
         try:

@@ -4,19 +4,41 @@
     llama   normalises each branch's input
     qwen3   as llama, and queries and keys within each head
 
-Modules carry transformers' names, so weights cross over without a table. Under autocast only the matmuls and attention
-run in bf16: the residual stream, the norms and the rotation stay fp32.
+Projections of the same input are fused into one matmul. Their weights are stored apart, under transformers' names, so
+they cross over without a table. Under autocast only the matmuls and attention run in bf16: the residual stream, the
+norms and the rotation stay fp32.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rankwise.model.attention import causal_attention
 from rankwise.model.loss import HeadLoss
 from rankwise.model.shape import Shape
+
+
+class StoredWeight(NamedTuple):
+    """A weight as checkpoints and transformers know it: some or all of the rows of one parameter."""
+
+    name: str
+    parameter: str
+    rows: range
+
+
+class FusedLinear(nn.Linear):
+    """Several projections of one input as one matmul. `outputs` gives the name and the size of each."""
+
+    def __init__(self, inputs: int, **outputs: int) -> None:
+        super().__init__(inputs, sum(outputs.values()), bias=False)
+        self.outputs = outputs
+
+    def split(self, result: Tensor) -> tuple[Tensor, ...]:
+        return result.split(list(self.outputs.values()), dim=-1)
 
 
 class Norm(nn.Module):
@@ -49,40 +71,45 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.arch, self.head_dim, self.grouped = shape.arch, shape.head_dim, shape.kv_heads != shape.heads
+        self.arch, self.head_dim = shape.arch, shape.head_dim
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        self.q_proj = nn.Linear(shape.width, queries, bias=False)
-        self.k_proj = nn.Linear(shape.width, keys, bias=False)
-        self.v_proj = nn.Linear(shape.width, keys, bias=False)
+        self.qkv_proj = FusedLinear(shape.width, q_proj=queries, k_proj=keys, v_proj=keys)
         self.o_proj = nn.Linear(queries, shape.width, bias=False)
         if shape.arch != "llama":
             self.q_norm = Norm(queries if shape.arch == "olmo2" else shape.head_dim, shape.norm_eps)
             self.k_norm = Norm(keys if shape.arch == "olmo2" else shape.head_dim, shape.norm_eps)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        qkv = self.qkv_proj(x)
+        if torch.compiler.is_compiling():
+            # The backward pass then keeps only qkv, and makes the queries and keys again in a cheap fused kernel.
+            q, k, v = checkpoint(self._heads, qkv, cos, sin, use_reentrant=False, preserve_rng_state=False)
+        else:
+            q, k, v = self._heads(qkv, cos, sin)
+            v = v.clone()  # as a view, it would keep all of qkv beside the queries and keys
+        return self.o_proj(causal_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    def _heads(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Make the queries, keys and values, each [batch, head, position, head_dim]."""
+        q, k, v = self.qkv_proj.split(qkv)
         if self.arch == "olmo2":
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in (q, k, v))  # [batch, position, head, head_dim]
+        q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in (q, k, v))
         if self.arch == "qwen3":
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = rotate(q, cos, sin).to(v.dtype), rotate(k, cos, sin).to(v.dtype)
-        # One dtype and no mask tensor are what lets CUDA choose a flash kernel.
-        mixed = F.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, enable_gqa=self.grouped
-        )
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
 class SwiGLU(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(shape.width, shape.hidden, bias=False)
-        self.up_proj = nn.Linear(shape.width, shape.hidden, bias=False)
+        self.gate_up_proj = FusedLinear(shape.width, gate_proj=shape.hidden, up_proj=shape.hidden)
         self.down_proj = nn.Linear(shape.hidden, shape.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.gate_up_proj.split(self.gate_up_proj(x))
+        return self.down_proj(F.silu(gate) * up)
 
 
 class Block(nn.Module):
@@ -120,6 +147,7 @@ class Transformer(nn.Module):
         self.norm = Norm(shape.width, shape.norm_eps)
         self.lm_head = None if shape.tie_embeddings else nn.Linear(shape.width, shape.vocab, bias=False)
         self.loss = HeadLoss(z_loss)
+        self._rotary_tables: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
     def forward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The objective and the cross-entropy, each summed over the targets that are not negative."""
@@ -128,9 +156,37 @@ class Transformer(nn.Module):
     def logits(self, inputs: Tensor) -> Tensor:
         return F.linear(self._features(inputs), self._head())
 
+    def stored_weights(self) -> list[StoredWeight]:
+        """List the weights, with each fused projection taken apart."""
+        stored = []
+        for name, parameter in self.named_parameters():
+            path = name.removesuffix(".weight")
+            module = self.get_submodule(path)
+            if not isinstance(module, FusedLinear):
+                stored.append(StoredWeight(name, name, range(len(parameter))))
+                continue
+            parent, start = path.rpartition(".")[0], 0
+            for part, rows in module.outputs.items():
+                stored.append(StoredWeight(f"{parent}.{part}.weight", name, range(start, start + rows)))
+                start += rows
+        return stored
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return a view of each weight, by its stored name."""
+        return {
+            name: self.get_parameter(parameter).detach()[rows.start : rows.stop]
+            for name, parameter, rows in self.stored_weights()
+        }
+
+    def _rotary_table(self, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return the cosines and sines. They are kept for the latest length, which is the only one in training."""
+        if (length, device) not in self._rotary_tables:
+            angles = rotary_angles(self.shape, length, device)
+            self._rotary_tables = {(length, device): (angles.cos(), angles.sin())}
+        return self._rotary_tables[length, device]
+
     def _features(self, inputs: Tensor) -> Tensor:
-        angles = rotary_angles(self.shape, inputs.shape[1], inputs.device)
-        cos, sin = angles.cos(), angles.sin()
+        cos, sin = self._rotary_table(inputs.shape[1], inputs.device)
         x = self.embed_tokens(inputs).float()
         for layer in self.layers:
             x = layer(x, cos, sin)

@@ -23,6 +23,7 @@ class Rows(NamedTuple):
 
     local: Tensor
     start: int
+    on_every_shard: bool = False  # the tensor is not cut at all
 
     @property
     def stop(self) -> int:

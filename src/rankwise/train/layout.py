@@ -1,5 +1,6 @@
 """Fitting a run onto the hardware. None of this changes what a step computes, so a resume may choose anew."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -12,7 +13,16 @@ from rankwise.model.shape import Shape
 from rankwise.train.hardware import Hardware
 from rankwise.train.memory import Memory, Step, estimate
 
-LAYOUT_KEYS = ("micro_batch", "device", "parallel", "shard_ranks", "compile", "activation_checkpointing")
+LAYOUT_KEYS = (
+    "micro_batch",
+    "device",
+    "parallel",
+    "shard_ranks",
+    "compile",
+    "activation_checkpointing",
+    "keep_weights",
+    "keep_gradients",
+)
 CONTEXT_BYTES = 2 * 2**30  # of a GPU, for the CUDA context, cuBLAS and NCCL
 SLACK = 0.1  # of the tensors, for fragmentation; also the estimate's own error
 ENOUGH_TOKENS = 4096  # in a pass, to keep a GPU busy
@@ -33,6 +43,8 @@ class Layout:
     micro_batch: int
     compile: bool
     recompute: bool
+    keep_weights: bool = False  # the weights that matmuls read stay whole and in their dtype for a whole step
+    keep_gradients: bool = False  # FSDP adds up whole gradients over the passes, and reduces them once
 
     @property
     def replicas(self) -> int:
@@ -61,7 +73,9 @@ def best_layout(config: Config, shape: Shape, hardware: Hardware) -> Layout:
     share = -(-config.train.batch // hardware.ranks)
 
     def has_enough(layout: Layout, tokens: float) -> bool:
-        tokens = NETWORK_TOKENS if tokens and layout.shards > hardware.node_ranks else tokens
+        once_a_step = layout.keep_weights and layout.keep_gradients
+        if tokens and layout.shards > hardware.node_ranks and not once_a_step:
+            tokens = NETWORK_TOKENS
         return layout.micro_batch >= min(share, tokens // config.data.seq_len)
 
     # Recomputing costs a third more work, which is more than a pass of a quarter of the size loses.
@@ -77,15 +91,20 @@ def count_memory(config: Config, shape: Shape, hardware: Hardware, layout: Layou
     passes, size = plan_passes(config.train.batch, layout.ranks, layout.micro_batch)
     return estimate(
         Step(
-            shape,
+            shape=shape,
+            device=layout.device,
+            seq_len=config.data.seq_len,
             tokens=size * config.data.seq_len,
             passes=passes,
             ranks=layout.ranks,
             shards=None if layout.parallel == "ddp" else layout.shards,
             muon=config.optim.name == "muon",
             bf16=uses_bf16(config, hardware),
+            reduce_bf16=config.train.reduce_precision == "bf16",
             recompute=layout.recompute,
             compiled=layout.compile,
+            keep_weights=layout.keep_weights,
+            keep_gradients=layout.keep_gradients,
         )
     )
 
@@ -113,13 +132,15 @@ def smallest_change(config: Config, shape: Shape, hardware: Hardware) -> str:
             return None
         chosen: dict[str, Any] = {"micro_batch": layout.micro_batch, "parallel": layout.parallel}
         chosen |= {"activation_checkpointing": str(layout.recompute).lower(), "shard_ranks": "none"}
+        chosen |= {key: str(getattr(layout, key)).lower() for key in ("keep_weights", "keep_gradients")}
         pinned = [key for key, value in changes.items() if getattr(config.train, key) != value]
         return "".join(f" train.{key}={chosen[key]}" for key in pinned)
 
     micro: dict[str, Any] = {"micro_batch": "auto"}
     spread: dict[str, Any] = {"parallel": "auto", "shard_ranks": None}
-    free = micro | spread | {"activation_checkpointing": "auto"}
-    for changes in (micro, spread, {"activation_checkpointing": "auto"}, micro | spread, free):
+    keeping: dict[str, Any] = {"keep_weights": "auto", "keep_gradients": "auto"}
+    free = micro | spread | keeping | {"activation_checkpointing": "auto"}
+    for changes in (keeping, micro, spread, {"activation_checkpointing": "auto"}, micro | spread, free):
         if words := fitted(changes):
             return f"It fits with{words}."
     per_node = hardware.node_gpus or hardware.node_ranks
@@ -141,13 +162,30 @@ def _candidates(config: Config, shape: Shape, hardware: Hardware) -> Iterator[La
     useful = {"ddp": True, "hsdp": ranks > hardware.node_ranks > 1, "fsdp": ranks > 1}
     worth_compiling = shape.block_parameters >= COMPILE_PARAMETERS and config.steps >= COMPILE_STEPS
     compile_ = worth_compiling if train.compile == "auto" else train.compile
+    if hardware.device == "cuda" and train.precision == "bf16" and not hardware.bf16:
+        compile_ = False  # torch.compile refuses emulated bf16
     recomputing = train.activation_checkpointing
     for parallel in [kind for kind in kinds if useful[kind]] if train.parallel == "auto" else [train.parallel]:
         shards = {"ddp": 1, "fsdp": ranks, "hsdp": train.shard_ranks or _hsdp_shards(hardware)}[parallel]
         if ranks % shards:
             raise UserError(f"{ranks} ranks do not divide into groups of {shards}. Set train.shard_ranks to a divisor.")
         for recompute in (False, True) if recomputing == "auto" else (recomputing,):
-            yield Layout(hardware.device, ranks, parallel, shards, 1, compile_, recompute)
+            for keep_weights, keep_gradients in _what_to_keep(config, hardware, parallel):
+                yield Layout(
+                    hardware.device, ranks, parallel, shards, 1, compile_, recompute, keep_weights, keep_gradients
+                )
+
+
+def _what_to_keep(config: Config, hardware: Hardware, parallel: str) -> list[tuple[bool, bool]]:
+    """List the choices for keeping weights and gradients that the settings allow, the fastest first."""
+    train = config.train
+    weights = (True, False) if train.keep_weights == "auto" else (train.keep_weights,)
+    gradients = (True, False) if train.keep_gradients == "auto" else (train.keep_gradients,)
+    if parallel != "ddp":
+        return list(itertools.product(weights, gradients))
+    # DDP has whole gradients anyway, and in fp32 it needs no copies. Whether a CPU has bf16 is not known here.
+    may_use_bf16 = uses_bf16(config, hardware) or (train.precision == "auto" and hardware.device == "cpu")
+    return [(keep, False) for keep in weights] if may_use_bf16 else [(False, False)]
 
 
 def _widened(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> Layout:

@@ -1,22 +1,19 @@
-"""The model spread over the ranks.
+"""What all layouts have in common.
 
 The ranks form a grid of replicas by shards: DDP is one shard wide, FSDP one replica high, HSDP in between. The
 optimizers and checkpoints see only that grid and each weight's local rows, so they have one code path for all three.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from rankwise.model.transformer import Transformer
 from rankwise.model.weights import Rows
-from rankwise.train.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -41,84 +38,114 @@ class Grid:
         return range(min(rows, shard * part), min(rows, (shard + 1) * part))
 
 
-@dataclass(frozen=True)
-class Weight:
-    """A parameter, as seen from one rank."""
+@dataclass
+class LocalParameter:
+    """This rank's rows of one parameter of the model."""
 
-    name: str
-    parameter: nn.Parameter
-    start: int
+    parameter: nn.Parameter  # what the model computes with
+    fp32_master: Tensor | None = None  # if the parameter is only a bf16 copy
+    summed_grad: Tensor | None = None  # if the step's gradient is added up outside the parameter
 
     @property
-    def local(self) -> Tensor:
-        return _local(self.parameter)
+    def master(self) -> Tensor:
+        return _local(self.parameter) if self.fp32_master is None else self.fp32_master
 
     @property
     def grad(self) -> Tensor:
-        assert self.parameter.grad is not None
-        return _local(self.parameter.grad)
+        return _local(self.parameter.grad) if self.summed_grad is None else self.summed_grad
+
+    def clear_grad(self) -> None:
+        self.parameter.grad = self.summed_grad = None
+
+
+@dataclass(frozen=True)
+class Weight:
+    """This rank's rows of one stored weight, which may be a part of a fused parameter."""
+
+    name: str
+    source: LocalParameter
+    source_rows: range  # where the whole weight lies in the whole parameter
+    local_rows: slice  # where our rows of the weight lie in our rows of the parameter
+    start: int  # the first row of the weight that we hold
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the whole weight."""
+        return torch.Size((len(self.source_rows), *self.source.parameter.shape[1:]))
+
+    @property
+    def local(self) -> Tensor:
+        """The fp32 values."""
+        return self.source.master[self.local_rows]
+
+    @property
+    def grad(self) -> Tensor:
+        """The step's gradient, in fp32 or bf16."""
+        return self.source.grad[self.local_rows]
 
     def rows(self, like: Tensor | None = None) -> Rows:
         """Its local rows, or those of optimizer state that is shaped like it."""
         return Rows(self.local if like is None else like, self.start)
 
+    def size_on(self, grid: Grid, shard: int) -> int:
+        """Count the elements that a shard holds of this weight."""
+        held = grid.rows_of(shard, len(self.source.parameter))
+        return len(_overlap(self.source_rows, held)) * self.shape[1:].numel()
+
+
+class ParallelModel(Protocol):
+    """A model that is spread over the ranks. `ddp.py` and `fsdp.py` each have one."""
+
+    module: Any
+    grid: Grid
+    parameters: dict[str, LocalParameter]
+    gradient_divisor: int  # what the exchange divides the sum of the ranks' gradients by
+
+    def accumulating(self, number: int, passes: int) -> AbstractContextManager[None]:
+        """Enclose the forward and backward pass `number` of a step, counted from 1."""
+
+
+def list_weights(module: Transformer, parameters: Mapping[str, LocalParameter], grid: Grid) -> list[Weight]:
+    """Find this rank's rows of every stored weight."""
+    weights = []
+    for name, parameter, rows in module.stored_weights():
+        source = parameters[parameter]
+        held = grid.rows_of(grid.shard, len(source.parameter))
+        ours = _overlap(rows, held)
+        if ours:
+            local_rows = slice(ours.start - held.start, ours.stop - held.start)
+            weights.append(Weight(name, source, rows, local_rows, ours.start - rows.start))
+        else:
+            weights.append(Weight(name, source, rows, slice(0, 0), 0))
+    return weights
+
+
+def in_batches(weights: Sequence[Weight], elements: int) -> Iterator[list[Weight]]:
+    """Cut a list into batches of at most this many local elements. A larger weight is a batch by itself."""
+    batch: list[Weight] = []
+    size = 0
+    for weight in weights:
+        if batch and size + weight.local.numel() > elements:
+            yield batch
+            batch, size = [], 0
+        batch.append(weight)
+        size += weight.local.numel()
+    if batch:
+        yield batch
+
+
+def update_copies(weights: Sequence[Weight]) -> None:
+    """Round the fp32 values into the bf16 copies that the model computes with, for the weights that have one."""
+    copied = [weight for weight in weights if weight.source.fp32_master is not None]
+    if copied:
+        copies = [weight.source.parameter.detach()[weight.local_rows] for weight in copied]
+        torch._foreach_copy_(copies, [weight.local for weight in copied])
+
+
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
 
 def _local(tensor: Any) -> Tensor:
     with torch.no_grad():
         return tensor.to_local() if hasattr(tensor, "to_local") else tensor.detach()
-
-
-class Spread:
-    """Takes a model on the meta device, and gives each rank memory for its own part only. The values are not set."""
-
-    def __init__(self, model: Transformer, layout: Layout, device: torch.device, dtype: torch.dtype) -> None:
-        self.layout = layout
-        self.grid = Grid(layout.replicas, layout.shards, dist.get_rank())
-        self.module: Any = model
-        if layout.parallel == "ddp":  # to_empty would spend a second on importing sympy
-            empty = {name: torch.empty(weight.shape, device=device) for name, weight in model.named_parameters()}
-            model.load_state_dict(empty, assign=True)
-        else:
-            self._shard(model, device, dtype)
-            model.to_empty(device=device)
-        self.weights = [
-            Weight(name, parameter, self.grid.rows_of(self.grid.shard, len(parameter)).start)
-            for name, parameter in model.named_parameters()
-        ]
-        self.is_ddp = layout.parallel == "ddp" and layout.ranks > 1
-        if self.is_ddp:
-            # Every rank draws or loads the same values itself, so there is nothing to broadcast.
-            self.module = DistributedDataParallel(model, gradient_as_bucket_view=True, init_sync=False)
-
-    def _shard(self, model: Transformer, device: torch.device, dtype: torch.dtype) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        grid = self.grid
-        if grid.replicas == 1:
-            mesh = init_device_mesh(device.type, (grid.shards,))
-        else:
-            mesh = init_device_mesh(device.type, (grid.replicas, grid.shards), mesh_dim_names=("replica", "shard"))
-            self.grid = Grid(grid.replicas, grid.shards, grid.rank, mesh.get_group(0), mesh.get_group(1))
-        # Casting a block's inputs would round the residual stream and the rotary tables.
-        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in (*model.layers, model):
-            fully_shard(module, mesh=mesh, mp_policy=policy)
-
-    @contextmanager
-    def accumulating(self, more_to_come: bool) -> Iterator[None]:
-        """Around a forward and backward pass: replicas exchange gradients only in a step's last one."""
-        if self.is_ddp and more_to_come:
-            with self.module.no_sync():
-                yield
-            return
-        if self.layout.parallel == "hsdp":
-            self.module.set_requires_all_reduce(not more_to_come)
-        yield
-
-    def clear_grads(self) -> None:
-        for weight in self.weights:
-            if not self.is_ddp:
-                weight.parameter.grad = None
-            elif weight.parameter.grad is not None:
-                weight.grad.zero_()  # it is a view of DDP's bucket: dropping it would free nothing

@@ -38,7 +38,9 @@ from rankwise.watch.peers import host_name
 # below what the run was started with.
 FREE_SECTIONS = ("checkpoint.", "eval.", "log.")
 FREE_KEYS = {f"data.{key}" for key in ("path", "val", "dtype", "tokenizer")}
-FREE_KEYS |= {f"train.{key}" for key in ("steps", "tokens", "max_skips", *LAYOUT_KEYS)}
+FREE_KEYS |= {
+    f"train.{key}" for key in ("steps", "tokens", "max_skips", "reduce_precision", "deterministic", *LAYOUT_KEYS)
+}
 Corpora = dict[str, Corpus]  # those opened already, for checking many runs
 
 

@@ -60,7 +60,9 @@ class Saver:
     def _share(self, state: Mapping[str, Rows]) -> list[str]:
         """Replicas hold the same rows, so they take turns. What is not cut at all is written by the first shard."""
         grid = self._grid
-        names = [name for name, rows in state.items() if len(rows.local) and (rows.start or grid.shard == 0)]
+        names = [name for name, rows in state.items() if len(rows.local)]
+        if grid.shard > 0:
+            names = [name for name in names if not state[name].on_every_shard]
         return sorted(names, key=lambda name: -state[name].local.numel())[grid.replica :: grid.replicas]
 
     def _save(self, step: int, tensors: dict[str, Rows]) -> None:

@@ -1,0 +1,34 @@
+"""Causal attention, in the form that each device computes fastest."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rankwise.model.shape import PLAIN_ATTENTION_LENGTH
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Attend over [batch, head, position, head_dim]. Keys and values may have fewer heads than queries."""
+    heads, length = q.shape[1:3]
+    if q.is_cpu and q.dtype == torch.bfloat16 and length <= PLAIN_ATTENTION_LENGTH:
+        return plain_attention(q, repeat_heads(k, heads), repeat_heads(v, heads))
+    if q.is_cuda and q.dtype == torch.float32:
+        # The only fused fp32 kernel takes no grouped keys, and the fallback holds the scores of every layer.
+        k, v = repeat_heads(k, heads), repeat_heads(v, heads)
+    # CUDA chooses a flash kernel only if there is one dtype and no mask tensor.
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=k.shape[1] != heads)
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Attend with two matmuls. On a CPU with bf16 units, this made a step a tenth faster than torch's fused kernel."""
+    positions = torch.arange(q.shape[2], device=q.device)
+    is_future = positions > positions[:, None]
+    scores = (q @ k.mT).float() * q.shape[3] ** -0.5
+    return scores.masked_fill(is_future, -torch.inf).softmax(-1).to(v.dtype) @ v
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """Give each query head a copy of its group's keys or values."""
+    if x.shape[1] == heads:
+        return x
+    return x.repeat_interleave(heads // x.shape[1], dim=1)
