@@ -41,7 +41,7 @@ def test_a_billion_parameters_on_80m_words_and_four_a100s(site):
         ("olmo2-1b", {"train.micro_batch": 64}, 4, "train.micro_batch="),
         ("olmo2-7b", {"train.parallel": "ddp"}, 16, "train.parallel="),
         ("olmo2-7b", {"train.activation_checkpointing": False, "data.seq_len": 16384}, 32, "checkpointing=true"),
-        ("olmo2-7b", {}, 1, "--ranks 8."),
+        ("olmo2-7b", {}, 1, "--ranks 4 "),
         ("olmo2-1b", {"data.seq_len": 2**20}, 4, "data.seq_len="),
     ],
 )
@@ -108,5 +108,26 @@ def test_gpus_are_known_by_their_usual_names(name, known):
 
 
 def test_sharding_across_nodes_recomputes_rather_than_gather_for_every_sequence():
-    plan = api.plan("olmo2-7b", {"train.micro_batch": "auto"}, site="snellius-a100", ranks=16)
-    assert (plan.parallel, plan.activation_checkpointing, plan.micro_batch > 2) == ("fsdp", True, True)
+    settings = {"train.micro_batch": "auto", "train.parallel": "fsdp"}
+    plan = api.plan("olmo2-7b", settings, site="snellius-a100", ranks=16)
+    assert (plan.activation_checkpointing, plan.micro_batch > 2) == (True, True)
+
+
+def test_a_small_step_is_limited_by_the_host_and_not_by_the_gpu(site):
+    def plan(gpu, batch):
+        return api.plan("fineweb-135m", {"model.vocab": 32768, "train.batch": batch}, site=site(f'gpu = "{gpu}"'))
+
+    small, twice, large = (plan("h100-80gb", batch) for batch in (2, 4, 96))
+    assert twice.tokens_per_s == pytest.approx(2 * small.tokens_per_s)  # the step takes as long
+    assert plan("h200-nvl-141gb", 2).tokens_per_s == pytest.approx(small.tokens_per_s)  # on a slower GPU too
+    assert "kernel launches" in " ".join(small.advice)
+    assert "kernel launches" not in " ".join(large.advice)
+
+
+def test_reducing_in_bf16_is_advised_only_where_the_network_is_the_limit():
+    def plan(ranks, precision):
+        return api.plan("llama3-1b", {"train.reduce_precision": precision}, site="snellius-h100", ranks=ranks)
+
+    assert "reduce_precision=bf16" in " ".join(plan(256, "fp32").advice)
+    assert "reduce_precision=bf16" not in " ".join(plan(4, "fp32").advice + plan(256, "bf16").advice)
+    assert plan(256, "bf16").tokens_per_s > 1.2 * plan(256, "fp32").tokens_per_s

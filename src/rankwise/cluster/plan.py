@@ -12,10 +12,12 @@ from typing import Any
 
 from rankwise import gpus
 from rankwise.cluster import advice, script
+from rankwise.cluster.launches import count_launches, host_seconds
 from rankwise.cluster.site import Site
-from rankwise.cluster.speed import EFFICIENCY, Machines, step_seconds
+from rankwise.cluster.speed import EFFICIENCY, Machines, gpu_seconds, step_seconds
 from rankwise.config import Config
 from rankwise.console import log
+from rankwise.data.batches import plan_passes
 from rankwise.data.corpus import open_corpus
 from rankwise.errors import UserError
 from rankwise.model.hf import open_pretrained
@@ -41,10 +43,20 @@ class _Subject:
     site: Site
     gpu: gpus.Gpu
 
+    def machines(self, ranks: int) -> Machines:
+        hardware = self.site.hardware(ranks)
+        fast_bf16 = layouts.uses_bf16(self.config, hardware) and hardware.bf16
+        return Machines(self.gpu, hardware.node_ranks, self.site.network_gbps * 1e9 / 8, fast_bf16)
+
+    def with_settings(self, **train: Any) -> "_Subject":
+        """Return the same run with other values for some keys of the train section."""
+        return replace(
+            self, config=self.config.model_copy(update={"train": self.config.train.model_copy(update=train)})
+        )
+
     def scale(self, ranks: int, speedup: float = 1, given: Layout | None = None) -> tuple[Scale, Layout]:
         config, shape, hardware = self.config, self.shape, self.site.hardware(ranks)
-        layout, bf16 = given or layouts.best_layout(config, shape, hardware), layouts.uses_bf16(config, hardware)
-        machines = Machines(self.gpu, hardware.node_ranks, self.site.network_gbps * 1e9 / 8, bf16 and hardware.bf16)
+        layout, machines = given or layouts.best_layout(config, shape, hardware), self.machines(ranks)
         speed = speedup * config.tokens_per_step / step_seconds(config, shape, layout, machines)
         hours = config.steps * config.tokens_per_step / speed / 3600
         tensors, price = layouts.count_memory(config, shape, hardware, layout).total, self.site.cost_per_gpu_hour
@@ -67,11 +79,10 @@ class _Subject:
         others = []
         kinds = ("ddp", "hsdp", "fsdp") if ranks > self.site.gpus_per_node else ("ddp", "fsdp")
         for parallel, recompute in itertools.product(kinds, (False, True)):
-            keys = {"parallel": parallel, "activation_checkpointing": recompute}
-            train = self.config.train.model_copy(update=keys | {"micro_batch": "auto", "shard_ranks": None})
-            others.append(
-                replace(self, config=self.config.model_copy(update={"train": train})).scale(ranks, speedup)[0]
+            changed = self.with_settings(
+                parallel=parallel, activation_checkpointing=recompute, micro_batch="auto", shard_ranks=None
             )
+            others.append(changed.scale(ranks, speedup)[0])
         other = min(others, key=lambda scale: (0, scale.hours) if scale.fits else (1, scale.gpu_memory_gib))
         with suppress(UserError):  # the recipe's groups may not divide this many ranks
             own = self.scale(ranks, speedup)[0]
@@ -96,6 +107,9 @@ def plan(
     hardware, (modelled, layout) = site.hardware(ranks), subject.scale(ranks)
     bf16 = layouts.uses_bf16(config, hardware)
     speedup, source = _calibrate(subject, modelled, mfu, like)
+    waits_for_host = _waits_for_host(subject, layout)
+    if waits_for_host:
+        source = source or "assumed: the GPU waits for the host"
     source = source or f"assumed: matmuls at {EFFICIENCY[bf16 and hardware.bf16]:.0%} of the peak, less overheads"
     if mfu and speedup * EFFICIENCY[bf16 and hardware.bf16] > 1:
         raise UserError(f"--mfu {mfu:g} is more than this layout could reach even at the GPU's peak. Give less.")
@@ -111,6 +125,14 @@ def plan(
         said = [f"It does not fit on {where}. {layouts.smallest_change(config, shape, hardware)}"]
     elif (better := subject.best_scale(ranks, speedup)) != here:
         said.append(f"It should run {here.hours / better.hours:.1f} times as fast with {better.settings}.")
+    if here.fits and waits_for_host:
+        said.append(_advice_on_launches(subject, layout))
+    in_bf16 = subject.with_settings(reduce_precision="bf16").scale(ranks, speedup)[0]
+    if here.fits and in_bf16.hours < 0.9 * here.hours:
+        said.append(
+            f"The links between the GPUs are the limit. With train.reduce_precision=bf16 it should run "
+            f"{here.hours / in_bf16.hours:.1f} times as fast, and the gradients are rounded a little more."
+        )
     if bf16 and not hardware.bf16:
         said.append(f"The {gpu.name} only emulates bf16, slowly. Set train.precision=fp32, and plan again.")
     said += advice.on_data(config, shape, data_tokens) + advice.on_batch(config, shape, ranks)
@@ -137,6 +159,27 @@ def plan(
         requeues=math.ceil(here.hours * 3600 / limit) - 1 if limit else None,
         advice=said,
         scaling=[subject.best_scale(count, speedup) for count in _scales(site.gpus_per_node)],
+    )
+
+
+def _waits_for_host(subject: _Subject, layout: Layout) -> bool:
+    config, shape = subject.config, subject.shape
+    return host_seconds(config, shape, layout) > gpu_seconds(config, shape, layout, subject.machines(layout.ranks))
+
+
+def _advice_on_launches(subject: _Subject, layout: Layout) -> str:
+    """Say that the GPU waits for the host, and name the setting that gives it more work for each launch."""
+    config, shape = subject.config, subject.shape
+    host = host_seconds(config, shape, layout)
+    gpu = gpu_seconds(config, shape, layout, subject.machines(layout.ranks))
+    passes, _ = plan_passes(config.train.batch, layout.ranks, layout.micro_batch)
+    ways = "Raise train.micro_batch" if passes > 1 else "Raise train.batch"
+    if not layout.compile and shape.block_parameters >= layouts.COMPILE_PARAMETERS:
+        ways += ", set train.compile=true"
+    return (
+        f"The GPU would wait for the host, which needs about {1000 * host:.0f} ms for a step's "
+        f"{round(count_launches(config, shape, layout), -1):,} kernel launches. The work takes "
+        f"only {1000 * gpu:.1f} ms. {ways}, or use a cheaper GPU."
     )
 
 
