@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,14 @@ CARDS = {
     "a6000": Card("NVIDIA RTX A6000", 86, 48),
     "h100": Card("NVIDIA H100 80GB HBM3", 90, 80),
 }
+
+
+def uuid_of(gpu, instance=None):
+    """Return the name that stub/machine.c gives a GPU, or one of its MIG instances."""
+    whole = 16 * (gpu + 1)
+    if instance is None:
+        return f"GPU-{uuid.UUID(bytes=bytes([whole] * 16))}"
+    return f"MIG-{uuid.UUID(bytes=bytes([whole + instance + 1] * 16))}"
 
 
 class Machine:

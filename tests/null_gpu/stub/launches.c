@@ -12,6 +12,8 @@ static __thread bool has_waited_for_copy;
 int launch(enum counter counter) {
     has_waited_for_copy = false;
     count(counter);
+    if (counter != COPY)
+        forget_upload();
     if (counter == ATEN && machine.capability < OLDEST_CAPABILITY)
         set_last_error(cudaErrorNoKernelImageForDevice);
     return cudaSuccess;

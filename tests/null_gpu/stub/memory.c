@@ -1,4 +1,4 @@
-/* Device memory is address space that stays untouched, so an 80 GB card costs no RAM. Only small copies are real. */
+/* Device memory is address space that stays untouched, so an 80 GB card costs no RAM. */
 #include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -8,7 +8,7 @@
 #include "null_gpu.h"
 
 #define GRANULARITY (2 * MIB)
-#define LARGEST_REAL_COPY (4 * KIB) /* enough for the bucket indices that DDP sends through the GPU */
+#define LARGEST_KEPT_UPLOAD (16 * KIB)
 
 struct block {
     char *start;
@@ -160,16 +160,40 @@ int cuPointerGetAttribute(void **value, int attribute, void *address) {
     return cudaSuccess;
 }
 
-/* Copies */
+/* Copies. Whatever is read from the GPU is zero, with two exceptions. */
+
+/* The first: a small upload can be read back until the next kernel, since DDP sends its bucket indices that way. */
+static __thread struct {
+    const char *address;
+    size_t size;
+    char bytes[LARGEST_KEPT_UPLOAD];
+} last_upload;
+
+void forget_upload(void) {
+    last_upload.size = 0;
+}
+
+static void upload(const char *to, const char *from, size_t size) {
+    last_upload.address = to;
+    last_upload.size = size <= LARGEST_KEPT_UPLOAD ? size : 0;
+    memcpy(last_upload.bytes, from, last_upload.size);
+}
+
+static void download(char *to, const char *from, size_t size) {
+    if (from == last_upload.address && size == last_upload.size)
+        memcpy(to, last_upload.bytes, size);
+    else if (size == sizeof(bool)) /* The second: a single boolean is true, so that "all are finite" holds. */
+        *to = true;
+    else
+        memset(to, 0, size);
+}
 
 static void copy(char *to, const char *from, size_t size, enum cudaMemcpyKind kind) {
     launch(COPY);
-    if (kind == cudaMemcpyDeviceToHost && size == sizeof(bool))
-        *to = true; /* so that checks such as "all are finite" pass */
-    else if (size <= LARGEST_REAL_COPY)
-        memmove(to, from, size);
+    if (kind == cudaMemcpyHostToDevice)
+        upload(to, from, size);
     else if (kind == cudaMemcpyDeviceToHost)
-        memset(to, 0, size);
+        download(to, from, size);
 }
 
 int cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind) {

@@ -54,6 +54,10 @@ void open_context(void);
 void *new_handle(void);
 void set_last_error(int error);
 
+/* memory.c */
+
+void forget_upload(void);
+
 /* counters.c, in the same order as in counters.py */
 
 enum counter { ATEN, TRITON, GEMM, COPY, SYNC, COUNTERS };
