@@ -4,10 +4,8 @@ import os
 import signal
 import subprocess
 import time
-from contextlib import suppress
 
 import psutil
-import pynvml
 
 from rankwise import children
 from rankwise.cluster.status import statuses_of
@@ -15,23 +13,27 @@ from rankwise.console import log
 from rankwise.errors import UserError
 from rankwise.rundir import RunDir
 from rankwise.signals import handling
+from rankwise.sweep.visible import visible_devices
 from rankwise.train.hardware import Hardware, cpu_threads
 from rankwise.train.job import STOP_SIGNALS
 from rankwise.watch.options import Options
 
 Slot = dict[str, str]  # the variables that give a trial its share of the machine
 IDLE_BYTES = 2**30  # what a desktop, or the driver itself, may hold of a free GPU
-BF16_CAPABILITY = 8
 
 
 def find_slots(ranks: int, most: int | None, *, on_cpu: bool) -> tuple[Hardware, list[Slot]]:
-    gpus = [] if on_cpu else _visible_gpus()
+    gpus = [] if on_cpu else visible_devices()
     if not gpus:
         count = most or 1
         threads = os.environ.get("OMP_NUM_THREADS", str(cpu_threads(count * ranks)))
         memory = psutil.virtual_memory().total // (count * ranks)
         return Hardware("cpu", ranks, ranks, memory), [{"OMP_NUM_THREADS": threads}] * count
-    free = [(uuid, total, bf16) for uuid, total, used, bf16 in gpus if used < IDLE_BYTES]
+    if ranks > 1:
+        gpus = [gpu for gpu in gpus if not gpu.is_mig]
+        if not gpus:
+            raise UserError(f"--ranks {ranks} needs whole GPUs, and this machine shows MIG instances. Use --ranks 1.")
+    free = [gpu for gpu in gpus if gpu.used_memory < IDLE_BYTES]
     if len(free) < ranks:
         raise UserError(
             f"A trial needs {ranks} of this machine's {len(gpus)} GPUs, and {len(free)} are free. "
@@ -40,9 +42,9 @@ def find_slots(ranks: int, most: int | None, *, on_cpu: bool) -> tuple[Hardware,
     groups = [free[first : first + ranks] for first in range(0, len(free) - ranks + 1, ranks)][:most]
     threads = os.environ.get("OMP_NUM_THREADS", str(cpu_threads(len(groups) * ranks)))
     slots = [
-        {"CUDA_VISIBLE_DEVICES": ",".join(gpu[0] for gpu in group), "OMP_NUM_THREADS": threads} for group in groups
+        {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in group), "OMP_NUM_THREADS": threads} for group in groups
     ]
-    return Hardware("cuda", ranks, ranks, min(gpu[1] for gpu in free), all(gpu[2] for gpu in free)), slots
+    return Hardware("cuda", ranks, ranks, min(gpu.memory for gpu in free), all(gpu.bf16 for gpu in free)), slots
 
 
 def run_here(sweep: RunDir, waiting: list[RunDir], ranks: int, slots: list[Slot], options: Options) -> None:
@@ -84,21 +86,3 @@ def _outcome(run: RunDir, exit_status: int) -> str:
     loss = "" if status.val_loss is None else f", validation loss {status.val_loss:.4f}"
     where = f"; see {run.logs / 'sweep.log'}" if exit_status else ""
     return f"{run.path.name}: {status.reason or status.state} at step {status.step}{loss}{where}"
-
-
-def _visible_gpus() -> list[tuple[str, int, int, bool]]:
-    """UUID, bytes in all and in use, and bf16. NVML numbers them as CUDA does where all are of one model."""
-    gpus = []
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            memory, major = pynvml.nvmlDeviceGetMemoryInfo(handle), pynvml.nvmlDeviceGetCudaComputeCapability(handle)[0]
-            gpus.append((pynvml.nvmlDeviceGetUUID(handle), memory.total, memory.used, major >= BF16_CAPABILITY))
-        pynvml.nvmlShutdown()
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return gpus
-    names = [name.strip() for name in visible.split(",") if name.strip()]
-    return [
-        gpu for index, gpu in enumerate(gpus) if any(name == str(index) or gpu[0].startswith(name) for name in names)
-    ]
