@@ -2,15 +2,21 @@
 
 import ctypes
 import os
+import socket
 import time
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 
 import numpy as np
+import pynvml
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rankwise import gpus
+from rankwise import builds, gpus
 from rankwise.console import log
 from rankwise.errors import UserError, first_line
 
@@ -30,7 +36,9 @@ def tune_allocators() -> None:
 
 
 def count_gpus() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*driver on your system is too old")  # `_old_driver` also says what to do
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def gpu_memory() -> int:
@@ -54,17 +62,68 @@ def why_no_gpu() -> str:
     return "torch finds none"
 
 
+def check_build(cpu_option: str, local_rank: int = 0) -> None:
+    """Raise a UserError if this build of torch does not suit the driver or the GPU. Neither of those is broken then."""
+    problem = _missing_kernels(local_rank % count_gpus()) if count_gpus() else _old_driver()
+    if problem:
+        raise UserError(f"{problem}. To compute on the CPU instead, give {cpu_option}.")
+
+
+def _missing_kernels(index: int) -> str | None:
+    with warnings.catch_warnings(action="ignore"):  # on its first use of such a GPU, torch warns at length
+        major, minor = torch.cuda.get_device_capability(index)
+    architectures = torch.cuda.get_arch_list()
+    if builds.has_kernels(architectures, (major, minor)):
+        return None
+    return (
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)} (sm_{major}{minor}), "
+        f"only for {', '.join(architectures)}. {builds.advice_for_gpu((major, minor))}"
+    )
+
+
+def _old_driver() -> str | None:
+    """Say so if the driver is why torch sees no GPU. A driver runs every CUDA up to the end of its major version."""
+    if torch.version.cuda is None or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return None
+    try:
+        pynvml.nvmlInit()
+        version = pynvml.nvmlSystemGetCudaDriverVersion_v2()  # 12080 for 12.8
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError:  # there is no driver
+        return None
+    major, minor = version // 1000, version % 1000 // 10
+    if major >= int(torch.version.cuda.partition(".")[0]):
+        return None
+    return (
+        f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}, "
+        f"and the one on {socket.gethostname()} is for CUDA {major}.{minor}. {builds.advice_for_driver(major)}"
+    )
+
+
+@cache
+def warn_of_unused_gpu() -> None:
+    """Say once why the CPU is taken on a machine that has a GPU."""
+    if problem := _old_driver():
+        log.warning(f"Warning: computing on the CPU, because {problem}.")
+
+
 def default_device() -> torch.device:
-    return torch.device("cuda" if count_gpus() else "cpu")
+    if count_gpus():
+        return torch.device("cuda")
+    warn_of_unused_gpu()
+    return torch.device("cpu")
 
 
 def choose(wanted: str) -> torch.device:
     """`wanted` is a --device."""
     if wanted not in ("auto", "cpu", "cuda"):
         raise UserError(f"--device {wanted} is unknown. Choose from: auto, cpu, cuda.")
-    if wanted == "cuda" and not count_gpus():
-        raise UserError(f"--device cuda, but there is no GPU: {why_no_gpu()}. Run this where torch sees one.")
-    return default_device() if wanted == "auto" else torch.device(wanted)
+    device = default_device() if wanted == "auto" else torch.device(wanted)
+    if device.type == "cuda":
+        check_build("--device cpu")
+        if not count_gpus():
+            raise UserError(f"--device cuda, but there is no GPU: {why_no_gpu()}. Run this where torch sees one.")
+    return device
 
 
 def backend() -> str:
@@ -81,10 +140,15 @@ def claim(kind: str, local_rank: int) -> torch.device:
 
 
 def problem_with(kind: str, local_rank: int) -> str | None:
-    """Why this rank's device cannot be trusted, from a product whose result is known exactly."""
-    if kind == "cuda" and not count_gpus():
-        return why_no_gpu()
+    """Say why this rank's device cannot be trusted, from a product whose result is known exactly.
+
+    A torch that does not suit the device is no fault of the device's, and raises a UserError.
+    """
     try:
+        if kind == "cuda":
+            check_build("train.device=cpu", local_rank)
+            if not count_gpus():
+                return why_no_gpu()
         ones = torch.ones(256, 256, device=claim(kind, local_rank))
         return None if bool((ones @ ones == 256).all()) else "it multiplies matrices wrongly"
     except RuntimeError as error:
@@ -103,6 +167,16 @@ def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+@contextmanager
+def attention_for_any_length() -> Iterator[None]:
+    """Keep attention away from cuDNN, which torch prefers on an H100.
+
+    cuDNN builds a plan for each new shape. That pays in training, but a text that grows has a new shape at every token.
+    """
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
 
 
 def upload(array: NDArray[np.int64], device: torch.device) -> torch.Tensor:

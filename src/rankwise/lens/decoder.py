@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise.device import attention_for_any_length
 from rankwise.errors import UserError
 
 
@@ -23,6 +24,7 @@ class Decoder:
         self.dtype: torch.dtype = model.dtype
         self.blocks = _find_blocks(model, self.config.num_hidden_layers)
 
+    @attention_for_any_length()
     def residuals(self, tokens: Tensor, layers: Iterable[int], *, traced: bool = False) -> dict[int, Tensor]:
         """The outputs [batch, position, width] of those blocks. If `traced`, autograd records from the lowest on."""
         wanted = sorted(layers)
@@ -45,6 +47,7 @@ class Decoder:
         return found
 
     @torch.no_grad()
+    @attention_for_any_length()
     def unembed(self, residuals: Tensor) -> Tensor:
         """Logits for [..., width].
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rankwise.console import log
+from rankwise.device import attention_for_any_length
 from rankwise.errors import JobFailed, UserError
 from rankwise.lens import stored
 from rankwise.lens.decoder import Decoder
@@ -108,6 +109,7 @@ def _is_enough(plan: Plan, sums: Sums, top: Folder, own: Folder, *, just_saved: 
     return just_saved and stored.merge(top.shard_checkpoints()).is_enough(plan.until_error)
 
 
+@attention_for_any_length()
 def _respond(decoder: Decoder, prompt: Prompt, settings: dict[str, Any], tick: Tick) -> Prompt:
     """Seeded by the prompt, so that it does not matter which shard has it."""
     length = min(len(prompt.tokens) + settings["response_window_len"] + 1, settings["max_seq_len"])

@@ -106,7 +106,7 @@ class Source:
 
     def _check_causal(self, decoder: Decoder) -> None:
         """transformers also loads BERT and its kin as causal language models."""
-        one, other = decoder.residuals(torch.tensor([[1, 2], [1, 3]]), [0])[0][:, 0].float()
+        one, other = decoder.residuals(torch.tensor([[1, 2], [1, 3]]), [0])[0][:, 0].float().cpu()
         if (one - other).norm() > 0.01 * one.norm():
             raise UserError(f"In {self.name} a token sees those after it. Give a causal language model.")
 
@@ -139,6 +139,8 @@ class Source:
 def check_device(name: str | None) -> tuple[str, int | None]:
     """The kind, and the GPU's number if there is one in `name`. None and "auto" are a GPU where there is one."""
     kind, _, index = (device.default_device().type if name in (None, "auto") else str(name)).partition(":")
+    if kind == "cuda":
+        device.check_build("--device cpu", int(index or 0))
     if kind == "cuda" and int(index or 0) >= (gpus := device.count_gpus()):
         reason = f"only {gpus} are visible" if gpus else device.why_no_gpu()
         raise UserError(f"--device {name} asks for a GPU, and {reason}. Give another, or --device cpu.")
@@ -147,6 +149,8 @@ def check_device(name: str | None) -> tuple[str, int | None]:
 
 def pick_device(name: str | None, shard: int = 0) -> torch.device:
     kind, index = check_device(name)
+    if kind == "cuda" and index is None:
+        device.check_build("--device cpu", shard)
     return device.claim(kind, shard if index is None else index)
 
 

@@ -49,7 +49,11 @@ class Loaded:
     def running(self) -> Iterator[None]:
         try:
             self.model.to(self.device)
-            with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
+            with (
+                torch.no_grad(),
+                torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast),
+                devices.attention_for_any_length(),
+            ):
                 yield
         except torch.OutOfMemoryError as error:
             raise UserError(
@@ -71,7 +75,20 @@ def load_model(name: str, *, step: int | None = None, tokenizer: str | None = No
     else:
         loaded = _from_hf(name, tokenizer, where)
     loaded.model.eval().requires_grad_(False)
+    if loaded.autocast:
+        cast_linear_layers(loaded.model)
     return loaded
+
+
+def cast_linear_layers(model: torch.nn.Module) -> None:
+    """Store in bf16 the weights that autocast would cast on every call: it keeps its casts only of trainable ones.
+
+    Embeddings and norms stay in fp32, so the results do not change. A tied output layer gets a copy of its own.
+    """
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            for name, weight in list(layer.named_parameters()):
+                setattr(layer, name, torch.nn.Parameter(weight.bfloat16(), requires_grad=False))
 
 
 def _from_run(name: str, step: int | None, tokenizer_name: str | None, device: torch.device) -> Loaded:

@@ -13,6 +13,7 @@ from rankwise.watch.peers import host_name
 
 PROCESS_BYTES = 2**28  # Python and torch, before any tensor
 DRIVEN = "RANKWISE_DRIVEN"  # set by the driver of a job that rankwise has submitted, with a GPU for each rank
+CPU_OPTION = "train.device=cpu"
 SLURM_GPU_VARIABLES = [f"SLURM_{name}" for name in ("JOB_GPUS", "STEP_GPUS", "GPUS", "GPUS_PER_NODE")]
 
 
@@ -36,6 +37,7 @@ def find_hardware(wanted: str, ranks: int | None, tasks: int = 1, node_tasks: in
         from rankwise import device
 
         if gpus := device.count_gpus():
+            device.check_build(CPU_OPTION)
             # Under --gpus-per-task each task is shown only its own.
             gpus *= node_tasks if gpus * node_tasks <= _given_gpus() else 1
             here = ranks // tasks * node_tasks if ranks else max(1, gpus // node_tasks) * node_tasks
@@ -45,7 +47,9 @@ def find_hardware(wanted: str, ranks: int | None, tasks: int = 1, node_tasks: in
                 )
             return Hardware("cuda", here // node_tasks * tasks, here, device.gpu_memory(), device.gpu_has_bf16())
         if wanted == "cuda" or any(os.environ.get(name) for name in SLURM_GPU_VARIABLES):
+            device.check_build(CPU_OPTION)
             raise _no_gpu(wanted)
+        device.warn_of_unused_gpu()
     ranks = ranks or tasks
     here, total = ranks // tasks * node_tasks, psutil.virtual_memory().total
     if here * PROCESS_BYTES >= total:
@@ -63,7 +67,7 @@ def _no_gpu(wanted: str) -> Exception:
     asked = "train.device=cuda" if wanted == "cuda" else "This job was given GPUs"
     problem = f"{asked}, but there is no GPU: {device.why_no_gpu()}."
     if _given_gpus() and not device.is_cpu_build():
-        fix = "Run without that node. If all are alike, install a torch that suits their driver."
+        fix = "Run without that node, and tell the admins."
         found = Verdict("gpu-hardware", problem, fix, host=host_name())
         return JobFailed(render(found), found)
     return UserError(
