@@ -31,6 +31,14 @@ def test_loss_and_gradients_are_autograds(z_loss, bf16, tolerance, monkeypatch):
         assert (one - other).norm() < tolerance * other.norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_what_fresh_memory_holds_does_not_reach_the_gradients(dtype, monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda tensor: torch.full_like(tensor, torch.nan))
+    features, weight, targets = problem()
+    objective, _ = HeadLoss(0.0)(features.to(dtype), weight.to(dtype), targets)
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(objective, (features, weight)))
+
+
 def test_no_tensor_holds_all_the_logits(monkeypatch):
     class Largest(TorchDispatchMode):
         elements = 0

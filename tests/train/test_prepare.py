@@ -146,6 +146,23 @@ def test_the_automatic_layout_on_80_gb_gpus(recipe, ranks, node_ranks, expected)
     assert (layout.parallel, layout.shards, layout.compile) == expected
 
 
+@pytest.mark.parametrize(
+    ("gib", "settings", "expected"),
+    [
+        (40, {}, (True, True)),
+        (26, {}, (True, False)),
+        (24, {}, (False, False)),
+        (24, {"train.keep_weights": True, "train.keep_gradients": True}, (True, True)),
+        (80, {"train.keep_gradients": False}, (True, False)),
+    ],
+)
+def test_weights_and_gradients_are_kept_only_in_spare_memory(gib, settings, expected):
+    config = load_config("llama3-1b", settings)
+    shape = resolve_shape(config.model, config.data.seq_len)
+    layout = choose_layout(config, shape, Hardware("cuda", 4, 4, gib * 2**30, bf16=True))
+    assert (layout.keep_weights, layout.keep_gradients) == expected
+
+
 def test_a_resume_keeps_the_automatic_choice_unless_the_ranks_or_the_settings_change(run):
     events = [json.loads(line) for line in (run / "attempts.jsonl").read_text().splitlines()]
     events[0]["layout"]["micro_batch"] = 3  # as on a machine with less memory

@@ -25,6 +25,7 @@ LAYOUT_KEYS = (
 )
 CONTEXT_BYTES = 2 * 2**30  # of a GPU, for the CUDA context, cuBLAS and NCCL
 SLACK = 0.1  # of the tensors, for fragmentation; also the estimate's own error
+SPARE_SHARE = 0.75  # keeping weights or gradients is not worth filling more of the memory than this
 ENOUGH_TOKENS = 4096  # in a pass, to keep a GPU busy
 NETWORK_TOKENS = 12_288  # and to hide the gathering of weights from other nodes
 MOST_TOKENS = {"cuda": 32_768, "cpu": 8192}  # a larger pass is no faster
@@ -69,7 +70,7 @@ def choose_layout(config: Config, shape: Shape, hardware: Hardware, earlier: Lay
 def best_layout(config: Config, shape: Shape, hardware: Hardware) -> Layout:
     """The first that fits with a pass large enough; else the first that fits at all; else the least hungry."""
     options = [_widened(config, shape, hardware, layout) for layout in _candidates(config, shape, hardware)]
-    fitting = [layout for layout in options if fits(config, shape, hardware, layout)]
+    fitting = [layout for layout in options if _may_choose(config, shape, hardware, layout)]
     share = -(-config.train.batch // hardware.ranks)
 
     def has_enough(layout: Layout, tokens: float) -> bool:
@@ -188,6 +189,16 @@ def _what_to_keep(config: Config, hardware: Hardware, parallel: str) -> list[tup
     return [(keep, False) for keep in weights] if may_use_bf16 else [(False, False)]
 
 
+def _may_choose(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> bool:
+    """Say whether a layout fits. What it keeps without being told to may take only spare memory."""
+    train = config.train
+    keeps_weights = layout.keep_weights and train.keep_weights == "auto"
+    keeps_gradients = layout.keep_gradients and train.keep_gradients == "auto"
+    if keeps_weights or keeps_gradients:
+        hardware = replace(hardware, memory=round(SPARE_SHARE * hardware.memory))
+    return fits(config, shape, hardware, layout)
+
+
 def _widened(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> Layout:
     """With the largest micro-batch that fits, if the settings leave that open."""
     batch, ranks = config.train.batch, hardware.ranks
@@ -196,7 +207,7 @@ def _widened(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -
     size = max(1, MOST_TOKENS[hardware.device] // config.data.seq_len)
     while True:
         layout = replace(layout, micro_batch=plan_passes(batch, ranks, size)[1])
-        if layout.micro_batch == 1 or fits(config, shape, hardware, layout):
+        if layout.micro_batch == 1 or _may_choose(config, shape, hardware, layout):
             return layout
         size = layout.micro_batch - 1 - layout.micro_batch // 16
 
