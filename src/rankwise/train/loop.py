@@ -83,7 +83,7 @@ class _Loop:
 
     def run(self) -> Outcome:
         with self._vote:
-            if self._vote.cast().item() > 0:
+            if self._vote.cast().item() >= 1:
                 return Outcome("stopped", self._start)
             with self._record, self._saver:
                 step = self._run_steps()
@@ -103,7 +103,7 @@ class _Loop:
                 due = _Due.after(step, self._job)
                 if not (due.log or due.save or record.is_reading_due):
                     continue
-                stopping = record.read(self._vote.cast()) > 0
+                stopping = record.read(self._vote.cast()) >= 1
                 with record.untimed():
                     pruned = self._report(step, due)
                     self._save(step, due, stopping=stopping or pruned)
