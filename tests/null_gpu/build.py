@@ -25,10 +25,11 @@ GENERATED = {
     r"cuLaunch\w*Kernel\w*|cuGraphLaunch\w*": "return launch(TRITON);",
     r"cu(da)?Mem(cpy|set)\w*|cublas[GS]et(Matrix|Vector)\w*": "return launch(COPY);",
     r"cu(da)?(Device|Ctx|Stream|Event)Synchronize\w*": "return wait_for_gpu();",
-    r"cuda(Stream|Event)Create\w*|cuModule(Load\w*|GetFunction)|cuDevicePrimaryCtxRetain": MAKE_HANDLE,
+    r"cudaStreamCreate\w*|cuModule(Load\w*|GetFunction)|cuDevicePrimaryCtxRetain": MAKE_HANDLE,
     r"(cublas|cublasLt|cusolverDn|cusparse)Create(_v2)?": MAKE_HANDLE,
     r"cublas(Set|Get|Destroy)\w*|cublasLt(?!Matmul$)\w*": "return 0;",
-    r"cublas\w*": "return launch(GEMM);",
+    r"cusolverDn(Create|Destroy|Set|Get)\w*|\w*_bufferSize\w*": "return 0;",
+    r"cublas\w*|cusolverDn\w*": "return launch(GEMM);",
     r"\w*": "return 0;",
 }
 

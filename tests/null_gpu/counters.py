@@ -19,7 +19,7 @@ LAYOUT = np.dtype([("events", np.int64, len(EVENTS)), ("calls", np.int64, TABLE)
 class Counts:
     aten: int = 0  # kernels of torch's own
     triton: int = 0  # kernels launched through the driver, as compiled ones are
-    gemm: int = 0  # calls of cuBLAS
+    gemm: int = 0  # calls of cuBLAS and cuSOLVER
     copy: int = 0  # copies and memsets
     sync: int = 0  # times that the host waited for the GPU
     # NCCL's calls and bytes, by (kind, ranks in the communicator). The bytes are those of the whole, unsharded tensor.

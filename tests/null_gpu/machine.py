@@ -78,7 +78,7 @@ class Machine:
         return counters.parse((self.folder / "counts").read_bytes())
 
     def hang(self, gpu):
-        """Make everything that waits for this GPU wait until `recover`."""
+        """Make everything that waits for this GPU, or for a collective with it, wait until `recover`."""
         (self.folder / f"hang-{gpu}").touch()
 
     def recover(self, gpu):

@@ -162,7 +162,7 @@ int cuCtxGetCurrent(void **context) {
     return cudaSuccess;
 }
 
-/* Make a distinct value for a stream, an event, a module or the like. Nothing is stored behind it. */
+/* Make a distinct value for a stream, a module or the like. Nothing is stored behind it. */
 void *new_handle(void) {
     static long last = 4096;
     return (void *)__sync_add_and_fetch(&last, 64);

@@ -1,4 +1,5 @@
 /* Work for the GPU is counted and dropped. build.py sends every entry point that launches something to launch(). */
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "null_gpu.h"
@@ -8,6 +9,21 @@ enum { POLL_MICROSECONDS = 20000, KERNEL_MILLISECONDS = 20 };
 
 /* torch follows a blocking copy with a stream synchronization. The host waits once, so that counts once. */
 static __thread bool has_waited_for_copy;
+
+static bool has_peers;
+
+void note_peers(void) {
+    has_peers = true;
+}
+
+/* A GPU that hangs also holds up the GPUs that share collectives with it. */
+static bool is_stuck(int device) {
+    for (int gpu = 0; has_peers && gpu < machine.gpus; gpu++) {
+        if (is_hung(device_id(gpu, WHOLE_GPU)))
+            return true;
+    }
+    return is_hung(device);
+}
 
 int launch(enum counter counter) {
     has_waited_for_copy = false;
@@ -20,7 +36,7 @@ int launch(enum counter counter) {
 }
 
 int wait_for_gpu(void) {
-    while (is_hung(current_device()))
+    while (is_stuck(current_device()))
         usleep(POLL_MICROSECONDS);
     if (!has_waited_for_copy)
         count(SYNC);
@@ -35,12 +51,32 @@ void wait_for_copy(void) {
 
 /* Events and streams */
 
-int cudaEventQuery(void) {
-    return is_hung(current_device()) ? cudaErrorNotReady : cudaSuccess;
+/* An event knows its device, because NCCL's watchdog asks from a thread that has chosen none. */
+struct event {
+    int device;
+};
+
+int cudaEventCreate(struct event **made) {
+    *made = malloc(sizeof **made);
+    (*made)->device = current_device();
+    return cudaSuccess;
+}
+
+int cudaEventCreateWithFlags(struct event **made) {
+    return cudaEventCreate(made);
+}
+
+int cudaEventDestroy(struct event *event) {
+    free(event);
+    return cudaSuccess;
+}
+
+int cudaEventQuery(struct event *event) {
+    return is_stuck(event->device) ? cudaErrorNotReady : cudaSuccess;
 }
 
 int cudaStreamQuery(void) {
-    return cudaEventQuery();
+    return is_stuck(current_device()) ? cudaErrorNotReady : cudaSuccess;
 }
 
 int cudaEventElapsedTime(float *milliseconds) {
@@ -61,11 +97,4 @@ int cudaStreamIsCapturing(void *stream, enum cudaStreamCaptureStatus *status) {
 
 int cudaStreamGetCaptureInfo(void *stream, enum cudaStreamCaptureStatus *status) {
     return cudaStreamIsCapturing(stream, status);
-}
-
-/* cuBLASLt always finds one algorithm. */
-int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c, void *d, void *preference,
-                                   int wanted, void *algorithms, int *found) {
-    *found = 1;
-    return cudaSuccess;
 }

@@ -74,6 +74,8 @@ int ncclCommGetAsyncError(struct communicator *group, int *error) {
 /* Collectives. The bytes counted are those of the whole tensor, before it is scattered or after it is gathered. */
 
 static int record(enum collective kind, size_t elements, enum dtype dtype, struct communicator *group) {
+    if (group->ranks > 1)
+        note_peers();
     count_collective(kind, group->ranks, elements * BYTES_OF[dtype]);
     return SUCCESS;
 }

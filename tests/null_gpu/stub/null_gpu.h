@@ -69,6 +69,7 @@ void count_collective(enum collective kind, int ranks, long bytes);
 /* launches.c */
 
 int launch(enum counter counter);
+void note_peers(void);
 int wait_for_gpu(void);
 void wait_for_copy(void);
 
