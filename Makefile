@@ -6,7 +6,7 @@ WORKERS = -n 3 --dist load --maxschedchunk 1
 # What vulture takes for dead code: names that only a library reads, and fields that are only stored or returned.
 USED_UNSEEN = activation_memory_budget,argument_default,encode_special_tokens,find_spec,handleError,model_config
 USED_UNSEEN := $(USED_UNSEEN),generate_until,loglikelihood_rolling
-USED_UNSEEN := $(USED_UNSEEN),optimize_ddp,post_processor,readable,readinto
+USED_UNSEEN := $(USED_UNSEEN),fill_uninitialized_memory,recompile_limit,post_processor,readable,readinto
 USED_UNSEEN := $(USED_UNSEEN),gradients,leaving,machine,model_logits,modified_ns
 USED_UNSEEN := $(USED_UNSEEN),filters,globals,outlier,picture,tips
 

@@ -15,6 +15,8 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "GLOO_
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # lm-eval's tasks here are local
 # The workers share the cores, so a thread that spins for its turn only holds up another test.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# Or torch.compile tries out each of the CPU's instruction sets, in a new process that imports torch.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -21,7 +21,6 @@ from rankwise.console import log
 from rankwise.errors import UserError, first_line
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-CACHED_ELEMENTS = 2**20  # this many fp32 numbers fit in a CPU's cache
 
 
 def tune_allocators() -> None:
@@ -226,9 +225,9 @@ def can_compile(device: torch.device, dtype: torch.dtype) -> bool:
 
 def sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Add up the squares of all elements, in fp32."""
-    if not tensors[0].is_cuda:  # there, torch's norm runs on one core
-        pieces = (piece.float() for tensor in tensors for piece in tensor.flatten().split(CACHED_ELEMENTS))
-        return torch.stack([torch.dot(piece, piece) for piece in pieces]).sum()
+    if not tensors[0].is_cuda:  # there, the norm of a whole tensor runs on one core, and those of its rows on all
+        rows = [tensor if tensor.ndim == 2 else tensor[:, None] for tensor in tensors]
+        return torch.cat([torch.linalg.vector_norm(each, dim=1) for each in rows]).float().square().sum()
     norms = [tensors[0].new_zeros((), dtype=torch.float32)]  # a shard may hold no element at all
     for dtype in (torch.float32, torch.bfloat16):  # a list of one dtype takes a few launches, and not one for each
         group = [tensor for tensor in tensors if tensor.dtype == dtype and tensor.numel()]

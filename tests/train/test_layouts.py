@@ -85,9 +85,7 @@ def ready(run):
     return [event for event in read_jsonl(run / "attempts.jsonl") if event["event"] == "ready"][-1]
 
 
-def test_compiled_follows_eager_and_resumes_exactly(finished_run, tokens, tmp_path, monkeypatch):
-    # Or each rank tries out each of the CPU's instruction sets, in a new process that imports torch.
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+def test_compiled_follows_eager_and_resumes_exactly(finished_run, tokens, tmp_path):
     words = train_words(tokens, tmp_path, "train.compile=true", "train.activation_checkpointing=true", "--ranks", 2)
     rankwise(*words, "train.parallel=fsdp")
     assert ready(tmp_path)["compiled"]

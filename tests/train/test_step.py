@@ -14,7 +14,8 @@ from rankwise.model.shape import resolve_shape
 from rankwise.model.transformer import Transformer
 from rankwise.recipe import load_config
 from rankwise.train import memory, muon
-from rankwise.train.optim import schedule
+from rankwise.train.optim import AdamW, schedule
+from rankwise.train.parallel import list_weights
 from tests.tiny import assert_identical
 from tests.train.trainers import build_trainer
 
@@ -80,8 +81,7 @@ SHOWING_GRADIENTS = {"optim__name": "adamw", "optim__beta1": 0, "optim__clip": 0
     ],
     ids=str,
 )
-def test_loss_and_gradients_are_those_of_transformers(device, arch, precision, settings, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each instruction set is tried out in a new process
+def test_loss_and_gradients_are_those_of_transformers(device, arch, precision, settings):
     sizes = {"model__width": 32, "model__heads": 4, "model__kv_heads": 2}
     trainer = build(device, model__arch=arch, train__precision=precision, **sizes, **SHOWING_GRADIENTS, **settings)
     assert trainer.compiled == ("train__compile" in settings)
@@ -146,6 +146,29 @@ def test_muon_in_bf16_follows_torchs_on_the_same_gradients(device, batch_element
         assert (trainer.weights()[name].local - weight).norm() < 0.03 * (weight - start[name]).norm(), name
         momentum = trainer.state()[f"muon.momentum.{name}"].local
         torch.testing.assert_close(momentum, reference.state[weight]["momentum_buffer"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_compiled_adamw_follows_torchs_on_the_same_gradients_and_skips_exactly(device):
+    trainer = build(device, train__precision="bf16", optim__weight_decay=2)
+    head = list_weights(trainer.model.module, trainer.model.parameters, trainer.model.grid)[-1]
+    ours, start = AdamW([head], trainer.config.optim, compiled=True), head.local.clone()
+    theirs, random = start.clone().requires_grad_(), torch.Generator().manual_seed(0)
+    reference = torch.optim.AdamW([theirs], betas=(0.9, 0.95), weight_decay=2)
+    for rate, skip in [(0.5, 0.0), (1.0, 1.0), (1.0, 0.0), (0.25, 0.0)]:
+        grad = torch.randn(head.shape, generator=random).to(head.source.parameter)
+        head.source.parameter.grad = grad * (torch.nan if skip else 1)
+        before = head.local.clone()
+        ours.step(rate, torch.tensor(torch.nan if skip else 2.0, device=device), torch.tensor(skip, device=device))
+        assert_identical(head.source.parameter.detach(), head.local.bfloat16())
+        if skip:
+            assert_identical(head.local, before)
+            continue
+        theirs.grad, reference.param_groups[0]["lr"] = grad.float() / 2, trainer.config.optim.lr * rate
+        reference.step()
+    assert (head.local - theirs).norm() < 1e-5 * (theirs - start).norm()
+    torch.testing.assert_close(ours.state()[f"adamw.square.{head.name}"].local, reference.state[theirs]["exp_avg_sq"])
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])

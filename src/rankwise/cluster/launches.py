@@ -15,8 +15,8 @@ from rankwise.train.memory import UPDATE_ELEMENTS
 SECONDS_PER_LAUNCH = {"ddp": 20e-6, "fsdp": 35e-6, "hsdp": 35e-6}
 
 # In each pass. The tables are by whether the model is compiled.
-BLOCK = {True: 32, False: 87}  # forward and backward
-RECOMPUTED_BLOCK = {True: 9, False: 35}
+BLOCK = {True: 31, False: 63}  # forward and backward
+RECOMPUTED_BLOCK = {True: 9, False: 28}
 LOSS_CHUNK = {True: 7, False: 28}
 EMBEDDING_AND_FINAL_NORM = 60
 CASTING_BLOCK = 10  # its weights to bf16, and their gradients back
@@ -27,6 +27,7 @@ REDUCING_BLOCK = 8
 # Once in a step.
 CLIPPING_AND_LOGGING = 25
 UPDATE_BATCH = 5
+BLOCK_MATRICES = 4
 MUON_STACK = 28
 MUON_SHAPES = 3
 
@@ -65,6 +66,8 @@ def _moving_launches(config: Config, layout: Layout, passes: int) -> int:
 def _optimizer_launches(config: Config, shape: Shape, layout: Layout) -> int:
     batch = UPDATE_ELEMENTS["cuda"]
     launches = math.ceil(shape.parameters / layout.shards / batch) * UPDATE_BATCH
+    if config.optim.name == "adamw" and layout.compile and layout.parallel == "ddp" and layout.keep_weights:
+        launches += shape.layers * BLOCK_MATRICES  # each is updated with its bf16 copy in a kernel of its own
     if config.optim.name == "muon":
         stacks = max(MUON_SHAPES, math.ceil(shape.block_parameters / layout.ranks / batch))
         launches += stacks * MUON_STACK

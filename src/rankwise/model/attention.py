@@ -21,10 +21,11 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Attend with two matmuls. On a CPU with bf16 units, this made a step a tenth faster than torch's fused kernel."""
-    positions = torch.arange(q.shape[2], device=q.device)
-    is_future = positions > positions[:, None]
-    scores = (q @ k.mT).float() * q.shape[3] ** -0.5
-    return scores.masked_fill(is_future, -torch.inf).softmax(-1).to(v.dtype) @ v
+    length, head_dim = q.shape[2:]
+    future = q.new_full((length, length), -torch.inf).triu(1)
+    # Scaling the scores instead would make torch.compile recognise attention, and call the fused kernel after all.
+    scores = (q * head_dim**-0.5) @ k.mT
+    return (scores + future).softmax(-1) @ v
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:

@@ -47,8 +47,10 @@ class Norm(nn.Module):
         self.weight = nn.Parameter(torch.ones(size))
         self.eps = eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps)
+    def forward(self, x: Tensor, dims: int = 1) -> Tensor:
+        """Normalise over the last `dims` dimensions together."""
+        shape = x.shape[-dims:]
+        return F.rms_norm(x.float(), shape, self.weight.float().view(shape), self.eps)
 
 
 def rotary_angles(shape: Shape, length: int, device: torch.device) -> Tensor:
@@ -64,8 +66,8 @@ def rotary_angles(shape: Shape, length: int, device: torch.device) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+    """Turn [..., 2, head_dim / 2], each number with its partner in the other half. `sin` is negated for the first."""
+    return x * cos + x.flip(-2) * sin
 
 
 class Attention(nn.Module):
@@ -91,14 +93,14 @@ class Attention(nn.Module):
 
     def _heads(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Make the queries, keys and values, each [batch, head, position, head_dim]."""
-        q, k, v = self.qkv_proj.split(qkv)
-        if self.arch == "olmo2":
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in (q, k, v))
-        if self.arch == "qwen3":
-            q, k = self.q_norm(q), self.k_norm(k)
+        # With the two halves of a head as a dimension, the norms and the rotation compile to loops with simple indices.
+        q, k, v = (part.unflatten(-1, (-1, 2, self.head_dim // 2)) for part in self.qkv_proj.split(qkv))
+        if self.arch != "llama":
+            dims = 3 if self.arch == "olmo2" else 2  # all heads together, or each by itself
+            q, k = self.q_norm(q, dims), self.k_norm(k, dims)
         q, k = rotate(q, cos, sin).to(v.dtype), rotate(k, cos, sin).to(v.dtype)
-        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        q, k, v = (part.flatten(-2).transpose(1, 2) for part in (q, k, v))
+        return q, k, v
 
 
 class SwiGLU(nn.Module):
@@ -179,10 +181,11 @@ class Transformer(nn.Module):
         }
 
     def _rotary_table(self, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Return the cosines and sines. They are kept for the latest length, which is the only one in training."""
+        """Return `rotate`'s cos and sin. They are kept for the latest length, which is the only one in training."""
         if (length, device) not in self._rotary_tables:
             angles = rotary_angles(self.shape, length, device)
-            self._rotary_tables = {(length, device): (angles.cos(), angles.sin())}
+            cos, sin = angles.cos()[:, :, None], torch.stack([-angles.sin(), angles.sin()], dim=2)
+            self._rotary_tables = {(length, device): (cos, sin)}
         return self._rotary_tables[length, device]
 
     def _features(self, inputs: Tensor) -> Tensor:

@@ -210,7 +210,7 @@ def _kept_per_token(step: Step) -> float:
         attention = 2 * queries + 2 * keys + scores
         outputs = width * (2 if shape.arch == "olmo2" else 1)
         return element * (attention + 2 * shape.hidden + outputs) + FP32 * width
-    attention = element * (2 * queries + 2 * (queries if repeats_keys else keys)) + (FP32 + BF16) * scores
+    attention = element * (2 * queries + 2 * (queries if repeats_keys else keys)) + BF16 * scores
     normed = 2 * width
     if shape.arch != "llama":
         normed += queries + keys
@@ -229,6 +229,8 @@ def _update_bytes(step: Step) -> float:
     """Count the bytes that the optimizers hold for a moment."""
     shape, shards, batch = step.shape, step.shards or 1, UPDATE_ELEMENTS[step.device]
     if not step.muon:
+        if step.compiled and step.keep_weights:  # one kernel reads a gradient of either dtype
+            return 0
         if step.ranks > 1:
             has_bf16_gradients = step.reduce_bf16
         else:

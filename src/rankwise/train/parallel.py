@@ -38,7 +38,7 @@ class Grid:
         return range(min(rows, shard * part), min(rows, (shard + 1) * part))
 
 
-@dataclass
+@dataclass(eq=False)
 class LocalParameter:
     """This rank's rows of one parameter of the model."""
 

@@ -49,7 +49,7 @@ class Trainer:
         for weight in self._weights:
             hidden_matrix = weight.name.startswith("layers.") and len(weight.shape) == 2
             (for_muon if hidden_matrix and config.optim.name == "muon" else for_adamw).append(weight)
-        self.optimizers: list[AdamW | Muon] = [AdamW(for_adamw, config.optim, device)]
+        self.optimizers: list[AdamW | Muon] = [AdamW(for_adamw, config.optim, compiled=self.compiled)]
         if for_muon:
             self.optimizers.append(Muon(for_muon, config.optim, self.model.grid, self.dtype, compiled=self.compiled))
 
