@@ -1,5 +1,6 @@
 """One contender of `step.py` in a process of its own, so that its peak memory is its own."""
 
+import faulthandler
 import gc
 import importlib
 import multiprocessing
@@ -89,6 +90,7 @@ class Worker:
 
 def serve(name: str, config: Config, shape: Shape, line: Connection) -> None:
     """Answer a count of steps with their seconds and loss, and 0 with the memory used. None means out of memory."""
+    faulthandler.enable()
     devices.tune_allocators()
     device = devices.claim(config.train.device, 0)
     # The libraries' own code is left out of the peak: ours is the smallest, which would flatter it.

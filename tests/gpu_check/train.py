@@ -34,7 +34,8 @@ def largest_difference(rows, expected_rows, key):
     assert [row["step"] for row in rows] == [row["step"] for row in expected_rows], "the runs logged different steps"
     found = np.array([row[key] for row in rows], float)
     expected = np.array([row[key] for row in expected_rows], float)
-    return float(np.max(np.abs(found - expected) / expected))
+    with np.errstate(invalid="ignore", divide="ignore"):  # a rehearsal may give zeros
+        return float(np.max(np.abs(found - expected) / expected))
 
 
 def train(workspace, run, *extra):
