@@ -31,6 +31,10 @@ VOCAB = 32768  # for a recipe that leaves it to the data
 BATCHES = {"fineweb-135m": {"cpu": 4, "cuda": 24}, "llama3-1b": {"cpu": 4, "cuda": 16}}
 TURN_SECONDS = 0.5  # of work at the matmul peak, so that starting and waiting for a GPU hardly count
 MOST_STEPS_IN_A_TURN = 20
+SLOW_MUON = (
+    "Warning: torch.optim.Muon always works in bf16, which this device only emulates. A peer's step may take many "
+    "minutes, and the comparison is not fair. Use --optimizer adamw here."
+)
 
 
 @dataclass(frozen=True)
@@ -218,6 +222,8 @@ def main() -> int:
     peers = choose_peers(args.contenders)
     config = choose_config(args)
     shape = resolve_shape(config.model, config.data.seq_len)
+    if peers and config.optim.name == "muon" and not devices.has_fast_bf16(torch.device(config.train.device)):
+        print(SLOW_MUON, file=sys.stderr)
     at_once = len(CONTENDERS)
     if args.recipe == "llama3-1b":  # one contender can fill an 80 GB GPU
         at_once = 1 if config.train.device == "cuda" else 2
