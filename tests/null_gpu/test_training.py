@@ -11,7 +11,6 @@ from tests.tiny import last_step, metrics, rankwise, saved_steps, torchrun
 
 pytestmark = [pytest.mark.null_gpu, pytest.mark.slow]
 
-# The ranks' vote to stop is a value on the GPU, so such a run goes on until the `start` fixture kills it.
 ENDLESS = ["train.steps=1000000", "optim.schedule=constant"]
 WATCHED_JOB = """
 import os, sys, time, torch
@@ -78,6 +77,8 @@ def test_a_gpu_that_hangs_is_a_suspect_and_the_ranks_restart(null_gpu, gpus, tok
     reached = last_step(tmp_path)
     machine.recover(gpus - 1)
     command.until(lambda: len(events(tmp_path, "ready")) == 2 and last_step(tmp_path) > reached)
+    api.stop(tmp_path)
+    assert f"stopped at step {saved_steps(tmp_path)[-1]}" in command.finish().out
 
     # Every rank waits in a collective, so none can be told from the others.
     verdict = RunDir(tmp_path).history().attempts[0].verdict

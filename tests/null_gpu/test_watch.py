@@ -47,7 +47,7 @@ def count_between_steps(tokens, folder):
 def test_the_loop_leaves_the_gpu_alone_between_readings(null_gpu, tokens, tmp_path):
     env = {"RANK": "0", "WORLD_SIZE": "1"}
     between = null_gpu("a6000").call(count_between_steps, str(tokens), str(tmp_path), env=env)
-    reading = [4, 1, 1]  # the vote, its all-reduce, joining it to the losses, and the copy to the host
+    reading = [2, 0, 1]  # joining the losses, and their copy to the host
     assert between == [reading, *[[0, 0, 0]] * 9, reading, [0, 0, 0]]
 
 

@@ -91,10 +91,10 @@ def test_an_error_of_the_file_server_does_not_end_the_polling(world):
             return answer
 
     before = set(threading.enumerate())
-    with stopping.StopVote(lambda: False, StopFile(), torch.device("cpu")) as vote:
+    with stopping.StopVote(lambda: False, StopFile()) as vote:
         for thread in set(threading.enumerate()) - before:
             thread.join(60)
-        assert vote.cast().tolist() == [1]
+        assert vote.cast()()
 
 
 def test_garbage_is_collected_only_between_steps_after_the_first(train, monkeypatch):

@@ -79,11 +79,12 @@ class _Loop:
         peak_flops = world.broadcast(sum(world.gather(devices.peak_flops(trainer.device, trainer.dtype))))
         self._record = Record(job, self._start, peak_flops, writes=world.rank == 0)
         stop_file = job.run.stop_file if world.rank == 0 else None
-        self._vote = StopVote(lambda: signalled() or self._saver.failure is not None, stop_file, trainer.device)
+        self._vote = StopVote(lambda: signalled() or self._saver.failure is not None, stop_file)
 
     def run(self) -> Outcome:
         with self._vote:
-            if self._vote.cast().item() >= 1:
+            any_rank_wants_to_stop = self._vote.cast()
+            if any_rank_wants_to_stop():
                 return Outcome("stopped", self._start)
             with self._record, self._saver:
                 step = self._run_steps()
@@ -103,7 +104,9 @@ class _Loop:
                 due = _Due.after(step, self._job)
                 if not (due.log or due.save or record.is_reading_due):
                     continue
-                stopping = record.read(self._vote.cast()) >= 1
+                any_rank_wants_to_stop = self._vote.cast()
+                record.read()
+                stopping = any_rank_wants_to_stop()
                 with record.untimed():
                     pruned = self._report(step, due)
                     self._save(step, due, stopping=stopping or pruned)

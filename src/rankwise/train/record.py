@@ -57,27 +57,25 @@ class Record:
     def is_reading_due(self) -> bool:
         return len(self._unread) >= self._read_every
 
-    def read(self, extra: Tensor) -> float:
-        """Wait for the device once, and read the results so far. Return the one number in `extra`, read with them.
+    def read(self) -> None:
+        """Wait for the device once, and read the results so far.
 
         Raises, on all ranks alike, once too many steps were skipped.
         """
-        *numbers, extra_number = torch.cat([*self._unread.values(), extra]).tolist()
-        results = list(zip(self._unread, numbers[0::2], numbers[1::2], strict=True))
+        results = dict(zip(self._unread, torch.stack(list(self._unread.values())).tolist(), strict=True))
         step = max(self._unread)
         self._unread.clear()
         steps, seconds = step - self._timed[0], time.perf_counter() - self._timed[1]
         self._timed = (step, self._timed[1] + seconds)
         self._since_row = (self._since_row[0] + steps, self._since_row[1] + seconds)
         speed = self._since_row[0] * self._job.config.tokens_per_step / self._since_row[1]
-        for read_step, loss, norm in results:
+        for read_step, (loss, norm) in results.items():
             self._row = self._make_row(read_step, loss, norm, speed)
             self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
             if self.skipped_in_a_row:
                 self._note_skip(read_step, is_newest=read_step == step)
             else:
                 self._note_loss(read_step, loss)
-        return extra_number
 
     def show(self) -> None:
         """Put the step that was read last on the progress line, without logging it."""

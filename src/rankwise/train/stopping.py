@@ -8,7 +8,6 @@ from typing import Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 POLL_SECONDS = 0.25
 
@@ -16,10 +15,9 @@ POLL_SECONDS = 0.25
 class StopVote:
     """A rank votes to stop if `wish()` is true, or once its `stop_file` exists. Only one rank needs to have that."""
 
-    def __init__(self, wish: Callable[[], bool], stop_file: Path | None, device: torch.device) -> None:
+    def __init__(self, wish: Callable[[], bool], stop_file: Path | None) -> None:
         self._wish = wish
         self._stop_file = stop_file
-        self._device = device
         self._requested = False
         self._closed = threading.Event()
 
@@ -32,12 +30,20 @@ class StopVote:
     def __exit__(self, *_: object) -> None:
         self._closed.set()
 
-    def cast(self) -> Tensor:
-        """Queue a count of the ranks that want to stop. All ranks must call this, and none waits for its device."""
-        wants_to_stop = self._requested or self._wish()
-        votes = torch.full((1,), float(wants_to_stop), device=self._device)
-        dist.all_reduce(votes)
-        return votes
+    def cast(self) -> Callable[[], bool]:
+        """Send this rank's vote, and return a function that waits for the answer. All ranks must call both.
+
+        The votes travel on the CPU and in the background, so they are counted while the GPU finishes its step.
+        """
+        votes = torch.tensor([int(self._requested or self._wish())])
+        counting = dist.all_reduce(votes, async_op=True)
+        assert counting is not None
+
+        def any_rank_wants_to_stop() -> bool:
+            counting.wait()
+            return bool(votes)
+
+        return any_rank_wants_to_stop
 
     def _poll(self, stop_file: Path) -> None:
         while not self._requested and not self._closed.wait(POLL_SECONDS):
