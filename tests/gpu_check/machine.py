@@ -16,6 +16,7 @@ class Machine:
     name: str = "CPU"
     gpus: int = 0
     gpu_bytes: int = 0
+    bf16: bool = False
     driver: str = "none"
     problem: str | None = None  # why its values would prove nothing about a GPU
 
@@ -42,6 +43,7 @@ def examine():
         name=torch.cuda.get_device_name(),
         gpus=devices.count_gpus(),
         gpu_bytes=devices.gpu_memory(),
+        bf16=devices.gpu_has_bf16(),
         driver=driver_version(),
         problem=None if squares == [1, 4, 9, 16] else f"this one gives {squares} as the squares of 1 to 4",
     )

@@ -63,7 +63,7 @@ def memory_is_as_estimated(recipe, workspace):
     config = validate(report["settings"])
     shape = resolve_shape(config.model, config.data.seq_len)
     machine = workspace.machine
-    hardware = Hardware(machine.device, ranks=1, node_ranks=1, memory=machine.gpu_bytes or 2**34)
+    hardware = Hardware(machine.device, ranks=1, node_ranks=1, memory=machine.gpu_bytes or 2**34, bf16=machine.bf16)
     estimate = count_memory(config, shape, hardware, choose_layout(config, shape, hardware)).total
     peak = report["contenders"]["rankwise"]["tensor_bytes"]
     figure = f"{estimate / 2**30:.2f} GiB for a peak of {peak / 2**30:.2f}"
