@@ -18,6 +18,7 @@ from rankwise.cluster.launches import count_launches
 from rankwise.data.batches import plan_passes
 from rankwise.model.shape import resolve_shape
 from rankwise.recipe import load_config, parse_overrides
+from rankwise.train.garbage import GarbageCollector
 from rankwise.train.hardware import Hardware
 from rankwise.train.layout import choose_layout, count_memory
 from rankwise.train.step import Trainer
@@ -57,12 +58,19 @@ def measure_step(recipe, ranks, settings):
     trainer = Trainer(config, shape, layout, device)
     trainer.warm_up()
     trainer.step(1, batch)
-    torch.cuda.reset_peak_memory_stats()
-    start = time.process_time()
-    with counting() as counts:
-        trainer.step(2, batch)
+    with GarbageCollector() as garbage:  # as in the loop, where nothing is collected during a step
+        garbage.after(1)
+        between_steps = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        start = time.process_time()
+        with counting() as counts:
+            trainer.step(2, batch)
+        host_seconds = time.process_time() - start
+        garbage.after(2)
+        leaked_bytes = torch.cuda.memory_allocated() - between_steps
     found = {
-        "host_seconds": time.process_time() - start,
+        "host_seconds": host_seconds,
+        "leaked_bytes": leaked_bytes,
         "layout": vars(layout),
         "compiled": trainer.compiled,
         "launches": counts.launches,

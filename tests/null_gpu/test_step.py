@@ -17,6 +17,7 @@ KEEPING_NOTHING = {"train.keep_weights": False, "train.keep_gradients": False}
 
 def assert_as_planned(step):
     assert step["syncs"] == 0, step
+    assert step["leaked_bytes"] == 0, step
     assert step["planned_gib"] == pytest.approx(step["peak_gib"], rel=0.05), step
     assert step["planned_launches"] == pytest.approx(step["launches"], rel=0.15), step
 
