@@ -72,6 +72,7 @@ MISMATCHES = {
     "two operations at one number": ["| broadcast", "| all_reduce", "| all_reduce"],
     "the odd one has finished": ["broadcast | all_reduce", "| all_reduce", "| all_reduce"],
     "a group that the others never used": ["barrier | all_reduce@1", *["barrier | all_gather"] * 2],
+    "a receive that nobody sends to": ["barrier | recv", *["barrier | all_reduce"] * 2],
     "each waits for another": ["all_reduce@1 all_reduce | all_reduce@1", *["all_reduce@1 all_reduce | all_gather"] * 2],
 }
 
@@ -100,7 +101,16 @@ def test_a_rank_that_has_ended_is_at_fault_only_if_it_called_fewer(called, cause
     assert "host-oom" not in found.suspects
 
 
-@pytest.mark.parametrize(("operation", "cause"), [("all_reduce", "collective-mismatch"), ("all_to_all", "unknown")])
+@pytest.mark.parametrize(
+    ("operation", "cause"),
+    [
+        ("all_reduce", "collective-mismatch"),
+        ("_all_gather_base", "collective-mismatch"),
+        ("_reduce_scatter_base", "collective-mismatch"),
+        ("all_gather", "unknown"),
+        ("all_to_all", "unknown"),
+    ],
+)
 def test_shapes_must_be_equal_only_where_the_operation_needs_that(operation, cause, waiting):
     ranks = [waiting(0, f"| {operation}", shapes=[[9]]), waiting(1, f"| {operation}")]
     assert stalls.explain_stall(ranks).cause == cause

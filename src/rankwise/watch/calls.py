@@ -5,12 +5,13 @@ Where they wait proves nothing. When a link fails, one rank may have finished a 
 
 from rankwise.watch.ranks import Rank
 
-UNEQUAL_BY_DESIGN = ("gather", "scatter", "all_to_all")
+# These take lists or split sizes. The forms that take one tensor, such as FSDP's _all_gather_base, need equal shapes.
+UNEQUAL_BY_DESIGN = {"gather", "scatter", "all_gather", "reduce_scatter", "all_to_all"}
 
 
 def signature(operation: str, shapes: str) -> tuple[str, str]:
     """Return what all ranks must give alike in one collective."""
-    if any(word in operation for word in UNEQUAL_BY_DESIGN):
+    if operation in UNEQUAL_BY_DESIGN:
         return operation, ""
     return operation, shapes
 
@@ -30,7 +31,8 @@ def agree(waiting: list[Rank], absent: list[Rank]) -> bool:
     if absent:  # a rank that is ahead in the program's last collective has ended
         most = max(rank.enqueued for rank in waiting)
         return all(rank.status == 0 and rank.enqueued >= most for rank in absent)
-    if any(each["point_to_point"] for each in pending):
+    directions = {each["operation"].partition(" ")[0] for each in pending if each["point_to_point"]}  # "send 0->1"
+    if {"send", "recv"} <= directions:
         return True
     return any(_all_have_called(waiting, channel, number) for channel, number in awaited)
 
