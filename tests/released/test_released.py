@@ -47,6 +47,16 @@ def test_a_fit_goes_on(stored):
     assert api.lens.fit(stored / "run", stored / "text.jsonl", stored / "lens", options).prompts == 5
 
 
+def test_a_sweep_takes_a_key_that_its_release_did_not_have(stored, monkeypatch):
+    monkeypatch.chdir(stored)
+    fixed = json.loads((stored / "sweep" / "sweep.json").read_text())["base"]
+    fixed = {key: value for key, value in fixed.items() if value is not None}
+    with pytest.raises(api.UserError, match=r"other trials have train\.reduce_precision=fp32"):
+        api.sweep("tiny", fixed | {"train.reduce_precision": "bf16"}, grid={"optim.lr": [1e-3]}, out="sweep")
+    api.sweep("tiny", fixed, grid={"optim.lr": [1e-4, 1e-2], "train.reduce_precision": ["fp32"]}, out="sweep")
+    assert [trial.values["train.reduce_precision"] for trial in api.ranking("sweep").trials] == ["fp32", "fp32"]
+
+
 def test_all_of_it_is_listed_ranked_and_reported(stored):
     assert [each.state for each in api.status(stored)] == ["finished"] * 4
     assert api.ranking(stored / "sweep").trials[0].values == {"optim.lr": 1e-2}

@@ -10,6 +10,7 @@ from typing import Any
 from rankwise import lock
 from rankwise.cluster.status import statuses_of
 from rankwise.cluster.submit import Order, Sent
+from rankwise.config import Config
 from rankwise.console import log
 from rankwise.errors import UserError
 from rankwise.recipe import DEFAULT_RECIPE
@@ -50,6 +51,7 @@ def start(asked: Asked, order: Order | None) -> list[Sent]:
         if not (order and order.dry_run):
             stack.enter_context(lock.claim(asked.out))  # the trials' drivers wait for this too
         earlier = Sweep.read(asked.out) or Sweep(prune=asked.prune)
+        _add_new_keys(earlier)
         if earlier.prune and not asked.prune:
             log.info("Without --prune, no trial of this sweep is pruned from now on, and the pruned ones go on.")
         sweep = Sweep(earlier.base, _with_derived(earlier, asked), asked.prune)
@@ -81,6 +83,14 @@ def start(asked: Asked, order: Order | None) -> list[Sent]:
         set_up()
         run_here(RunDir(asked.out), runs, asked.ranks, slots, asked.options)
         return []
+
+
+def _add_new_keys(sweep: Sweep) -> None:
+    """Give a sweep that an older version stored the default of each key that has been added since."""
+    if sweep.trials:
+        swept = next(iter(sweep.trials.values()))
+        defaults = {key: value for key, value in Config().flat().items() if key not in swept}
+        sweep.base = defaults | sweep.base
 
 
 def _with_derived(sweep: Sweep, asked: Asked) -> dict[str, Values]:
