@@ -15,7 +15,7 @@ from rankwise.train.memory import UPDATE_ELEMENTS
 SECONDS_PER_LAUNCH = {"ddp": 20e-6, "fsdp": 35e-6, "hsdp": 35e-6}
 
 # In each pass. The tables are by whether the model is compiled.
-BLOCK = {True: 31, False: 63}  # forward and backward
+BLOCK = {True: 34, False: 66}  # forward and backward
 RECOMPUTED_BLOCK = {True: 9, False: 28}
 LOSS_CHUNK = {True: 7, False: 28}
 EMBEDDING_AND_FINAL_NORM = 60
@@ -28,7 +28,7 @@ REDUCING_BLOCK = 8
 CLIPPING_AND_LOGGING = 25
 UPDATE_BATCH = 5
 BLOCK_MATRICES = 4
-MUON_STACK = 28
+MUON_STACK = 35
 MUON_SHAPES = 3
 
 
