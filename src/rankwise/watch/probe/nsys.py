@@ -91,6 +91,7 @@ class _StandIn:
             metrics = self._gpu_metrics() if self._asked["gpu_metrics"] else None
             if metrics:
                 say(f"Rank {self._rank} is profiled without GPU metrics. nsys said: {self._try([metrics])}")
+            self._try([])  # now and then nsys loses its own agent while it starts, so it gets a second try
             say(f"Rank {self._rank} runs without a profile. nsys said: {self._try([])}")
         except (OSError, subprocess.SubprocessError) as error:
             say(f"Rank {self._rank} runs without a profile: {error}")
