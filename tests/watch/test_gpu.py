@@ -101,12 +101,12 @@ def test_each_rank_asks_for_its_own_gpu_and_goes_on_if_refused(flag, refusal, ns
 
 
 def test_a_broken_nsys_does_not_cost_the_job(tmp_path):
-    (tmp_path / "nsys").write_text(f"#!/bin/sh\necho >>{tmp_path}/tries; echo 'cannot open its library'; exit 127")
+    (tmp_path / "nsys").write_text(f"#!/bin/sh\necho $* >>{tmp_path}/tries; echo 'cannot open its library'; exit 127")
     (tmp_path / "nsys").chmod(0o755)
     words = watch_words(tmp_path / "run", [sys.executable, "-c", "print('ran')"], "--profile", "nsys")
     done = rankwise(*words, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert (done.out, "runs without a profile. nsys said: cannot open" in done.err) == ("ran\n", True)
-    assert (tmp_path / "tries").read_text().count("\n") == 2  # a failure to start may be a passing one
+    assert (tmp_path / "tries").read_text().count("--trace") == 2  # a failure to start may be a passing one
 
 
 def test_torch_traces_the_chosen_ranks_of_anybodys_job(tmp_path):
