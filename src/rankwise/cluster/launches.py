@@ -12,7 +12,8 @@ from rankwise.train.layout import Layout
 from rankwise.train.memory import UPDATE_ELEMENTS
 
 # The host's time for a launch, with the Python around it. FSDP's hooks add much Python and few launches.
-SECONDS_PER_LAUNCH = {"ddp": 20e-6, "fsdp": 35e-6, "hsdp": 35e-6}
+# These are near the low end of the host times in docs/benchmarks.md, which are from a slow virtual core.
+SECONDS_PER_LAUNCH = {"ddp": 30e-6, "fsdp": 50e-6, "hsdp": 50e-6}
 
 # In each pass. The tables are by whether the model is compiled.
 BLOCK = {True: 34, False: 66}  # forward and backward

@@ -20,7 +20,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attend with two matmuls. On a CPU with bf16 units, this made a step a tenth faster than torch's fused kernel."""
+    """Attend with two matmuls. A CPU's bf16 units run these faster than they run torch's fused kernel."""
     length, head_dim = q.shape[2:]
     future = q.new_full((length, length), -torch.inf).triu(1)
     # Scaling the scores instead would make torch.compile recognise attention, and call the fused kernel after all.
