@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rankwise import device as devices
 from rankwise.config import Config
+from rankwise.core import device as devices
 from rankwise.model import weights
 from rankwise.model.hf import to_hf_config
 from rankwise.model.shape import Shape
-from rankwise.train.hardware import find_hardware
-from rankwise.train.layout import choose_layout
+from rankwise.plan.hardware import find_hardware
+from rankwise.plan.layout import choose_layout
 from rankwise.train.optim import schedule
 from rankwise.train.step import Trainer
 

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from rankwise import device
-from rankwise.console import log
+from rankwise.core import device
+from rankwise.core.console import log
 from tests.train.peak import measure
 
 

@@ -15,10 +15,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rankwise import device
+from rankwise.core import device
 from rankwise.lens.decoder import Decoder
 from rankwise.lens.estimator import Estimator, find_budget
-from rankwise.lens.source import Source
+from rankwise.lens.source import ModelSource
 from rankwise.lens.window import Layers, Window
 
 COPIES = 8
@@ -102,7 +102,7 @@ def main() -> None:
     args = parser.parse_args()
 
     device.tune_allocators()
-    source = Source(args.model)
+    source = ModelSource(args.model)
     decoder, length = source.load(device.default_device(), args.dtype), args.context + args.window + 1
     with args.corpus.open() as lines:
         text = "\n".join(json.loads(line)["text"] for line, _ in zip(lines, range(100), strict=False))

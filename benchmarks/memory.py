@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 
 BLOCK = 10_000_000
 SETTINGS = ["model.layers=1", "model.width=32", "model.vocab=257", "data.seq_len=128", "train.batch=8"]
@@ -24,7 +24,7 @@ SETTINGS += ["checkpoint.every=50", "eval.every=50", "eval.tokens=2048", "train.
 def measure(folder: Path, tokens: int, steps: int) -> list[float]:
     """The largest resident memory of all the job's processes together, in MiB, in each quarter of the run."""
     block = np.random.default_rng(0).integers(257, size=BLOCK, dtype=np.uint16)
-    data, run = folder / "tokens.bin", RunDir(folder / f"run-{tokens}")
+    data, run = folder / "tokens.bin", RunFolder(folder / f"run-{tokens}")
     block[:100_000].tofile(val := folder / "val.bin")
     with data.open("wb") as file:
         for _ in range(tokens // BLOCK):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rankwise import api
 from rankwise.recipe import parse_overrides
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 
 RATES = {"muon": ("optim.muon_lr", (0.005, 0.01, 0.02)), "adamw": ("optim.lr", (5e-4, 1e-3, 2e-3))}
 
@@ -31,7 +31,7 @@ def main() -> None:
             for name, (key, rates) in RATES.items():
                 out = Path(scratch, f"{name}-{index}")
                 api.train("tiny", common | {"optim.name": name, key: rates[index]}, out=out)
-                results.append((name, rates[index], RunDir(out).metrics()))
+                results.append((name, rates[index], RunFolder(out).metrics()))
 
     print(f"| Optimizer | Rate | Steps to {args.target} | Seconds | Final validation loss |\n|---|---|---|---|---|")
     best: dict[str, float] = {}

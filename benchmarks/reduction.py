@@ -15,7 +15,7 @@ import torch
 from rankwise import api
 from rankwise.model.trained import open_run
 from rankwise.recipe import parse_overrides
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 
 RANKS = 4
 SEEDS = (1, 2, 3)
@@ -58,7 +58,7 @@ def main(text: str, *words: str) -> None:
                 out = Path(scratch, f"{precision}-{seed}")
                 changes = {"train.reduce_precision": precision, "train.seed": seed}
                 api.train("tiny", settings | changes, out=out, ranks=RANKS)
-                losses.append(RunDir(out).metrics()[-1]["val_loss"])
+                losses.append(RunFolder(out).metrics()[-1]["val_loss"])
             each = ", ".join(f"{loss:.4f}" for loss in losses)
             rows.append(f"| {precision} | {each} | {statistics.mean(losses):.4f} |")
         print("| Reduced in | Validation loss of each seed | Mean |\n|---|---|---|", *rows, sep="\n")

@@ -19,9 +19,9 @@ import torch
 from contenders import CONTENDERS, OURS
 from worker import Result, Worker
 
-from rankwise import device as devices
-from rankwise import gpus
 from rankwise.config import Config, split_list
+from rankwise.core import device as devices
+from rankwise.core import gpus
 from rankwise.errors import UserError
 from rankwise.model.shape import Shape, resolve_shape
 from rankwise.recipe import load_config, parse_overrides

@@ -17,9 +17,9 @@ import psutil
 import torch
 from contenders import CONTENDERS, build_step, model_module
 
-from rankwise import children
-from rankwise import device as devices
 from rankwise.config import Config
+from rankwise.core import device as devices
+from rankwise.core import processes
 from rankwise.model.shape import Shape
 
 WARM_UP_STEPS = 2
@@ -80,7 +80,7 @@ class Worker:
             answer = self._line.recv()
         except (EOFError, OSError):
             self._process.join()
-            self.result.crash = children.death("It", self._process.exitcode)
+            self.result.crash = processes.describe_death("It", self._process.exitcode)
             return None
         if answer is None:
             self.result.out_of_memory = True

@@ -11,6 +11,8 @@ from rankwise import api
 from tests.seeded import make_seeded_run
 from tests.tiny import SETTINGS, Command, write_corpus
 
+pytest_plugins = ["tests.slurm", "tests.watch.fake_gpu"]
+
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo"}
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # lm-eval's tasks here are local
 # The workers share the cores, so a thread that spins for its turn only holds up another test.
@@ -93,7 +95,7 @@ def browser():
 @pytest.fixture(scope="session")
 def published():
     """Fetches a public model. Offline the test is skipped, except in CI."""
-    from rankwise import hub
+    from rankwise.core import hub
     from rankwise.data.tokenizer import HUB_FILES
 
     def fetch(name):

@@ -15,7 +15,7 @@ import psutil
 import torch
 from safetensors.torch import load_file
 
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 
 # Sizes that divide by neither 3 nor 4 ranks, so that shards are uneven.
 SETTINGS = {
@@ -133,7 +133,7 @@ def rankwise(*words, status=0, **options):
 
 
 def metrics(run):
-    return RunDir(run).metrics()
+    return RunFolder(run).metrics()
 
 
 def last_step(run):
@@ -147,7 +147,7 @@ def curve(run):
 
 
 def saved_steps(run):
-    return RunDir(run).checkpoints.steps()
+    return RunFolder(run).checkpoints.steps()
 
 
 def state(run, step=None):

@@ -1,11 +1,12 @@
 """Every setting of a run, with its type, its limits and its default. `recipe.py` reads them from files and flags."""
 
 import tomllib
-from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from rankwise.errors import ignore
 
 
 def _not_boolean(value: Any) -> Any:
@@ -36,7 +37,7 @@ def _project(value: Any) -> Any:
 def split_list(text: str) -> list[str]:
     """From a,b or [a,b] or ["a", "b"]. Only within quotes is a comma text."""
     if text.startswith("[") and text.endswith("]"):
-        with suppress(tomllib.TOMLDecodeError):
+        with ignore(tomllib.TOMLDecodeError):
             return [str(item) for item in tomllib.loads(f"items = {text}")["items"]]
         text = text[1:-1]
     return [item.strip() for item in text.split(",") if item.strip()]

@@ -2,7 +2,6 @@
 
 import tomllib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,8 @@ import tomli_w
 from pydantic import ValidationError
 
 from rankwise.config import Config
-from rankwise.errors import UserError, suggest
-from rankwise.files import read_toml
+from rankwise.core.files import read_toml
+from rankwise.errors import UserError, ignore, suggest
 
 PACKAGED = Path(__file__).parent / "recipes"
 DEFAULT_RECIPE = "tiny"
@@ -33,7 +32,7 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
             raise UserError(f"{word!r} is not a setting. Write section.key=value, without spaces, as in optim.lr=3e-4.")
         overrides[key] = None if text.lower() == "none" else text
         if key in ("data.path", "data.val") and text.startswith("["):
-            with suppress(tomllib.TOMLDecodeError):  # otherwise a glob
+            with ignore(tomllib.TOMLDecodeError):  # otherwise a glob
                 overrides[key] = tomllib.loads(f"paths = {text}")["paths"]
         if key == "data.weights" and overrides[key]:
             overrides[key] = [number.strip() for number in text.strip("[]").split(",")]

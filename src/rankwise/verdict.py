@@ -1,15 +1,84 @@
 """Why a job ended: what `doctor` prints, and what a supervisor stores and acts on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+class CauseId(StrEnum):
+    """The causes that a verdict can name. Each has a row in doctor/causes.py. The values are public and stored."""
+
+    UNEVEN_BATCHES = "uneven-batches"
+    COLLECTIVE_MISMATCH = "collective-mismatch"
+    RANK_STALLED = "rank-stalled"
+    UNUSED_PARAMETERS = "unused-parameters"
+    HOST_OOM = "host-oom"
+    SHM_EXHAUSTED = "shm-exhausted"
+    TOO_MANY_OPEN_FILES = "too-many-open-files"
+    CUDA_OOM = "cuda-oom"
+    CUDA_FRAGMENTATION = "cuda-fragmentation"
+    TASK_COUNT_MISMATCH = "task-count-mismatch"
+    DUPLICATE_GPU = "duplicate-gpu"
+    PORT_IN_USE = "port-in-use"
+    RENDEZVOUS_FAILED = "rendezvous-failed"
+    NETWORK_INTERFACE = "network-interface"
+    INFINIBAND_ERROR = "infiniband-error"
+    GPU_HARDWARE = "gpu-hardware"
+    TIME_LIMIT = "time-limit"
+    PREEMPTED = "preempted"
+    NODE_FAILURE = "node-failure"
+    CANCELLED = "cancelled"
+    DISK_FULL = "disk-full"
+    FILE_SYSTEM_ERROR = "file-system-error"
+    CORRUPT_CHECKPOINT = "corrupt-checkpoint"
+    TOKEN_OUT_OF_RANGE = "token-out-of-range"
+    LOSS_DIVERGED = "loss-diverged"
+    CRLF_SCRIPT = "crlf-script"
+    SBATCH_DIRECTIVE_IGNORED = "sbatch-directive-ignored"
+    MISSING_LOG_DIR = "missing-log-dir"
+    NSYS_PERMISSION = "nsys-permission"
+    NSYS_BUSY = "nsys-busy"
+    NO_INTERNET = "no-internet"
+    USER_EXCEPTION = "user-exception"
+    UNKNOWN = "unknown"
+    HEALTHY = "healthy"
+
+    def __repr__(self) -> str:
+        return repr(self.value)  # users' programs know a cause as a plain string
+
+    @classmethod
+    def parse(cls, text: object) -> "CauseId":
+        """Return the cause with this id, or UNKNOWN for an id that only a later version has."""
+        try:
+            return cls(str(text))
+        except ValueError:
+            return cls.UNKNOWN
 
 
 @dataclass(frozen=True)
 class Verdict:
-    cause: str  # one id of the table in docs/failures.md
+    cause: CauseId  # a string: one id of the table in docs/failures.md
     summary: str  # what happened, in a sentence or two
     fix: str  # for `unknown`, what to collect next
-    rank: int | None = None  # the culprit's
+    rank: int | None = None  # the rank that is at fault
     host: str | None = None
     evidence: list[str] = field(default_factory=list)
-    symptoms: str = ""  # why the louder errors are not the cause
-    suspects: list[str] = field(default_factory=list)  # for `unknown`, the likeliest causes first
+    symptoms: str = ""  # why the other errors in the log are not the cause
+    suspects: list[CauseId] = field(default_factory=list)  # for `unknown`, the likeliest causes first
+
+
+def parse_verdict(stored: Mapping[str, Any] | None) -> Verdict | None:
+    """Build a verdict from its stored JSON form. Keys that only a later version knows are ignored."""
+    if not stored:
+        return None
+    return Verdict(
+        cause=CauseId.parse(stored.get("cause")),
+        summary=stored.get("summary", ""),
+        fix=stored.get("fix", ""),
+        rank=stored.get("rank"),
+        host=stored.get("host"),
+        evidence=stored.get("evidence", []),
+        symptoms=stored.get("symptoms", ""),
+        suspects=[CauseId.parse(name) for name in stored.get("suspects", [])],
+    )

@@ -7,7 +7,7 @@ import pytest
 
 from rankwise import api
 from rankwise.recipe import packaged_recipes
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 from tests.tiny import REPOSITORY, metrics, rankwise, train_words, write_corpus
 
 
@@ -93,6 +93,6 @@ def test_the_demo_runs_offline_from_a_wheel_and_a_git_url_installs_the_same(tmp_
     story = r"SIGKILL.*Recovery: the next attempt went on from step \d+.*Sample: The function .{20}.*they lean: layer"
     assert re.search(story, out, re.DOTALL)
     run = tmp_path / "rankwise-demo/run"
-    assert (api.status(run)[0].state, RunDir(run).history().attempts[0].verdict.rank) == ("finished", 1)
+    assert (api.status(run)[0].state, RunFolder(run).history().attempts[0].verdict.rank) == ("finished", 1)
     assert metrics(run)[0]["loss"] > 5 > 2.4 > metrics(run)[-1]["loss"]
     assert "SIGKILL" in (run.parent / "report.html").read_text()

@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 import os
 import re
 import shlex
@@ -11,7 +10,6 @@ import pytest
 from rankwise import api
 from rankwise.cli import make_parsers
 from rankwise.recipe import KEYS
-from tests.slurm import slurm, slurm_cluster  # noqa: F401
 from tests.tiny import REPOSITORY, SETTINGS, free_port, rankwise, write_corpus
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]

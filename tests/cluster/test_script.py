@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 import json
 import os
 import subprocess
@@ -10,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise import slurm as client
-from rankwise.cluster.script import Request, place, render
-from rankwise.cluster.site import Site, load_site
 from rankwise.errors import UserError
-from tests.slurm import slurm, slurm_cluster  # noqa: F401
+from rankwise.slurm.script import SbatchSpec, place, render
+from rankwise.slurm.site import Site, load_site
 
 SNELLIUS = r"""#!/bin/bash
 #SBATCH --job-name=llama
@@ -48,7 +46,7 @@ def site(**keys):
 
 
 def request(folder=Path("/w"), **fields):
-    return Request(**{"name": "a", "ranks": 1, "log": Path("log"), "workdir": folder, "command": ["true"]} | fields)
+    return SbatchSpec(**{"name": "a", "ranks": 1, "log": Path("log"), "workdir": folder, "command": ["true"]} | fields)
 
 
 def submit(tmp_path, site, request):
@@ -59,7 +57,7 @@ def submit(tmp_path, site, request):
 def test_64_nodes_of_snellius(monkeypatch):
     monkeypatch.setenv("USER", "somebody")
     log, workdir = Path("llama/logs/slurm-%j.out"), Path("/projects/lab")
-    job = Request("llama", 256, log, workdir, ["python", "train.py"], warning=300)
+    job = SbatchSpec("llama", 256, log, workdir, ["python", "train.py"], warning=300)
     assert render(load_site("snellius-h100"), job) == SNELLIUS
 
 

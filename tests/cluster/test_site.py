@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 import dataclasses
 import tomllib
 
@@ -6,11 +5,10 @@ import pytest
 
 from rankwise import slurm as client
 from rankwise.cli import main
-from rankwise.cluster.draft import draft
-from rankwise.cluster.script import Request, render
-from rankwise.cluster.site import load_site, packaged_sites, validate_site
 from rankwise.errors import UserError
-from tests.slurm import slurm, slurm_cluster  # noqa: F401
+from rankwise.slurm.script import SbatchSpec, render
+from rankwise.slurm.site import load_site, packaged_sites, validate_site
+from rankwise.slurm.site_init import draft
 
 LEAST = 'partition = "gpu"\ngpus_per_node = 4\n'
 
@@ -88,7 +86,7 @@ def test_init_drafts_a_site_that_the_cluster_accepts_and_overwrites_nothing(slur
     site = load_site("site.toml")
     assert (site.partition, site.gres, site.gpus_per_node, site.cpus_per_gpu) == ("gpu", "gpu:a6000", 4, 16)
     assert (site.memory_per_gpu, site.max_time, site.requeue) == (65536, 5 * 86400, True)
-    (tmp_path / "job").write_text(render(site, Request("all", 12, tmp_path / "log", tmp_path, ["true"])))
+    (tmp_path / "job").write_text(render(site, SbatchSpec("all", 12, tmp_path / "log", tmp_path, ["true"])))
     client.check(tmp_path / "job")
 
     assert main(["site", "init", "--partition", "urgent"]) == 2
@@ -102,8 +100,8 @@ def test_init_drafts_a_site_that_the_cluster_accepts_and_overwrites_nothing(slur
 def test_a_draft_for_mixed_nodes_and_for_none_with_gpus():
     cpu = client.Partition("cpu", True, True, 3600, None, [], [])
     partitions = {"cpu": cpu, "mixed": client.Partition("mixed", False, True, None, 2000, ["lab"], [])}
-    node = client.Node("", ["IDLE"], "", ["mixed"], 32, 500_000, {"rtx_a6000": 8})
-    nodes = [node, node, dataclasses.replace(node, gpus={"": 2}), client.Node("", [], "", ["cpu"], 16, 1, {})]
+    node = client.SlurmNode("", ["IDLE"], "", ["mixed"], 32, 500_000, {"rtx_a6000": 8})
+    nodes = [node, node, dataclasses.replace(node, gpus={"": 2}), client.SlurmNode("", [], "", ["cpu"], 16, 1, {})]
     facts = partitions, dict(enumerate(nodes)), {"JobRequeue": "0", "SelectTypeParameters": "CR_CORE_MEMORY"}
 
     text = draft(*facts)

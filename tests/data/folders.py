@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 
-from rankwise.data import parts, plan
+from rankwise.tokenize import parts, plan
 
 PART_BYTES, SHARD_TOKENS = 20_000, 6000
 IN_SMALL_PARTS = (

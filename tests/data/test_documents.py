@@ -16,11 +16,13 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankwise.data.documents import Documents, Piece
-from rankwise.data.formats import delimited, jsonarray, jsonlines, plain
-from rankwise.data.formats.reader import Broken
-from rankwise.data.formats.source import MAX_RECORD, identify
+from rankwise.data.readers import delimited, json_array, json_lines
+from rankwise.data.readers import text as plain
+from rankwise.data.readers.base import Broken
+from rankwise.data.readers.input_file import MAX_RECORD, identify
 from rankwise.errors import UserError
+from rankwise.data.documents import Documents
+from rankwise.data.documents import TextPiece
 
 PACKERS = {
     "": bytes,
@@ -57,7 +59,7 @@ def outcomes(*inputs):
 def in_pieces(path, cuts):
     size = path.stat().st_size
     bounds = sorted({0, size, *(cut % size for cut in cuts)})
-    return outcomes(*(Piece(identify(path), span) for span in pairwise(bounds)))
+    return outcomes(*(TextPiece(identify(path), span) for span in pairwise(bounds)))
 
 
 def columnar(table, kind, rows=3):
@@ -108,7 +110,7 @@ def test_json_comes_back_exactly_through_a_window_of_any_size(save, texts, encod
     values = {"array": [records], "strings": [texts], "wrapped": [{"n": 12.5e7, "data": records}], "objects": records}
     content = "\n".join(json.dumps(value, indent=indent, ensure_ascii=window % 2) for value in values[shape])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jsonarray, "BLOCK", window)
+        patch.setattr(json_array, "BLOCK", window)
         assert read(save("a.json", content.encode(encoding), packing)) == texts
 
 
@@ -266,7 +268,7 @@ def test_a_document_past_the_limit_is_refused(save, name, shape):
 
 
 def test_reading_goes_on_after_a_broken_record(save, monkeypatch):
-    monkeypatch.setattr(jsonlines, "MAX_RECORD", 30)
+    monkeypatch.setattr(json_lines, "MAX_RECORD", 30)
     monkeypatch.setattr(delimited, "SAMPLE_CHARS", 1)
     found = outcomes(save("a.jsonl", b'{"text": "%s"}\n{"text": "a"}\n[]\n{"text": "b"}' % (b"x" * 99)))
     assert (found[1::2], "line 1 is over 30" in found[0], "line 3" in found[2]) == (["a", "b"], True, True)
@@ -290,8 +292,8 @@ def test_a_record_with_a_list_is_not_taken_for_a_list_of_records(save, field, va
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("limit", [MAX_RECORD, 100], ids=["held", "streamed"])
 def test_records_may_stand_under_any_key(save, monkeypatch, indent, limit):
-    monkeypatch.setattr(jsonarray, "MAX_RECORD", limit)
-    monkeypatch.setattr(jsonarray, "BLOCK", 16)
+    monkeypatch.setattr(json_array, "MAX_RECORD", limit)
+    monkeypatch.setattr(json_array, "BLOCK", 16)
     texts = [f"article number {number}" for number in range(20)]
 
     def saved(items):
@@ -326,7 +328,7 @@ def test_nanoseconds_beside_a_nested_text_are_no_damage(save):
 
 def test_a_second_list_of_records_is_not_left_out_in_silence(save, monkeypatch):
     said = []
-    monkeypatch.setattr(jsonarray.log, "warning", said.append)
+    monkeypatch.setattr(json_array.log, "warning", said.append)
     content = json.dumps({"train": [{"text": "a"}], "test": [{"text": "b"}]}, indent=1)
     assert read(save("splits.json", content.encode())) == ["a"]
     assert "not that under 'test'" in said[0]

@@ -1,12 +1,11 @@
-# ruff: noqa: F811
 import pytest
 
 from rankwise import slurm as client
 from rankwise.api import doctor
-from rankwise.doctor.job import from_state
+from rankwise.doctor.slurm_job import from_state
 from rankwise.errors import UserError
 from tests.doctor.cases import saved
-from tests.slurm import Cluster, slurm, slurm_cluster  # noqa: F401
+from tests.slurm import Cluster
 
 real = pytest.mark.slurm
 STEPS = "echo step 1 loss 5.0; echo step 2 loss 4.0"

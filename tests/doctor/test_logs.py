@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise.api import doctor
-from rankwise.console import signed
-from rankwise.doctor import signs
+from rankwise.core.console import signed
 from rankwise.doctor.causes import CAUSES, verdict
-from rankwise.doctor.logs import Source, diagnose_blocks, diagnose_logs, diagnose_text
-from rankwise.doctor.show import render
+from rankwise.doctor.logs import patterns
+from rankwise.doctor.logs.diagnose import LogFile, diagnose_blocks, diagnose_logs, diagnose_text
+from rankwise.doctor.render import render
 from rankwise.errors import UserError
 from tests.doctor.cases import CASES, LOGS, content, essence, saved
 
@@ -64,17 +64,17 @@ def test_every_cause_has_a_log_and_a_row_in_the_manual():
 
 
 def test_the_shortcut_by_clues_finds_what_the_patterns_would():
-    compiled = [(kind, re.compile(pattern)) for kind, pattern in signs.PATTERNS]
+    compiled = [(kind, re.compile(pattern)) for kind, pattern in patterns.PATTERNS]
     for line in EVERY_LINE:
-        assert signs.kind_of(line) == next((kind for kind, pattern in compiled if pattern.search(line)), "")
+        assert patterns.kind_of(line) == next((kind for kind, pattern in compiled if pattern.search(line)), "")
 
 
 @settings(max_examples=300)
 @given(st.data())
 def test_every_match_of_a_pattern_holds_one_of_its_clues(data):
-    _, pattern = data.draw(st.sampled_from(signs.PATTERNS))
+    _, pattern = data.draw(st.sampled_from(patterns.PATTERNS))
     match = data.draw(st.from_regex(pattern, alphabet=st.characters(codec="ascii")))
-    assert any(clue in match.lower() for clue in signs.clues(pattern))
+    assert any(clue in match.lower() for clue in patterns.clues(pattern))
 
 
 @settings(max_examples=200)
@@ -154,7 +154,7 @@ def test_an_exception_that_ended_a_rank(text, cause):
 def test_a_source_is_read_from_its_start_as_its_ranks(tmp_path):
     earlier = "OSError: [Errno 122] Disk quota exceeded\n"
     log = saved(tmp_path, earlier + OOM)
-    assert essence(diagnose_logs([Source(log, len(earlier), 5, "n2")])) == ("cuda-oom", 5, "n2")
+    assert essence(diagnose_logs([LogFile(log, len(earlier), 5, "n2")])) == ("cuda-oom", 5, "n2")
 
 
 @pytest.mark.parametrize("label", ["", "0: "])

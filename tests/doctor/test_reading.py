@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from rankwise.api import doctor
 from rankwise.doctor.causes import CAUSES
-from rankwise.doctor.logs import diagnose_blocks
-from rankwise.doctor.reading import BLOCK, read_lines, utf8_blocks
-from rankwise.doctor.show import render
+from rankwise.doctor.logs.diagnose import diagnose_blocks
+from rankwise.doctor.logs.read import BLOCK, read_lines, utf8_blocks
+from rankwise.doctor.render import render
 from rankwise.errors import UserError
 from tests.doctor.cases import CASES, content, essence, saved
 

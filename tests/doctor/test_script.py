@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.api import doctor
-from rankwise.cluster import script
-from rankwise.cluster.site import load_site
 from rankwise.doctor.causes import CAUSES
-from rankwise.doctor.script import diagnose_script
+from rankwise.doctor.sbatch import diagnose_script
 from rankwise.errors import UserError
+from rankwise.slurm import script
+from rankwise.slurm.site import load_site
 from tests.doctor.cases import saved
 
 
@@ -110,7 +110,7 @@ def test_one_task_for_several_gpus_depends_on_the_program(check, tmp_path):
 @pytest.mark.parametrize("tasks", ["per-node", "per-gpu"])
 def test_our_own_scripts_are_clean(check, tmp_path, tasks):
     command = ["python", "-m", "rankwise.cluster.driver", "--", "torchrun", "--nnodes=2", "t.py"]
-    request = script.Request("a b", 8, Path("%j.out"), tmp_path, command, tasks)
+    request = script.SbatchSpec("a b", 8, Path("%j.out"), tmp_path, command, tasks)
     assert check(script.render(load_site("snellius-h100"), request)).cause == "healthy"
 
 

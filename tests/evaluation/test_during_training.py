@@ -1,22 +1,20 @@
 """eval.tasks"""
 
-# ruff: noqa: F811
 import shutil
 
 import pytest
 
 from rankwise import api
 from rankwise.errors import UserError
-from rankwise.rundir import RunDir
-from rankwise.scores import Score
+from rankwise.store.run import RunFolder
+from rankwise.store.scores import Score
 from rankwise.sweep.grid import parse_grid
-from tests.cluster.test_recovery import Job, write_site
-from tests.slurm import slurm, slurm_cluster  # noqa: F401
+from tests.jobs.test_recovery import Job, write_site
 from tests.tiny import SETTINGS, curve, last_step, rankwise, train_words
 
 
 def scored(run):
-    return {(row["step"], row["task"]) for row in RunDir(run).scores.rows() if "metrics" in row}
+    return {(row["step"], row["task"]) for row in RunFolder(run).scores.rows() if "metrics" in row}
 
 
 @pytest.mark.slow
@@ -25,10 +23,10 @@ def test_a_run_goes_on_while_it_is_scored_and_through_a_task_that_fails(start, t
     broken.write_text("task: broken")
     endless = ["train.steps=1000000", "checkpoint.every=50", "optim.schedule=constant"]
     command = start(*train_words(tokens, run, *endless, f"eval.tasks={tasks / 'pick.yaml'},{broken}"))
-    command.until(lambda: any("error" in row for row in RunDir(run).scores.rows()), pause=0.2)
+    command.until(lambda: any("error" in row for row in RunFolder(run).scores.rows()), pause=0.2)
     step = min(scored(run))[0]
     assert last_step(run) > step
-    scorer = next(child for child in command.children() if "rankwise.evaluation.scorer" in child.cmdline())
+    scorer = next(child for child in command.children() if "work" in child.cmdline())
     api.stop(run)
     assert "stopped at step" in command.finish().out
     assert not scorer.is_running()
@@ -44,7 +42,7 @@ def test_on_slurm_a_job_of_its_own_scores_the_last_checkpoints(slurm, tokens, ta
     assert Job(slurm, run).ends().state == "finished"
     slurm.until(lambda: not slurm.run("squeue", "--noheader"), 240)
     assert scored(run) >= {(30, "pick"), (40, "pick")}
-    assert "is to score the newest checkpoint" in Job(slurm, run).log
+    assert "to score the latest checkpoint" in Job(slurm, run).log
 
 
 def test_a_missing_task_is_refused_before_anything_is_written(tokens, tmp_path):
@@ -58,7 +56,7 @@ def test_a_sweep_takes_the_commas_as_a_list_of_tasks():
 
 
 def test_the_scores_of_undone_steps_are_forgotten(finished_run, tmp_path):
-    run = RunDir(shutil.copytree(finished_run, tmp_path / "run"))
+    run = RunFolder(shutil.copytree(finished_run, tmp_path / "run"))
     undone = run.checkpoints.at(40)
     for step in (30, 40):
         run.scores.add(step, "pick", [Score(task="pick", metrics={"acc": 0.5}, stderr={}, examples=2)])

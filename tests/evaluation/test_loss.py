@@ -13,7 +13,7 @@ from rankwise import api
 from rankwise.cli import main
 from rankwise.data.tokenizer import load_tokenizer
 from rankwise.errors import UserError
-from rankwise.evaluation.spelling import spelling_of
+from rankwise.evaluation.token_bytes import spelling_of
 from tests.tiny import WORDS, metrics, write_corpus
 
 

@@ -7,9 +7,9 @@ import torch
 from rankwise import api
 from rankwise.cli import main
 from rankwise.errors import UserError
-from rankwise.evaluation import names
+from rankwise.evaluation import task_names
 from rankwise.model.trained import open_run
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 from tests.evaluation.conftest import RECORDS
 from tests.report.runs import write_rows
 
@@ -48,7 +48,7 @@ def test_each_kind_of_task_gets_the_score_that_the_model_earns(seeded_run, tasks
 
     assert main(["eval", str(run), "--tasks", str(tasks / "pick.yaml"), "--limit", "2", "--fewshot", "1"]) == 0
     assert capsys.readouterr().out.endswith("2 examples\n")
-    assert [(row["step"], row["task"]) for row in RunDir(run).scores.rows()] == [(1, name) for name in expected]
+    assert [(row["step"], row["task"]) for row in RunFolder(run).scores.rows()] == [(1, name) for name in expected]
 
 
 def test_a_group_gives_its_average(exported, tasks, tmp_path):
@@ -72,9 +72,9 @@ def test_a_broken_task_is_named(exported, text, message, tmp_path):
 
 @pytest.mark.slow
 def test_the_names_of_tasks_groups_and_tags_are_known_and_a_slip_is_caught():
-    assert names.resolve(["hellaswag", "mmlu", "ai2_arc", "mmlu"]) == ["hellaswag", "mmlu", "ai2_arc"]
+    assert task_names.resolve(["hellaswag", "mmlu", "ai2_arc", "mmlu"]) == ["hellaswag", "mmlu", "ai2_arc"]
     with pytest.raises(UserError, match="Did you mean hellaswag"):
-        names.resolve(["helaswag"])
+        task_names.resolve(["helaswag"])
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pynvml
 import torch
 
-from rankwise import device as devices
+from rankwise.core import device as devices
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 import json
 import sys
 
-from rankwise import gpus
+from rankwise.core import gpus
 from rankwise.model.shape import resolve_shape
+from rankwise.core.hardware import Hardware
+from rankwise.plan.layout import choose_layout, count_memory
 from rankwise.recipe import validate
-from rankwise.train.hardware import Hardware
-from rankwise.train.layout import choose_layout, count_memory
 from tests.gpu_check.runner import Finding
 
 ARGUMENTS = {

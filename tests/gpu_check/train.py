@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import torch
 
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 from tests.gpu_check.runner import Finding
 from tests.tiny import metrics, state, write_corpus
 
@@ -48,14 +48,14 @@ def train(workspace, run, *extra):
 def repeat_second_half(workspace, run):
     shutil.rmtree(run / "checkpoints" / f"step-{STEPS}")
     workspace.rankwise("train", "--ranks", 1, "--out", run)
-    start = RunDir(run).history().last.start["step"]
+    start = RunFolder(run).history().last.start.step
     assert start == SAVED_STEP, f"the run went on from step {start}"
 
 
 def learns(workspace):
     run = workspace.folder / "run"
     train(workspace, run)
-    ready, last = RunDir(run).history().last.ready, metrics(run)[-1]
+    ready, last = RunFolder(run).history().last.ready, metrics(run)[-1]
     mode = "compiled" if ready["compiled"] else "eager"
     tuned = ready["compiled"] and ready["dtype"] == "bfloat16"
     figure = f"loss {last['val_loss']:.2f}, {mode} {ready['dtype']}, {last['mfu']:.0%} MFU"

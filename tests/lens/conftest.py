@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rankwise.api import lens
-from rankwise.console import log
+from rankwise.core.console import log
 from tests.lens.models import make_model, save_model, sentences
 from tests.tiny import write_jsonl
 

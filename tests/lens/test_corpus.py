@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankwise.data import chat as shapes
 from rankwise.data.records import read_records
 from rankwise.errors import UserError
-from rankwise.lens import shapes
-from rankwise.lens.corpus import Corpus
-from rankwise.lens.prompts import Cutting, choose
-from rankwise.lens.request import parse_layers
-from rankwise.lens.source import Source
+from rankwise.lens.corpus import PromptCorpus
+from rankwise.lens.options import parse_layers
+from rankwise.lens.prompts import PromptEncoder, choose
+from rankwise.lens.source import ModelSource
 from tests.lens.models import sentences, write_records
 
 ASKED, WORKED = "What is 6 times 7?", "Six sevens are the same as seven sixes.\n#### 42"
@@ -26,12 +26,12 @@ DAPO |= {"extra_info": {"index": "a"}}
 
 @pytest.fixture(scope="module")
 def tokenizer(model):
-    return Source(str(model)).tokenizer
+    return ModelSource(str(model)).tokenizer
 
 
 def prompts_of(path, tokenizer, *, shape="auto", count=1000, offset=0, seed=0, skip=2, length=256, window=1024):
-    cutting = Cutting(tokenizer, skip, length, window, generate=False)
-    return choose(Corpus([path], shape, 100), cutting, seed, offset, count)[0]
+    cutting = PromptEncoder(tokenizer, skip, length, window, generate=False)
+    return choose(PromptCorpus([path], shape, 100), cutting, seed, offset, count)[0]
 
 
 def parts(prompt, tokenizer):
@@ -91,7 +91,7 @@ def test_a_label_is_never_a_response_and_duplicates_are_counted(record, write, t
 def test_most_answers_decide_whether_they_are_labels(tokenizer, tmp_path, notices):
     labels = [{"question": text, "answer": "7"} for text in sentences(2)]
     worked = [{"question": text, "answer": WORKED} for text in sentences(3, seed=1)]
-    assert Corpus([write_records(tmp_path / "a.jsonl", labels + worked[:1])], "auto", 100).kind == "prompt"
+    assert PromptCorpus([write_records(tmp_path / "a.jsonl", labels + worked[:1])], "auto", 100).kind == "prompt"
     assert len(prompts_of(write_records(tmp_path / "b.jsonl", labels + worked), tokenizer)) == 3
     assert "Skipped 2: no response, or only a label" in notices()
 
@@ -110,13 +110,13 @@ def test_the_window_the_cap_and_the_skip_bound_the_scored_positions(tokenizer, t
 
 
 def test_the_last_answer_of_a_chat_is_scored_with_or_without_a_template(model, tmp_path):
-    path, plain = write_records(tmp_path / "a.jsonl", [{"messages": CHAT * 2}]), Source(str(model)).tokenizer
+    path, plain = write_records(tmp_path / "a.jsonl", [{"messages": CHAT * 2}]), ModelSource(str(model)).tokenizer
     plain.chat_template = None
     assert parts(prompts_of(path, plain)[0], plain) == (f"{ASKED}\n\n{WORKED}\n\n{ASKED}\n", WORKED)
 
 
 def test_a_template_that_tells_the_date_gives_the_same_prompt_every_day(model, tmp_path):
-    dated = Source(str(model)).tokenizer
+    dated = ModelSource(str(model)).tokenizer
     dated.chat_template = '{{ strftime_now("%d %b %Y") }}' + dated.chat_template
     (prompt,) = prompts_of(write_records(tmp_path / "a.jsonl", [{"messages": CHAT}]), dated)
     assert parts(prompt, dated) == (f"01 Jan 2025{TEMPLATED}", WORKED)
@@ -137,7 +137,7 @@ def test_a_prompt_that_only_resembles_messages_is_text(prompt):
 
 @pytest.mark.hub
 def test_a_published_tokenizer_gets_no_start_token_that_it_would_not_add(published, tmp_path):
-    tokenizer = Source(published("HuggingFaceTB/SmolLM2-135M-Instruct")).tokenizer
+    tokenizer = ModelSource(published("HuggingFaceTB/SmolLM2-135M-Instruct")).tokenizer
     (text,) = prompts_of(write_records(tmp_path / "a.jsonl", [{"text": WORKED}]), tokenizer)
     (chat,) = prompts_of(write_records(tmp_path / "b.jsonl", [{"messages": CHAT}]), tokenizer)
     assert text.tokens == tokenizer(WORKED).input_ids

@@ -7,13 +7,14 @@ import pytest
 import torch
 import transformers
 
-from rankwise import api, lock
+from rankwise import api
 from rankwise.api import JobFailed, UserError, lens
+from rankwise.core import lock
+from rankwise.core.processes import handle_signals
+from rankwise.lens.accumulator import JacobianSums, Origin
 from rankwise.lens.decoder import Decoder
 from rankwise.lens.estimator import Estimator
 from rankwise.lens.prompts import Prompt
-from rankwise.lens.sums import Origin, Sums
-from rankwise.signals import handling
 from tests.lens.conftest import assert_same_fit, checkpoint
 from tests.lens.models import distance, make_model, oracle, save_model, sentences, write_records
 from tests.tiny import snapshot, write_jsonl
@@ -136,7 +137,7 @@ def test_the_split_half_error_is_the_real_error_also_with_unequal_halves():
     torch.manual_seed(0)
     truth = torch.randn(1, 100, 100)
     for every in (2, 5):
-        sums = Sums(Origin(settings={"source_layers": [0]}))
+        sums = JacobianSums(Origin(settings={"source_layers": [0]}))
         for number in range(40):
             prompt = Prompt(id=str(number), record="", half=int(number % every == 0), start=0, tokens=[0])
             sums.add_prompt(prompt, truth + torch.randn_like(truth))
@@ -215,7 +216,7 @@ def test_a_fit_goes_on_without_a_prompt_too_long_for_memory_and_can_add_it_later
 
 def test_a_failed_write_keeps_the_last_checkpoint(model, corpus, fitted, tmp_path):
     out, limits = shutil.copytree(fitted, tmp_path / "out"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    with handling([signal.SIGXFSZ], lambda _: None), pytest.raises(OSError, match=r"too large.*fit-checkpoint"):
+    with handle_signals([signal.SIGXFSZ], lambda _: None), pytest.raises(OSError, match=r"too large.*fit-checkpoint"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
         try:
             fit(model, corpus, out, num_prompts=13)

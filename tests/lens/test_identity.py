@@ -6,8 +6,8 @@ import transformers
 
 from rankwise import api
 from rankwise.api import UserError, lens
-from rankwise.lens.identity import template_fingerprint, tokenizer_fingerprint
-from rankwise.lens.source import Source
+from rankwise.lens.fingerprint import template_fingerprint, tokenizer_fingerprint
+from rankwise.lens.source import ModelSource
 from tests.lens.models import FAST, GATED, GENERAL, TEMPLATE, make_model, save_model, sentences, write_records
 from tests.lens.test_fit import fit
 
@@ -24,7 +24,7 @@ def with_config(folder, copy, **changes):
 
 
 def fingerprint(folder):
-    return Source(str(folder)).fingerprint
+    return ModelSource(str(folder)).fingerprint
 
 
 def tiny(family):
@@ -94,9 +94,9 @@ def test_another_tokenizer_is_refused_in_a_merge_and_reported_in_a_reading(model
 
 def test_a_tokenizer_saved_again_or_exported_is_the_same(model, finished_run, tmp_path):
     again = shutil.copytree(model, tmp_path / "again")
-    Source(str(model)).tokenizer.save_pretrained(again)
+    ModelSource(str(model)).tokenizer.save_pretrained(again)
     for pair in [(model, again), (finished_run, api.export(finished_run, out=tmp_path / "exported"))]:
-        one, other = (Source(str(folder)).tokenizer for folder in pair)
+        one, other = (ModelSource(str(folder)).tokenizer for folder in pair)
         one("A call leaves its settings in the tokenizer.", truncation=True, max_length=3)
         assert tokenizer_fingerprint(one) == tokenizer_fingerprint(other)
         assert template_fingerprint(one) == template_fingerprint(other)

@@ -8,11 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rankwise.errors import UserError
-from rankwise.lens import general
+from rankwise.lens import autograd
 from rankwise.lens.decoder import Decoder
 from rankwise.lens.estimator import Estimator
-from rankwise.lens.fast import memory, sweep
-from rankwise.lens.source import Source
+from rankwise.lens.fast import backward, memory
+from rankwise.lens.source import ModelSource
 from rankwise.lens.window import Layers, Window
 from tests.lens.models import FAST, GENERAL, distance, make_model, oracle
 
@@ -45,7 +45,7 @@ def sizes(decoder, window):
 @pytest.mark.parametrize("family", FAST + GENERAL)
 def test_the_general_path_and_the_readout_serve_every_family(family):
     decoder = Decoder(make_model(family).train())
-    found = general.jacobians(decoder, WINDOW, LAYERS, range(24), 7, quiet)
+    found = autograd.jacobians(decoder, WINDOW, LAYERS, range(24), 7, quiet)
     assert worst(found, expected_for(decoder)) < 1e-5
     tokens = decoder.batch(WINDOW.tokens)
     torch.testing.assert_close(decoder.unembed(decoder.residuals(tokens, [3])[3]), decoder.model(tokens).logits)
@@ -56,7 +56,7 @@ def test_the_general_path_and_the_readout_serve_every_family(family):
 def test_the_fast_path_is_exact_however_its_work_is_cut(family, monkeypatch):
     monkeypatch.setattr("rankwise.lens.fast.attention.KEYS_AT_ONCE", 8)
     decoder = Decoder(make_model(family))
-    fast, expected = sweep.Sweep(decoder, LAYERS), expected_for(decoder)
+    fast, expected = backward.BackwardPass(decoder, LAYERS), expected_for(decoder)
     assert all(basis.free for basis in fast.bases.values())
     for by_matrices in (True, False):
         whole = memory.cut(sizes(decoder, WINDOW), 24, on_gpu=True, by_matrices=by_matrices)
@@ -115,11 +115,11 @@ def test_a_basis_that_loses_too_much_is_dropped_before_the_fast_path_is():
 
 def test_sliding_windows_are_left_to_autograd():
     config = make_model("qwen2", use_sliding_window=True, sliding_window=64, max_window_layers=2).config
-    assert not sweep.serves(config)
+    assert not backward.serves(config)
 
 
 def test_running_out_of_memory_takes_fewer_rows_unless_the_user_chose_them(monkeypatch):
-    decoder, real, tried = Decoder(make_model("gpt2")), general.jacobians, []
+    decoder, real, tried = Decoder(make_model("gpt2")), autograd.jacobians, []
 
     def cramped(decoder, window, layers, rows, batch, tick):
         tried.append(batch)
@@ -127,8 +127,8 @@ def test_running_out_of_memory_takes_fewer_rows_unless_the_user_chose_them(monke
             raise torch.OutOfMemoryError
         return real(decoder, window, layers, rows, batch, tick)
 
-    monkeypatch.setattr(general, "jacobians", cramped)
-    budget = 10 * general.bytes_per_row(decoder, WINDOW, LAYERS)
+    monkeypatch.setattr(autograd, "jacobians", cramped)
+    budget = 10 * autograd.bytes_per_row(decoder, WINDOW, LAYERS)
     assert worst(Estimator(decoder, LAYERS, budget)(WINDOW, quiet), expected_for(decoder)) < 1e-5
     assert tried == [9, 6, 4]
     with pytest.raises(UserError, match="Lower --dim-batch"):
@@ -175,9 +175,9 @@ def test_qwen3_4b_with_a_window_of_1024_fits_a_48_gb_gpu(dtype, sweeps):
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_fast_path_is_exact_through_all_of_a_published_model(published):
-    source = Source(published("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    source = ModelSource(published("HuggingFaceTB/SmolLM2-135M-Instruct"))
     decoder, layers, rows = source.load(torch.device("cpu"), "fp32"), Layers(range(29), 29), [0, 100, 507, 575]
     window = Window(source.tokenizer.encode("The river rose all night, and by morning the old bridge was gone."), 9)
     cuts = memory.cut(sizes(decoder, window), len(rows), on_gpu=False, by_matrices=True)
-    found = sweep.Sweep(decoder, layers).jacobians(window, rows, cuts, quiet)
-    assert worst(found, general.jacobians(decoder, window, layers, rows, 4, quiet)) < 1e-4
+    found = backward.BackwardPass(decoder, layers).jacobians(window, rows, cuts, quiet)
+    assert worst(found, autograd.jacobians(decoder, window, layers, rows, 4, quiet)) < 1e-4

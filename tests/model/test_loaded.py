@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rankwise.model.loaded import cast_linear_layers
+from rankwise.model.load import cast_linear_layers
 from tests.lens.models import make_model
 
 

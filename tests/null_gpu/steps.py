@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rankwise import device as devices
-from rankwise.cluster.launches import count_launches
+from rankwise.core import device as devices
 from rankwise.data.batches import plan_passes
 from rankwise.model.shape import resolve_shape
+from rankwise.core.hardware import Hardware
+from rankwise.plan.launches import count_launches
+from rankwise.plan.layout import choose_layout, count_memory
 from rankwise.recipe import load_config, parse_overrides
 from rankwise.train.garbage import GarbageCollector
-from rankwise.train.hardware import Hardware
-from rankwise.train.layout import choose_layout, count_memory
 from rankwise.train.step import Trainer
 from tests.null_gpu.child import play_rank_zero
 from tests.null_gpu.counters import counting

@@ -57,7 +57,7 @@ def test_every_command_that_reads_a_model_runs_on_the_gpu_without_cudnn(
 
 
 def choices_of_attention():
-    from rankwise.device import attention_for_any_length
+    from rankwise.core.device import attention_for_any_length
 
     def choice():
         heads = torch.empty(1, 2, 16, 16, device="cuda", dtype=torch.bfloat16)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rankwise.model.attention import causal_attention
-from rankwise.rundir import RunDir
 from tests.null_gpu.steps import measure_step, measure_steps
+from tests.stored_events import events
 from tests.tiny import train_words
 
 pytestmark = pytest.mark.null_gpu
@@ -108,7 +108,7 @@ def test_emulated_bf16_trains_uncompiled_and_says_what_to_use(null_gpu, tokens, 
     done = null_gpu("t4").rankwise(*words, "train.steps=2")
     assert "only emulates bf16. train.precision=fp32" in done.err
     assert "finished at step 2" in done.out
-    assert [event["compiled"] for event in RunDir(tmp_path).events() if event["event"] == "ready"] == [False]
+    assert [event["compiled"] for event in events(tmp_path) if event["event"] == "ready"] == [False]
 
 
 def step_deterministically():

@@ -4,7 +4,7 @@ import pytest
 
 from rankwise import api
 from rankwise.errors import UserError
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 from rankwise.sweep.local import find_slots
 from tests.null_gpu.commands import ON_GPU, SHORT
 from tests.null_gpu.machine import uuid_of
@@ -64,5 +64,5 @@ def test_trials_run_on_the_free_mig_instances_that_are_visible(null_gpu, tokens,
     trials = api.ranking(tmp_path).trials
     assert [(trial.attempts, trial.step) for trial in trials] == [(["finished"], 4)] * 2
     for trial in trials:
-        assert RunDir(trial.path).history().attempts[0].start["layout"]["device"] == "cuda"
+        assert RunFolder(trial.path).history().attempts[0].start.layout["device"] == "cuda"
     assert machine.counts().gemm > 0

@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file
 
 from rankwise import api
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 from tests.null_gpu.commands import gpu_train_words
 from tests.null_gpu.machine import CARDS, PYTHON, uuid_of
 from tests.tiny import last_step, metrics, rankwise, saved_steps, torchrun
@@ -22,7 +22,7 @@ while not os.path.exists(sys.argv[1]):
 
 
 def events(run, kind):
-    return [event for event in RunDir(run).events() if event["event"] == kind]
+    return [event for event in events(run) if event["event"] == kind]
 
 
 def test_fsdp_goes_on_as_hsdp_on_other_gpus_and_is_exported(null_gpu, tokens, tmp_path):
@@ -54,7 +54,7 @@ def test_a_run_is_compiled_for_its_gpu_and_scored_when_it_has_finished(null_gpu,
     machine.rankwise(*gpu_train_words(tokens, tmp_path, *settings))
     assert [event["compiled"] for event in events(tmp_path, "ready")] == [True]
     assert machine.counts().triton > 0
-    assert {row["step"] for row in RunDir(tmp_path).scores.rows() if "metrics" in row} == {2, 4}
+    assert {row["step"] for row in RunFolder(tmp_path).scores.rows() if "metrics" in row} == {2, 4}
 
 
 def test_ddp_trains_under_torchrun(null_gpu, tokens, tmp_path):
@@ -81,7 +81,7 @@ def test_a_gpu_that_hangs_is_a_suspect_and_the_ranks_restart(null_gpu, gpus, tok
     assert f"stopped at step {saved_steps(tmp_path)[-1]}" in command.finish().out
 
     # Every rank waits in a collective, so none can be told from the others.
-    verdict = RunDir(tmp_path).history().attempts[0].verdict
+    verdict = RunFolder(tmp_path).history().attempts[0].verdict
     assert verdict.cause == "unknown"
     assert "gpu-hardware" in verdict.suspects
     assert "waiting in all_" in verdict.evidence[0]
@@ -104,15 +104,15 @@ def test_a_t4_trains_in_fp32_while_its_checkpoints_are_scored(null_gpu, tokens, 
     command = start(*gpu_train_words(tokens, tmp_path, *scoring), **machine.options())
     command.until(lambda: saved_steps(tmp_path))
     machine.hang(0)  # a scorer that used the rank's GPU would now never finish
-    command.until(lambda: list(RunDir(tmp_path).scores.rows()), pause=0.2)
-    score = next(RunDir(tmp_path).scores.rows())
+    command.until(lambda: list(RunFolder(tmp_path).scores.rows()), pause=0.2)
+    score = next(RunFolder(tmp_path).scores.rows())
     assert (score["task"], list(score["metrics"])[:1]) == ("pick", ["acc"])
     assert [(event["device"], event["dtype"]) for event in events(tmp_path, "ready")] == [("Tesla T4", "float32")]
 
 
 def test_watch_reads_the_gpu_that_a_job_uses(null_gpu, tmp_path, start):
     def gpu():
-        return RunDir(tmp_path).newest_telemetry().get(0, {}).get("gpu")
+        return RunFolder(tmp_path).newest_telemetry().get(0, {}).get("gpu")
 
     machine = null_gpu("h100", gpus=4)
     machine.occupy(1, gib=3)

@@ -9,13 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankwise.train import loop, record
-from rankwise.train.prepare import Request, prepare
+from rankwise.train import loop, metrics
+from rankwise.train.distributed import join
+from rankwise.train.prepare import TrainRequest, prepare
 from rankwise.train.step import Trainer
-from rankwise.train.world import join
 from rankwise.watch import stalls
 from rankwise.watch.probe import board, collectives, reporter
-from rankwise.watch.ranks import Rank
+from rankwise.watch.ranks import RankState
 from tests.null_gpu import counters
 from tests.null_gpu.child import play_rank_zero
 from tests.tiny import SETTINGS
@@ -36,10 +36,10 @@ def count_between_steps(tokens, folder):
         return result
 
     Trainer.step = step
-    record.UNREAD_SECONDS = 1e9  # so the results are read every ten steps
+    metrics.UNREAD_SECONDS = 1e9  # so the results are read every ten steps
     settings = {"train.device": "cuda", "train.compile": False, "train.steps": 13, "train.max_skips": 99}
     settings |= {"data.path": tokens, "log.every": 99, "checkpoint.every": 99, "eval.every": 0}
-    with prepare(Request(Path(folder, "run"), "tiny", SETTINGS | settings, 1)) as job:
+    with prepare(TrainRequest(Path(folder, "run"), "tiny", SETTINGS | settings, 1)) as job:
         loop.train(job, join(f"file://{folder}/ranks"), lambda: False)
     return between
 
@@ -75,7 +75,7 @@ def patience_while_backward_compiles(folder):
     loss = torch.compile(torch.sin)(torch.ones((), device="cuda", requires_grad=True))
     with pytest.raises(Exception, match="SeenError"):
         loss.backward()
-    return stalls.least_patience(Rank.of(posts[0] | {"host": "n1", "pid": 1}))
+    return stalls.least_patience(RankState.of(posts[0] | {"host": "n1", "pid": 1}))
 
 
 def test_compiling_the_backward_pass_in_autograds_thread_is_no_hang(null_gpu, tmp_path):

@@ -6,8 +6,8 @@ import inspect
 
 from rankwise import api
 from rankwise.cli import make_parsers
-from rankwise.cluster.site import Site, packaged_sites
 from rankwise.recipe import KEYS, packaged_recipes
+from rankwise.slurm.site import Site, packaged_sites
 
 
 def describe():

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 import numpy as np
 import orjson
 
-from rankwise import files
 from rankwise.config import Config
-from rankwise.manifest import Manifest
+from rankwise.core import files
 from rankwise.recipe import to_toml
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
+from rankwise.store.run_manifest import RunManifest
 
 BEGAN = 1_780_000_000
 GIB = 2**30
@@ -28,11 +28,11 @@ def write_rows(path, rows):
 
 
 def empty_run(path, **sections):
-    run = RunDir(path)
+    run = RunFolder(path)
     run.logs.mkdir(parents=True)
     run.ranks.mkdir()
     config = Config.model_validate(sections)
-    manifest = Manifest(
+    manifest = RunManifest(
         id="made-up", config=config, first_steps=config.steps, train_data="", val_data=None, tokenizer=None, eos=None
     )
     files.write_json(run.manifest_file, manifest.model_dump())

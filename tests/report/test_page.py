@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rankwise import api, lock
+from rankwise import api
 from rankwise.cli import main
-from rankwise.rundir import RunDir
+from rankwise.core import lock
+from rankwise.store.run import RunFolder
 from tests.report.runs import empty_run, long_run, note, write_rows
 from tests.tiny import rankwise
 
@@ -57,7 +58,7 @@ def test_a_real_run_shows_its_curves_attempts_ranks_and_settings(view, finished_
     with view(finished_run, width=400) as page:
         assert page.inner_text("header .state") == "finished"
         assert titles(page) >= {"Loss", "Learning rate", "Gradient norm", "Tokens a second", "MFU"}
-        assert figures(page)["Validation loss"] == f"{RunDir(finished_run).metrics()[-1]['val_loss']:.3f}"
+        assert figures(page)["Validation loss"] == f"{RunFolder(finished_run).metrics()[-1]['val_loss']:.3f}"
         assert page.locator("#timeline line.save").count() > 0
         assert re.search(r"muon_lr\s+0.002", page.inner_text("#settings"))
 

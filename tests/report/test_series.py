@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise import secret
+from rankwise.core import redact
 from rankwise.report import axis
 from rankwise.report.curve import HEIGHT, loss_curve, sparkline
 from rankwise.report.series import LARGEST, read_metrics, thin
@@ -56,11 +56,11 @@ def test_status_draws_the_curve_in_what_the_terminal_can_show(finished_run, enco
     ["export HF_TOKEN={}", "'api_key': '{}'", "run --password {}", "Authorization: Bearer {}", "https://me:{}@host/x"],
 )
 def test_a_value_that_a_line_calls_secret_is_hidden(line):
-    assert "hunter22" not in secret.without(line.format("hunter22"), [])
+    assert "hunter22" not in redact.without(line.format("hunter22"), [])
 
 
 @pytest.mark.parametrize(
     "line", ["max_tokens=1000000", "TOKENIZERS_PARALLELISM=false", "token: 5025700", "data.tokenizer=openai/gpt2"]
 )
 def test_words_about_tokens_are_not_secrets(line):
-    assert secret.without(line, []) == line
+    assert redact.without(line, []) == line

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from rankwise import api
 from rankwise.report.sweep import ranking_csv
+from rankwise.store.sweep import Rungs, SweepManifest
 from rankwise.sweep.grid import enrol, expand, parse_grid
-from rankwise.sweepdir import Rungs, Sweep
 from tests.tiny import rankwise
 
 
@@ -18,7 +18,7 @@ def names(sweep, *words):
 
 
 def test_a_trial_is_known_by_its_values_however_they_are_spelled_or_extended():
-    sweep = Sweep()
+    sweep = SweepManifest()
     assert names(sweep, "optim.lr=7e-4,1e-3,0.001") == ["lr-0.001", "lr-0.0007"]
     assert set(names(sweep, "optim.lr=[0.0007, 1e-3]", "train.seed=1,2")) == {
         *("lr-0.001", "lr-0.0007"),
@@ -36,7 +36,7 @@ def test_commas_in_a_list_of_files_or_in_a_name_are_no_sweep(tmp_path):
 
 @given(st.lists(st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]), min_size=1), min_size=1))
 def test_any_values_give_distinct_plain_folder_names(values):
-    found = enrol(Sweep(), expand("tiny", {}, {"data.path": values}))
+    found = enrol(SweepManifest(), expand("tiny", {}, {"data.path": values}))
     assert len(set(found)) == len(set(values))
     assert all(re.fullmatch(r"[a-z][\w.+-]{0,160}", name, re.ASCII) for name in found)
 
@@ -59,7 +59,9 @@ def test_a_bad_grid_is_refused_before_any_trial(words, said, tokens, tmp_path):
 
 
 def test_only_a_clear_loser_among_enough_rivals_is_pruned(tmp_path):
-    sweep = Sweep(trials={f"{lr}-{seed}": {"optim.lr": lr, "train.seed": seed} for lr in "abcde" for seed in (1, 2)})
+    sweep = SweepManifest(
+        trials={f"{lr}-{seed}": {"optim.lr": lr, "train.seed": seed} for lr in "abcde" for seed in (1, 2)}
+    )
 
     def has_lost(trial, loss, step=100, steps=800):
         return Rungs(tmp_path / trial, sweep, steps, 64, 150).has_lost(step, loss)

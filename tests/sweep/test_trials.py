@@ -1,6 +1,5 @@
 """Real sweeps, here and on Slurm."""
 
-# ruff: noqa: F811
 import json
 import statistics
 import sys
@@ -8,10 +7,9 @@ import sys
 import pytest
 
 from rankwise import api
-from tests.cluster.test_recovery import Job, write_site
+from tests.jobs.test_recovery import Job, write_site
 from tests.slurm import Cluster
 from tests.tiny import last_step, metrics, rankwise, saved_steps, snapshot, train_words
-from tests.watch.fake_gpu import fake_driver  # noqa: F401
 
 pytestmark = pytest.mark.slow
 

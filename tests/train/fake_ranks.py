@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rankwise.data.batches import plan_passes
 from rankwise.model.shape import resolve_shape
+from rankwise.core.hardware import Hardware
+from rankwise.plan.layout import choose_layout
 from rankwise.recipe import load_config
-from rankwise.train.hardware import Hardware
-from rankwise.train.layout import choose_layout
 from rankwise.train.step import Trainer
 
 

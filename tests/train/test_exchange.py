@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankwise.train import ddp, memory
+from rankwise.plan import memory
+from rankwise.train import ddp
 from tests.tiny import rankwise, torchrun
 from tests.train.trainers import build_trainer
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rankwise.files import read_jsonl
+from rankwise.core.files import read_jsonl
 from tests.tiny import (
     assert_identical,
     curve,

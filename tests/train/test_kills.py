@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 from tests.tiny import assert_identical, curve, last_step, rankwise, saved_steps, state, train_words
 
 pytestmark = pytest.mark.slow
@@ -73,7 +73,7 @@ def test_a_run_killed_twice_ends_bit_identical(ranks, parallel, optimizer, token
         command.process.kill()
         psutil.wait_procs(processes, timeout=2)
         assert all(map(is_gone, processes))
-        resumed = RunDir(run).checkpoints.newest().step
+        resumed = RunFolder(run).checkpoints.newest().step
         assert resumed < steps
         assert f"Resuming from step {resumed}" in rankwise(*train_words(tokens, run, *settings)).err
 

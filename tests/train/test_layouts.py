@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rankwise.files import read_jsonl
+from rankwise.core.files import read_jsonl
 from tests.tiny import assert_identical, curve, metrics, rankwise, saved_steps, state, torchrun, train_words
 
 pytestmark = pytest.mark.slow

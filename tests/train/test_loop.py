@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankwise.train import garbage, loop, record, stopping
+from rankwise.train import garbage, loop, metrics, stopping
+from rankwise.train.distributed import join
 from rankwise.train.job import Outcome
-from rankwise.train.prepare import Request, prepare
+from rankwise.train.prepare import TrainRequest, prepare
 from rankwise.train.step import Trainer
-from rankwise.train.world import join
 from tests.tiny import SETTINGS, last_step, saved_steps, train_words
 
 RARELY = {"log.every": 1000, "checkpoint.every": 1000, "eval.every": 0}
@@ -30,7 +30,7 @@ def world(tmp_path, monkeypatch):
 @pytest.fixture
 def train(world, tokens, tmp_path, monkeypatch):
     """Trains for 40 steps, and calls `during(step)` inside each."""
-    monkeypatch.setattr(record, "UNREAD_SECONDS", 1e9)  # so the results are read every ten steps, on any CPU
+    monkeypatch.setattr(metrics, "UNREAD_SECONDS", 1e9)  # so the results are read every ten steps, on any CPU
     real_step = Trainer.step
 
     def train(during, signalled=lambda: False):
@@ -40,7 +40,7 @@ def train(world, tokens, tmp_path, monkeypatch):
             return result
 
         monkeypatch.setattr(Trainer, "step", step)
-        with prepare(Request(tmp_path / "run", "tiny", SETTINGS | RARELY | {"data.path": tokens}, 1)) as job:
+        with prepare(TrainRequest(tmp_path / "run", "tiny", SETTINGS | RARELY | {"data.path": tokens}, 1)) as job:
             return loop.train(job, world, signalled)
 
     return train
@@ -75,7 +75,7 @@ def test_between_readings_the_loop_calls_no_collective_and_leaves_the_disk_alone
 
 @pytest.mark.parametrize(("unread_seconds", "stops_at"), [(1e-12, 5), (1e9, 11)], ids=["long steps", "short steps"])
 def test_a_signal_stops_the_run_at_the_next_reading(unread_seconds, stops_at, train, tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "UNREAD_SECONDS", unread_seconds)
+    monkeypatch.setattr(metrics, "UNREAD_SECONDS", unread_seconds)
     steps = []
     assert train(steps.append, lambda: 5 in steps) == Outcome("stopped", stops_at)
     assert saved_steps(tmp_path / "run") == [stops_at]

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise import files
-from rankwise.checkpoints import Part
-from rankwise.rundir import RunDir
-from rankwise.train import meeting, network
+from rankwise.core import files
+from rankwise.store.checkpoints import Part
+from rankwise.store.run import RunFolder
+from rankwise.train import network, rendezvous
 from rankwise.train.checking import Check
-from rankwise.train.meeting import Notice, Tasks
+from rankwise.train.rendezvous import RendezvousFile, SrunTasks
 from tests.tiny import free_port, last_step, rankwise, saved_steps, snapshot, train_words
 
 # Two network namespaces that reach only each other. Each node knows its own name as loopback, as on Debian.
@@ -66,7 +66,7 @@ def test_nodes_whose_own_names_are_loopback_train_together(tokens, tmp_path, mon
     env = STEP | {"SLURM_STEP_NODELIST": "n[0-1]", "MASTER_ADDR": "n0", "RANKWISE_SCRATCH": str(tmp_path)}
     rankwise(*train_words(tokens, tmp_path / "run", "train.steps=2"), program=program, env=env)
     assert last_step(tmp_path / "run") == 2
-    assert RunDir(tmp_path / "run").history().last.ready["hosts"] == ["n0", "n1"]
+    assert RunFolder(tmp_path / "run").history().last.ready.hosts == ["n0", "n1"]
 
 
 def test_gloo_is_left_alone_if_the_user_chose_or_all_routes_are_loopback(monkeypatch):
@@ -94,7 +94,7 @@ def flip(path):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """With checkpoints of steps 1 and 2, of two files each, as the first of two tasks sees it."""
-    run = RunDir(tmp_path)
+    run = RunFolder(tmp_path)
     for step in (1, 2):
         run.checkpoints.partial(step).mkdir(parents=True)
         paths = [run.checkpoints.partial(step) / name for name in "ab"]
@@ -107,17 +107,17 @@ def run(tmp_path, monkeypatch):
 
 
 def test_the_share_of_a_task_that_never_answers_is_still_checked(run, monkeypatch):
-    monkeypatch.setattr(meeting, "LATE_TASK_SECONDS", 0)
+    monkeypatch.setattr(rendezvous, "LATE_TASK_SECONDS", 0)
     flip(run.checkpoints.path(2) / "b")
-    assert run.newest_checkpoint(shared=Notice(run, Tasks(2, 0, 1, 0)).check_together).step == 1
+    assert run.newest_checkpoint(shared=RendezvousFile(run, SrunTasks(2, 0, 1, 0)).check_together).step == 1
 
 
 def test_a_task_that_cannot_read_its_share_rolls_nothing_back(run, monkeypatch):
-    first = Notice(run, Tasks(2, 0, 1, 0))
+    first = RendezvousFile(run, SrunTasks(2, 0, 1, 0))
     monkeypatch.setenv("SLURM_PROCID", "1")
     monkeypatch.setattr(Check, "_is_whole", lambda check, path: False)
     with ThreadPoolExecutor(1) as pool:
-        second = pool.submit(Notice(run, Tasks(2, 1, 1, 0)).wait)
+        second = pool.submit(RendezvousFile(run, SrunTasks(2, 1, 1, 0)).wait)
         try:
             assert run.newest_checkpoint(shared=first.check_together).step == 2
         finally:

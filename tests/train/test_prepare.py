@@ -11,10 +11,10 @@ from rankwise import api
 from rankwise.data.tokenizer import character_tokenizer
 from rankwise.errors import UserError
 from rankwise.model.shape import resolve_shape
+from rankwise.core.hardware import Hardware
+from rankwise.plan.layout import choose_layout
 from rankwise.recipe import load_config
-from rankwise.train.hardware import Hardware
-from rankwise.train.layout import choose_layout
-from rankwise.train.prepare import Request, prepare
+from rankwise.train.prepare import TrainRequest, prepare
 from tests.tiny import SETTINGS, snapshot, write_corpus
 
 
@@ -24,7 +24,7 @@ def run(finished_run, tmp_path):
 
 
 def prepared(out, overrides, recipe="tiny"):
-    with prepare(Request(out, recipe, overrides, ranks=None)) as job:
+    with prepare(TrainRequest(out, recipe, overrides, ranks=None)) as job:
         return job
 
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rankwise.files import read_jsonl
-from rankwise.train import mirrors
+from rankwise.core.files import read_jsonl
+from rankwise.train import trackers
 from tests.tiny import last_step, metrics, rankwise, train_words
 
 
@@ -98,10 +98,10 @@ def test_failing_mirrors_do_not_stop_training(tokens, tmp_path):
 
 
 def test_a_hung_mirror_holds_up_neither_steps_nor_the_end(monkeypatch, caplog):
-    monkeypatch.setattr(mirrors, "CLOSING_SECONDS", 0.01)
+    monkeypatch.setattr(trackers, "CLOSING_SECONDS", 0.01)
     release = threading.Event()
-    mirror = mirrors.Mirror("stuck", lambda job, rows: release.wait(), job=None)
-    for step in range(2 * mirrors.MAX_WAITING_ROWS):
+    mirror = trackers.Tracker("stuck", lambda job, rows: release.wait(), job=None)
+    for step in range(2 * trackers.MAX_WAITING_ROWS):
         mirror.send({"step": step})
     mirror.close()
     release.set()

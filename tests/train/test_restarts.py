@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from rankwise import api, recovery
-from rankwise.rundir import RunDir
+from rankwise import api
+from rankwise.jobs import recovery
+from rankwise.store.events import Action, CheckpointEvent, RecoveryEvent, StartEvent
 from rankwise.verdict import Verdict
+from tests.stored_events import events
 from tests.tiny import rankwise, state, train_words
 
 
@@ -33,7 +35,7 @@ def test_a_hung_rank_is_named_and_the_run_goes_on(ranks, tokens, finished_run, t
 def test_running_out_of_gpu_memory_halves_the_micro_batch_and_keeps_the_batch(tokens, finished_run, tmp_path):
     _, status = train_with("small-gpu 15", tokens, tmp_path, "train.micro_batch=4")
     assert status.attempts == ["cuda-oom", "cuda-oom", "finished"]
-    assert [event["pass_size"] for event in RunDir(tmp_path / "run").events() if "pass_size" in event] == [4, 2, 1]
+    assert [event["pass_size"] for event in events(tmp_path / "run") if "pass_size" in event] == [4, 2, 1]
     torch.testing.assert_close(state(tmp_path / "run"), state(finished_run), atol=1e-3, rtol=1e-3)
 
 
@@ -56,14 +58,14 @@ def test_a_cause_that_would_only_repeat_stops_at_once(tokens, tmp_path):
 def test_three_attempts_without_progress_stop(tokens, tmp_path):
     err, status = train_with("crash 3", tokens, tmp_path, status=1)
     assert status.attempts == ["unknown"] * 3
-    assert "3 attempts in a row ended without a new checkpoint" in err
+    assert "3 attempts in a row saved no checkpoint" in err
 
 
-SAVED = {"event": "checkpoint"}
+SAVED = CheckpointEvent(step=1)
 
 
 def after(cause):
-    return {"event": "recovery", "cause": cause}
+    return RecoveryEvent(cause=cause, action=Action.RESTART)
 
 
 @pytest.mark.parametrize(
@@ -79,10 +81,10 @@ def after(cause):
         ("host-oom", [], "stop"),
         ("host-oom", [SAVED], "restart"),
         ("disk-full", [SAVED], "stop"),
-        ("cuda-oom", [{"event": "start", "pass_size": 1}], "stop"),
-        ("cuda-oom", [{"event": "start", "pass_size": 1, "layout": {"keep_weights": True}}], "restart"),
+        ("cuda-oom", [StartEvent(pass_size=1)], "stop"),
+        ("cuda-oom", [StartEvent(pass_size=1, layout={"keep_weights": True})], "restart"),
     ],
 )
 def test_what_follows_each_cause_on_a_cluster(cause, events, action):
-    decision = recovery.for_training(Verdict(cause, "", "", host="n7"), events, can_move=True)
+    decision = recovery.for_own_job(Verdict(cause, "", "", host="n7"), events, can_requeue=True)
     assert (decision.action, decision.exclude) == (action, "n7" if cause == "gpu-hardware" else None)

@@ -6,14 +6,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 
-from rankwise import device as devices
 from rankwise.config import OptimConfig
+from rankwise.core import device as devices
 from rankwise.model import weights
 from rankwise.model.hf import hf_name, to_hf_config
 from rankwise.model.shape import resolve_shape
 from rankwise.model.transformer import Transformer
+from rankwise.plan import memory
 from rankwise.recipe import load_config
-from rankwise.train import memory, muon
+from rankwise.train import muon
 from rankwise.train.optim import AdamW, schedule
 from rankwise.train.parallel import list_weights
 from tests.tiny import assert_identical

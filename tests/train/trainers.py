@@ -2,12 +2,12 @@
 
 import torch.distributed as dist
 
-from rankwise import device as devices
+from rankwise.core import device as devices
 from rankwise.model import weights
 from rankwise.model.shape import resolve_shape
+from rankwise.core.hardware import Hardware
+from rankwise.plan.layout import choose_layout
 from rankwise.recipe import load_config
-from rankwise.train.hardware import Hardware
-from rankwise.train.layout import choose_layout
 from rankwise.train.step import Trainer
 from tests.tiny import SETTINGS
 

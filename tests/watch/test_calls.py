@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from rankwise import recovery
+from rankwise.jobs import recovery
 from rankwise.watch import stalls
 from rankwise.watch.probe import board, collectives
-from rankwise.watch.ranks import Rank
+from rankwise.watch.ranks import RankState
 
 PROGRAM = """\
 for batch in loader:
@@ -54,7 +54,7 @@ def waiting(tmp_path, monkeypatch):
         monkeypatch.setattr(collectives, "_dump", dump)
         facts = {"rank": number, "host": "n1", "pid": number, "joined": True, "recorded": True, "waited": 900}
         facts |= collectives.examine(("nccl", "gloo")) | {"stack": [(str(tmp_path / "train.py"), line, "<module>")]}
-        return Rank.of(json.loads(json.dumps(facts)))
+        return RankState.of(json.loads(json.dumps(facts)))
 
     return waiting
 
@@ -83,7 +83,7 @@ def test_a_failed_link_restarts_the_run_wherever_the_hosts_stand(case, line, wai
     first, *others = FAILED_LINKS[case]
     found = stalls.explain_stall([waiting(0, first, line), *(waiting(n, calls) for n, calls in enumerate(others, 1))])
     assert (found.cause, found.suspects[0]) == ("unknown", "network-interface")
-    assert recovery.for_training(found, [], can_move=True).action == "restart"
+    assert recovery.for_own_job(found, [], can_requeue=True).action == "restart"
 
 
 @pytest.mark.parametrize("case", MISMATCHES)
@@ -95,7 +95,7 @@ def test_a_real_mismatch_names_its_rank(case, waiting):
 @pytest.mark.parametrize(("called", "cause"), [(2, "unknown"), (1, "collective-mismatch")])
 def test_a_rank_that_has_ended_is_at_fault_only_if_it_called_fewer(called, cause, waiting):
     stuck = replace(waiting(0, "all_reduce | barrier", AFTER_LOOP), enqueued=2)
-    ended = Rank(1, "n1", 1, joined=True, recorded=True, enqueued=called, gone=True, status=0)
+    ended = RankState(1, "n1", 1, joined=True, recorded=True, enqueued=called, gone=True, status=0)
     found = stalls.explain_stall([stuck, ended])
     assert found.cause == cause
     assert "host-oom" not in found.suspects

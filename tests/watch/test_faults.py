@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rankwise import api
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 from tests.tiny import rankwise
 from tests.watch.watched import job, line_with, survivors, warnings, watch_words
 
@@ -70,7 +70,7 @@ def test_a_straggler_is_named_and_a_signal_ends_the_job_without_a_verdict(tmp_pa
     command.until(lambda: warnings(tmp_path))
     assert re.match(r"rank 1 on \S+ is a straggler.*DataLoader", warnings(tmp_path)[0])
     assert (api.status(tmp_path)[0].state, api.doctor(tmp_path).cause) == ("running", "healthy")
-    row = RunDir(tmp_path).newest_telemetry()[0]
+    row = RunFolder(tmp_path).newest_telemetry()[0]
     assert min(row[key] for key in ("collectives", "batches", "memory", "memory_limit", "files", "waiting")) > 0
     command.process.terminate()
     assert "Cause:" not in command.finish(128 + signal.SIGTERM).err
@@ -84,7 +84,7 @@ def test_a_healthy_job_raises_no_alarm(launcher, fault, tmp_path):
     assert done.out.count("is done") == 2
     assert len(re.findall("rankwise:", done.err)) == done.err.count("no GPU metrics") <= 1
     assert (api.doctor(tmp_path).cause, warnings(tmp_path)) == ("healthy", [])
-    assert sorted(RunDir(tmp_path).newest_telemetry()) == [0, 1]
+    assert sorted(RunFolder(tmp_path).newest_telemetry()) == [0, 1]
 
 
 def test_a_job_that_was_suspended_whole_is_not_stalled(tmp_path, start):

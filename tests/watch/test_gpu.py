@@ -1,6 +1,5 @@
 """GPU metrics and profiles, with the real pynvml and nsys and a stand-in for the driver."""
 
-# ruff: noqa: F811
 import gzip
 import json
 import os
@@ -12,10 +11,9 @@ import sys
 import pytest
 
 from rankwise import api
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 from rankwise.watch.telemetry import LONGEST_SECONDS
 from tests.tiny import rankwise, train_words
-from tests.watch.fake_gpu import fake_driver  # noqa: F401
 from tests.watch.watched import job, warnings, watch_words
 
 pytestmark = pytest.mark.slow
@@ -30,7 +28,7 @@ def nsys():
 
 def test_each_rank_samples_its_own_gpu_and_a_fault_in_one_is_the_verdict(fake_driver, tmp_path, start):
     def gpus():
-        return {rank: row["gpu"] for rank, row in RunDir(tmp_path).newest_telemetry().items() if "gpu" in row}
+        return {rank: row["gpu"] for rank, row in RunFolder(tmp_path).newest_telemetry().items() if "gpu" in row}
 
     env = fake_driver.env | {"CUDA_VISIBLE_DEVICES": "3,1"}
     command = start(*watch_words(tmp_path, job("torchrun", "endless", 0, tmp_path)), env=env)
@@ -57,7 +55,7 @@ def test_a_stall_is_found_while_nvml_blocks_on_one_gpu(fake_driver, tmp_path, st
     command = start(*words, env=fake_driver.env)
     assert command.process.wait(120) == 1
     assert (api.doctor(tmp_path).cause, api.doctor(tmp_path).rank) == ("rank-stalled", 1)
-    assert {rank: "gpu" in row for rank, row in RunDir(tmp_path).newest_telemetry().items()} == {0: True, 1: False}
+    assert {rank: "gpu" in row for rank, row in RunFolder(tmp_path).newest_telemetry().items()} == {0: True, 1: False}
 
 
 def test_nsys_writes_a_report_a_rank_with_our_phases_in_the_chosen_steps(nsys, tokens, tmp_path):

@@ -13,7 +13,7 @@ from rankwise.watch import stalls
 from rankwise.watch.limits import count_oom_kills, find_limit
 from rankwise.watch.options import check_options
 from rankwise.watch.probe import board
-from rankwise.watch.ranks import STOPPED, Frame, Rank
+from rankwise.watch.ranks import STOPPED, Frame, RankState
 from rankwise.watch.trends import MemoryTrend, Stragglers
 
 GIB = 2**30
@@ -68,7 +68,7 @@ def test_other_shapes_are_no_leak(shape):
 @pytest.mark.parametrize(("shares", "slowest"), [((0.5, 0.05, 0.5), 1), ((0.3, 0.3, 0.3), None)])
 def test_a_straggler_is_the_rank_that_never_waits(shares, slowest):
     stragglers, chance = Stragglers(), random.Random(0)
-    ranks, named = [Rank(number, "host", number) for number in range(3)], set()
+    ranks, named = [RankState(number, "host", number) for number in range(3)], set()
     for _ in range(2000):
         for rank, share in zip(ranks, shares, strict=True):
             rank.samples, rank.enqueued = rank.samples + 16, rank.enqueued + 20
@@ -78,8 +78,8 @@ def test_a_straggler_is_the_rank_that_never_waits(shares, slowest):
 
 
 def test_a_rank_that_compiles_is_not_stalled():
-    waiting = Rank(0, "host", 1, joined=True, recorded=True, quiet=900, waited=900)
-    busy = Rank(1, "host", 2, joined=True, recorded=True, quiet=900, stack=[Frame("/home/me/train.py", 1, "main")])
+    waiting = RankState(0, "host", 1, joined=True, recorded=True, quiet=900, waited=900)
+    busy = RankState(1, "host", 2, joined=True, recorded=True, quiet=900, stack=[Frame("/home/me/train.py", 1, "main")])
     assert stalls.is_stalled([waiting, busy], 600)
     busy.stack.append(Frame("/venv/site-packages/torch/_inductor/compile_fx.py", 1, "compile_fx"))
     assert not stalls.is_stalled([waiting, busy], 600)

@@ -11,7 +11,7 @@ import torch
 
 from rankwise.watch import stalls
 from rankwise.watch.probe import hooks, reporter, window
-from rankwise.watch.ranks import Rank
+from rankwise.watch.ranks import RankState
 
 # A thread stands in the given file for ever. The main thread waits for it, or hangs by itself.
 PROGRAM = """
@@ -44,7 +44,7 @@ INDUCTOR = "/venv/site-packages/torch/_inductor/compile_fx.py"
 def test_another_thread_excuses_a_rank_only_if_it_compiles_and_is_waited_for(file, how, patience, tmp_path):
     words = [sys.executable, "-c", PROGRAM, tmp_path, file, how]
     posted = subprocess.check_output(words, env=os.environ | {reporter.PATIENCE: "30"}, timeout=120)
-    assert stalls.least_patience(Rank.of(json.loads(posted) | {"host": "n1", "pid": 1})) == patience
+    assert stalls.least_patience(RankState.of(json.loads(posted) | {"host": "n1", "pid": 1})) == patience
 
 
 @pytest.mark.parametrize("on_gpu", [True, False])

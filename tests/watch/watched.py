@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from rankwise.rundir import RunDir
+from tests.stored_events import events
 from tests.tiny import free_port, torchrun
 
 JOBS = Path(__file__).with_name("jobs")
@@ -36,7 +36,7 @@ def survivors(run):
 
 
 def warnings(run):
-    return [event["message"] for event in RunDir(run).events() if event["event"] == "warning"]
+    return [event["message"] for event in events(run) if event["event"] == "warning"]
 
 
 def line_with(script, text):

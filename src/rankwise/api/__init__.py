@@ -27,9 +27,9 @@ from rankwise.api._jobs import (
 from rankwise.api._models import evaluate, export, generate
 from rankwise.api._settings import Queueing, Submitted, Watching
 from rankwise.errors import JobFailed, UserError
-from rankwise.planned import Plan, Scale
-from rankwise.scores import Evaluated, Score
-from rankwise.standing import Candidate, Ranking, Status, Trial
+from rankwise.jobs.states import Candidate, Ranking, Status, Trial
+from rankwise.plan.results import Plan, Scale
+from rankwise.store.scores import Evaluated, Score
 from rankwise.verdict import Verdict
 
 __all__ = [

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from rankwise.api._settings import Queueing, Submitted
-from rankwise.files import user_path as _path
+from rankwise.api._settings import Queueing, Submitted, read_queueing, to_submitted
+from rankwise.core.files import user_path as _path
 
 if TYPE_CHECKING:
-    from rankwise.data.folder import TokenFolder
+    from rankwise.data.folder import TokenManifest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,14 +52,12 @@ def tokenize(
 
     An input is a file, a folder, a glob, "hf://datasets/..." or "-". `tokenizer` is a hub name, a folder or "bytes".
     """
-    from rankwise.data.plan import Work
-    from rankwise.data.tokenize import Request, tokenize
+    from rankwise.tokenize.job import tokenize
+    from rankwise.tokenize.pipeline import TokenizeRequest
 
-    request = Request(_names(inputs), str(tokenizer), _path(out), val_fraction, text_field, eos, workers, skip_bad)
-    if (work := Work(request.out)).jobs_file.exists():
-        from rankwise.cluster.tokenizing import refuse_if_queued
-
-        refuse_if_queued(work)
+    request = TokenizeRequest(
+        _names(inputs), str(tokenizer), _path(out), val_fraction, text_field, eos, workers, skip_bad
+    )
     return _counts(tokenize(request))
 
 
@@ -76,19 +74,18 @@ def submit_tokenizing(
     skip_bad: bool = False,
 ) -> Submitted:
     """As `tokenize`, but queued on Slurm as an array of CPU tasks and a merge. The job id is the merge's."""
-    from rankwise.cluster.script import parse_limit
-    from rankwise.cluster.site import load_site
-    from rankwise.cluster.tokenizing import submit
-    from rankwise.data.tokenize import Request
+    from rankwise.tokenize.job import submit_tokenizing
+    from rankwise.tokenize.pipeline import TokenizeRequest
 
-    request = Request(_names(inputs), str(tokenizer), _path(out), val_fraction, text_field, eos, workers, skip_bad)
-    script, job_id = submit(request, load_site(_path(queueing.site)), parse_limit(queueing.time), queueing.dry_run)
-    return Submitted(script=script, job_id=job_id)
+    request = TokenizeRequest(
+        _names(inputs), str(tokenizer), _path(out), val_fraction, text_field, eos, workers, skip_bad
+    )
+    return to_submitted(submit_tokenizing(request, read_queueing(queueing)))
 
 
 def wait_for_tokens(out: str | Path) -> Tokenized:
     """Until the jobs of `submit_tokenizing` have ended."""
-    from rankwise.cluster.tokenizing import wait
+    from rankwise.tokenize.job import wait
 
     return _counts(wait(_path(out)))
 
@@ -121,7 +118,7 @@ def _names(inputs: str | Path | Sequence[str | Path]) -> list[str]:
     return [str(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
 
 
-def _counts(*folders: "TokenFolder") -> Tokenized:
+def _counts(*folders: "TokenManifest") -> Tokenized:
     train, val = [shard for each in folders for shard in each.train], [shard for each in folders for shard in each.val]
     return Tokenized(
         train_tokens=sum(shard.tokens for shard in train),

@@ -3,18 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from rankwise.api._settings import Queueing, Submitted, Watching
+from rankwise.api._settings import Queueing, Submitted, Watching, read_queueing, read_watching, to_submitted
+from rankwise.core.files import user_path as _path
 from rankwise.errors import UserError
-from rankwise.files import user_path as _path
-from rankwise.planned import Plan
-from rankwise.standing import Ranking, Status
+from rankwise.jobs.states import Ranking, Status
+from rankwise.plan.results import Plan
 from rankwise.verdict import Verdict
-from rankwise.watch.options import Options, check_options
-
-if TYPE_CHECKING:
-    from rankwise.cluster.submit import Order, Sent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +37,9 @@ def plan(
     like: str | Path | None = None,
 ) -> Plan:
     """Estimate a run's memory, time and cost. `data_size` is as in "10B" or "80M words"; `like` is an earlier run."""
-    from rankwise.cluster.plan import plan
-    from rankwise.cluster.script import parse_limit
-    from rankwise.cluster.site import load_site
+    from rankwise.plan.estimate import plan
+    from rankwise.slurm.script import parse_limit
+    from rankwise.slurm.site import load_site
 
     return plan(
         recipe,
@@ -71,21 +67,21 @@ def train(
     `overrides` has dotted keys, as in {"optim.lr": 3e-4}. Under torchrun or srun, call this in every process.
     """
     from rankwise.train import rank
-    from rankwise.train.meeting import Tasks
-    from rankwise.train.prepare import Request
-    from rankwise.train.supervise import supervise, supervise_task
+    from rankwise.train.prepare import TrainRequest
+    from rankwise.train.rendezvous import SrunTasks
+    from rankwise.train.supervise import train_locally, train_under_srun
 
-    request, options = Request(_path(out), recipe, overrides or {}, ranks), _options(watching)
+    request, options = TrainRequest(_path(out), recipe, overrides or {}, ranks), read_watching(watching)
     if rank.under_torchrun():
         if watching not in (None, Watching()):
             raise UserError(
                 "Under torchrun nothing watches the ranks. Give those flags to `rankwise watch -- torchrun`."
             )
         outcome = rank.train_as_rank(request)
-    elif tasks := Tasks.find():
-        outcome = supervise_task(request, tasks, options)
+    elif tasks := SrunTasks.find():
+        outcome = train_under_srun(request, tasks, options)
     else:
-        outcome = supervise(request, options)
+        outcome = train_locally(request, options)
     return Trained(state=outcome.state, step=outcome.step)
 
 
@@ -99,11 +95,11 @@ def submit_training(
     watching: Watching | None = None,
 ) -> Submitted:
     """As `train`, but checked here and queued on Slurm, where it goes on across time limits and failures."""
-    from rankwise.cluster.submit import submit_training
-    from rankwise.train.prepare import Request
+    from rankwise.train.prepare import TrainRequest
+    from rankwise.train.submit import submit_training
 
-    order = _order(out, queueing, ranks, watching)
-    return _submitted(submit_training(order, Request(order.run.path, recipe, overrides or {}, ranks)))
+    request = TrainRequest(_path(out).resolve(), recipe, overrides or {}, ranks)
+    return to_submitted(submit_training(request, read_queueing(queueing, watching)))
 
 
 def sweep(
@@ -119,26 +115,32 @@ def sweep(
     watching: Watching | None = None,
 ) -> list[Submitted]:
     """Train each unfinished combination in `grid`: here, until all have ended, or as the job arrays returned."""
-    from rankwise.sweep.start import Asked, start
+    from rankwise.sweep.start import SweepSpec, start
 
-    asked = Asked(_path(out).resolve(), recipe, overrides or {}, grid, ranks, max_parallel, prune, _options(watching))
-    order = _order(out, queueing, ranks, watching) if queueing else None
-    return [_submitted(sent) for sent in start(asked, order)]
+    asked = SweepSpec(
+        _path(out).resolve(), recipe, overrides or {}, grid, ranks, max_parallel, prune, read_watching(watching)
+    )
+    submit_options = read_queueing(queueing, watching) if queueing else None
+    return [to_submitted(result) for result in start(asked, submit_options)]
 
 
 def ranking(folder: str | Path, *, wait: bool = False) -> Ranking:
     """Of a sweep's trials, by validation loss; with `wait`, once none is queued or running."""
-    from rankwise.sweep.ranking import rank, wait_for_all
+    from rankwise.jobs.wait import wait_for_trials
+    from rankwise.store.sweep import SweepFolder
+    from rankwise.sweep.ranking import rank
 
-    return (wait_for_all if wait else rank)(_path(folder))
+    if wait:
+        wait_for_trials(SweepFolder(_path(folder)))
+    return rank(_path(folder))
 
 
 def watch(command: Sequence[str | Path], *, out: str | Path, watching: Watching | None = None) -> Watched:
     """Run anybody's PyTorch job, given as its words, and say why if it hangs or dies."""
-    from rankwise.rundir import RunDir
-    from rankwise.watch.command import watch
+    from rankwise.jobs.third_party import watch
+    from rankwise.store.run import RunFolder
 
-    status, verdict = watch(_words(command), RunDir(_path(out).absolute()), _options(watching))
+    status, verdict = watch(_words(command), RunFolder(_path(out).absolute()), read_watching(watching))
     return Watched(status=status, verdict=verdict)
 
 
@@ -153,37 +155,38 @@ def submit(
     watching: Watching | None = None,
 ) -> Submitted:
     """As `watch`, but queued on Slurm."""
-    from rankwise.cluster.submit import submit_command
+    from rankwise.jobs.submit_third_party import submit_program
+    from rankwise.store.run import RunFolder
 
-    order = _order(out, queueing, ranks, watching)
-    return _submitted(submit_command(order, _words(command), tasks=tasks, attempts=attempts))
+    run = RunFolder(_path(out).resolve())
+    options = read_queueing(queueing, watching)
+    return to_submitted(submit_program(run, _words(command), options, ranks=ranks, tasks=tasks, attempts=attempts))
 
 
 def status(folder: str | Path = ".") -> list[Status]:
     """Of the run, lens fit or tokenizing in `folder`, or of each under it."""
-    from rankwise.cluster.status import statuses
+    from rankwise.jobs.status import statuses
 
     return statuses(_path(folder))
 
 
 def wait(run: str | Path) -> Status:
-    """Until a run is neither queued nor running. Its Slurm log goes to stderr meanwhile."""
-    from rankwise.cluster.control import wait_for
-    from rankwise.rundir import RunDir
+    """Wait until a run, a lens fit or tokenizing is neither queued nor running. A run's Slurm log goes to stderr."""
+    from rankwise.jobs.wait import wait_for_job
+    from rankwise.store.kinds import open_job
 
-    return wait_for(RunDir(_path(run)))
+    return wait_for_job(open_job(_path(run)))
 
 
 def stop(run: str | Path, *, wait: bool = True) -> bool:
-    """Make a run, a sweep or a lens fit save and end, or leave the queue, from any machine that sees its folder.
+    """Make a job of any kind save and end, or leave the queue. This works from any machine that sees its folder.
 
-    It also ends queued tokenizing. False if the folder was idle.
+    Returns False if the job was neither running nor queued.
     """
-    from rankwise.cluster.control import stop_folder
-    from rankwise.sweep.ranking import stop_all
-    from rankwise.sweepdir import Sweep
+    from rankwise.jobs.stop import stop
+    from rankwise.store.kinds import open_job
 
-    return (stop_all if Sweep.read(_path(run)) else stop_folder)(_path(run), wait=wait)
+    return stop(open_job(_path(run)), wait=wait)
 
 
 def report(runs: str | Path | Sequence[str | Path], *, out: str | Path | None = None) -> Path:
@@ -199,27 +202,9 @@ def doctor(target: str | Path) -> Verdict:
 
     `target` is a log, a folder of logs, a run, a lens fit, a token folder, an sbatch script or a Slurm job id.
     """
-    from rankwise.doctor.examine import examine
+    from rankwise.doctor.diagnose import diagnose
 
-    return examine(str(target))
-
-
-def _options(watching: Watching | None) -> Options:
-    return check_options(**vars(watching or Watching()))
-
-
-def _order(out: str | Path, queueing: Queueing, ranks: int | None, watching: Watching | None) -> "Order":
-    from rankwise.cluster.script import parse_limit
-    from rankwise.cluster.site import load_site
-    from rankwise.cluster.submit import Order
-    from rankwise.rundir import RunDir
-
-    site, seconds = load_site(_path(queueing.site)), parse_limit(queueing.time)
-    return Order(RunDir(_path(out).resolve()), site, ranks, seconds, _options(watching), queueing.dry_run)
-
-
-def _submitted(sent: "Sent") -> Submitted:
-    return Submitted(script=sent.script, job_id=sent.job_id)
+    return diagnose(str(target))
 
 
 def _words(command: Sequence[str | Path]) -> list[str]:

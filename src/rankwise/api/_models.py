@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from rankwise.core.files import user_path as _path
 from rankwise.errors import UserError
-from rankwise.files import user_path as _path
-from rankwise.scores import Evaluated
+from rankwise.store.scores import Evaluated
 
 
 def export(run: str | Path, *, out: str | Path, step: int | None = None, tokenizer: str | Path | None = None) -> Path:
@@ -65,12 +65,12 @@ def evaluate(
     `model` is a run, a Hugging Face folder or a hub name. A run's scores are also added to its scores.jsonl, unless
     `limit`, `fewshot` or `seq_len` makes them unlike the others there.
     """
-    from rankwise.evaluation.request import Request, evaluate
+    from rankwise.evaluation.evaluate import EvalRequest, evaluate
 
     if isinstance(tasks, str | Path):
         raise UserError(f"tasks={tasks!r} is not a list. Give one, as in tasks=[{str(tasks)!r}].")
     return evaluate(
-        Request(
+        EvalRequest(
             model=str(model),
             data=None if data is None else str(_path(data)),
             tasks=[str(task) for task in tasks],

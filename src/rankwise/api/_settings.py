@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from rankwise.watch.options import STALL_SECONDS
+from rankwise.core.files import user_path
+from rankwise.watch.options import STALL_SECONDS, WatchOptions, check_options
+
+if TYPE_CHECKING:
+    from rankwise.jobs.scripts import SubmitOptions
+    from rankwise.jobs.submit import SubmitResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,3 +39,23 @@ class Queueing:
 class Submitted:
     script: str
     job_id: str | None  # None for a dry run, and for a run that had already finished
+
+
+def read_watching(watching: Watching | None) -> WatchOptions:
+    """Check the user's settings for watching."""
+    return check_options(**vars(watching or Watching()))
+
+
+def read_queueing(queueing: Queueing, watching: Watching | None = None) -> "SubmitOptions":
+    """Check the user's settings for a Slurm job, and load the site."""
+    from rankwise.jobs.scripts import SubmitOptions
+    from rankwise.slurm.script import parse_limit
+    from rankwise.slurm.site import load_site
+
+    site = load_site(user_path(queueing.site))
+    return SubmitOptions(site, parse_limit(queueing.time), queueing.dry_run, read_watching(watching))
+
+
+def to_submitted(result: "SubmitResult") -> Submitted:
+    """Build the public result of a submission. Of an array and its merge, the job id is the merge's."""
+    return Submitted(script="".join(result.scripts), job_id=result.job_ids[-1] if result.job_ids else None)

@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rankwise.api._settings import Queueing
-from rankwise.console import log
+from rankwise.api._settings import Queueing, Watching, read_queueing
+from rankwise.core.console import log
+from rankwise.core.files import user_path
+from rankwise.data.chat import Turns, Unusable, reasoning_key, turns_of
 from rankwise.errors import UserError
-from rankwise.files import user_path
+from rankwise.lens.options import Options
 from rankwise.lens.outcomes import Fitted, Grid, Queued, Reading, Scores
-from rankwise.lens.request import Options
-from rankwise.lens.shapes import Turns, Unusable, reasoning_key, turns_of
 
 if TYPE_CHECKING:
     from rankwise.lens.readout import Lens
@@ -34,33 +34,32 @@ LayerList = str | Sequence[int] | None
 def fit(model: str | Path, data: Paths, output_dir: str | Path, options: Options | None = None) -> Fitted:
     """Start or continue the fit in `output_dir`, on this machine."""
     from rankwise.lens.fit import fit
-    from rankwise.lens.folder import Folder
+    from rankwise.lens.folder import FitFolder
 
-    return fit(str(model), _paths(data), Folder(user_path(output_dir)), options or Options())
+    return fit(str(model), _paths(data), FitFolder(user_path(output_dir)), options or Options())
 
 
 def submit(
     model: str | Path, data: Paths, output_dir: str | Path, options: Options | None = None, *, queueing: Queueing
 ) -> Queued:
     """As `fit`, but planned here and queued on Slurm."""
-    from rankwise.cluster.script import parse_limit
-    from rankwise.cluster.site import load_site
+    options = options or Options()
+    submit_options = read_queueing(queueing, Watching(stall_after=options.stall_after))
 
-    site, seconds = load_site(user_path(queueing.site)), parse_limit(queueing.time)
+    from rankwise.lens.folder import FitFolder
+    from rankwise.lens.submit import submit_fit
 
-    from rankwise.lens.folder import Folder
-    from rankwise.lens.queueing import submit
-
-    folder = Folder(user_path(output_dir).absolute())
-    return submit(str(model), _paths(data), folder, options or Options(), site, seconds, queueing.dry_run)
+    folder = FitFolder(user_path(output_dir).absolute())
+    result = submit_fit(str(model), _paths(data), folder, options, submit_options)
+    return Queued(scripts=result.scripts, job_ids=result.job_ids)
 
 
 def wait(output_dir: str | Path) -> Fitted:
     """Return when the jobs that `submit` queued have ended."""
-    from rankwise.lens.folder import Folder
-    from rankwise.lens.queueing import wait
+    from rankwise.lens.folder import FitFolder
+    from rankwise.lens.submit import wait
 
-    return wait(Folder(user_path(output_dir)))
+    return wait(FitFolder(user_path(output_dir)))
 
 
 def merge(checkpoints: Paths, output: str | Path) -> Fitted:
@@ -132,7 +131,7 @@ def _paths(given: Paths) -> list[Path]:
 
 def _prompt(prompt: Prompt) -> str | Turns:
     if not isinstance(prompt, str) and (key := reasoning_key({"messages": prompt})):
-        log.warning(f"Warning: `{key}` in the prompt's messages is not read. Put the reasoning in their `content`.")
+        log.warning(f"`{key}` in the prompt's messages is not read. Put the reasoning in their `content`.")
     try:
         return prompt if isinstance(prompt, str) else turns_of(list(prompt))
     except Unusable as reason:

@@ -14,6 +14,7 @@ from rankwise.cli import (
     export,
     generate,
     inspect,
+    job,
     lens,
     plan,
     report,
@@ -26,7 +27,8 @@ from rankwise.cli import (
     train,
     watch,
 )
-from rankwise.exits import reporting
+from rankwise.core.exit_status import run_main
+from rankwise.jobs import roles
 
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
@@ -68,6 +70,8 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == [roles.COMMAND]:
+        return run_main(lambda: job.main(words[1:]))
     parser, commands = make_parsers()
     if "_ARGCOMPLETE" in os.environ:
         completion.complete(parser)
@@ -87,4 +91,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     if takes_command:
         args.command = words[cut + 1 :]
 
-    return reporting(lambda: COMMANDS[name].run(args))
+    return run_main(lambda: COMMANDS[name].run(args))

@@ -27,7 +27,7 @@ def _complete_word(prefix: str, action: Any, **_: Any) -> list[str]:
 
     paths, (key, sign, value) = FilesCompleter(), prefix.partition("=")
     if action.dest == "site":
-        from rankwise.cluster.site import packaged_sites
+        from rankwise.slurm.site import packaged_sites
 
         return [*packaged_sites(), *paths(prefix)]
     if action.dest != "settings":

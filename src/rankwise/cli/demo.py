@@ -4,17 +4,19 @@ import json
 import threading
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
 import psutil
 
-from rankwise import api, files
+from rankwise import api
 from rankwise.cli.generate import show
-from rankwise.console import log
-from rankwise.doctor.show import render
-from rankwise.rundir import RunDir
+from rankwise.core import files
+from rankwise.core.console import log
+from rankwise.doctor.render import render
+from rankwise.errors import ignore
+from rankwise.store.run import RunFolder
 
 PROMPT = "The function "
 LENS_PROMPT = "The value of an expressi"
@@ -29,7 +31,7 @@ def run(args: Namespace) -> None:
     from rankwise.report.terminal import runs_text
 
     out = files.user_path(args.out)
-    text, tokens, run = out / "python-help.jsonl", out / "tokens", RunDir(out / "run")
+    text, tokens, run = out / "python-help.jsonl", out / "tokens", RunFolder(out / "run")
 
     log.info("1. Tokenizing Python's built-in help, as bytes.")
     _write_text(text)
@@ -46,7 +48,8 @@ def run(args: Namespace) -> None:
     attempts = run.history().attempts
     for failed, following in pairwise(attempts):
         if failed.verdict:
-            show(f"{render(failed.verdict)}\nRecovery: the next attempt went on from step {following.start['step']}.\n")
+            step = following.start.step if following.start else 0
+            show(f"{render(failed.verdict)}\nRecovery: the next attempt resumed from step {step}.\n")
     show(runs_text(api.status(run.path)))
 
     log.info("\n4. Sampling.")
@@ -72,7 +75,7 @@ def _write_text(path: Path) -> None:
 
 
 @contextmanager
-def _killing_a_rank(run: RunDir) -> Iterator[None]:
+def _killing_a_rank(run: RunFolder) -> Iterator[None]:
     """Once in the run's life, however often the demo is started."""
     done = threading.Event()
 
@@ -92,7 +95,7 @@ def _killing_a_rank(run: RunDir) -> Iterator[None]:
 
 def _kill(step: int) -> bool:
     for child in psutil.Process().children():
-        with suppress(psutil.Error):
+        with ignore(psutil.Error):
             if child.environ().get("RANK") == str(VICTIM):
                 log.info(f"\n>>> On purpose, the demo now kills rank {VICTIM} with SIGKILL, after step {step}.")
                 child.kill()

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from rankwise import api
-from rankwise.doctor.show import render
+from rankwise.doctor.render import render
 
 
 def add_arguments(parser: ArgumentParser) -> None:

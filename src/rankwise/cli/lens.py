@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from rankwise.api import lens
 from rankwise.cli.generate import show as print_safely
 from rankwise.cli.queueing import add_queueing, queueing
-from rankwise.console import log
-from rankwise.lens.shapes import FORMATS
+from rankwise.core.console import log
+from rankwise.data.chat import FORMATS
 
 if TYPE_CHECKING:
     from rankwise.lens.readout import Lens
@@ -56,6 +56,7 @@ def _add_fit(parser: ArgumentParser) -> None:
         ("target-layer", int, "L", "the block whose output is differentiated; -2 is the last but one"),
         ("dim-batch", int, "N", "rows of the Jacobian at a time (default: the most that fit in memory)"),
         ("checkpoint-every", int, "N", "prompts between a shard's saves"),
+        ("stall-after", float, "SECONDS", "without progress, after which a shard counts as hung"),
     ]:
         default = getattr(lens.Options, flag.replace("-", "_"))
         about += "" if default is None else f" (default: {default})"
@@ -68,7 +69,7 @@ def _fit(args: Namespace) -> int | None:
     args.layers = _layers(args)
     options = lens.Options(**{field.name: getattr(args, field.name) for field in fields(lens.Options)})
     if not (queued := queueing(args)):
-        from rankwise.device import tune_allocators
+        from rankwise.core.device import tune_allocators
 
         tune_allocators()
         print(lens.fit(args.model, args.data, args.output_dir, options).summary())

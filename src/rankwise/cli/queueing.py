@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from rankwise import api
-from rankwise.console import log
+from rankwise.core.console import log
 from rankwise.errors import UserError
 
 

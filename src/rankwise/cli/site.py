@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
+from rankwise.core.files import user_path
 from rankwise.errors import UserError
-from rankwise.files import user_path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,8 +14,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from rankwise.cluster.draft import write_draft
-    from rankwise.cluster.site import load_site, packaged_sites
+    from rankwise.slurm.site import load_site, packaged_sites
+    from rankwise.slurm.site_init import write_draft
 
     if args.action == "show":
         if not args.site or args.partition or args.out:

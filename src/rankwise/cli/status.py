@@ -9,9 +9,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rankwise import api, files, sweepdir
+from rankwise import api
+from rankwise.core import files
+from rankwise.core.files import user_path
 from rankwise.errors import UserError
-from rankwise.files import user_path
+from rankwise.store import sweep as sweepdir
 
 URGENCY = ("running", "queued", "failed", "stopped", "finished")
 REDRAW_SECONDS, ASK_SECONDS = 2, 10

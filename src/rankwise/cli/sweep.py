@@ -6,7 +6,7 @@ from rankwise import api
 from rankwise.cli.queueing import add_queueing, queueing
 from rankwise.cli.settings import add_settings, split_recipe
 from rankwise.cli.watch import add_watching, watching
-from rankwise.console import log
+from rankwise.core.console import log
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -4,7 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 
 from rankwise import api
 from rankwise.cli.queueing import add_queueing, queueing
-from rankwise.console import log
+from rankwise.core.console import log
 
 OPTIONS = ("tokenizer", "out", "val_fraction", "text_field", "eos", "workers", "skip_bad")
 

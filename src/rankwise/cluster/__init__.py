@@ -1,1 +1,1 @@
-"""Running on a Slurm cluster: what a site offers, and the script that asks for it."""
+"""The module paths that sbatch scripts of version 0.1.0 name. A queued job may still run them."""

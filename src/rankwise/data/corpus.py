@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rankwise.config import DataConfig
-from rankwise.console import log
+from rankwise.core.console import log
+from rankwise.core.files import user_path
 from rankwise.data import nanogpt
 from rankwise.data.batches import count_sequences
 from rankwise.data.folder import read_manifest
@@ -15,8 +16,7 @@ from rankwise.data.rawfiles import SUFFIXES, open_token_files
 from rankwise.data.stream import Survey, TokenFile, TokenStream
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError
-from rankwise.files import user_path
-from rankwise.tokendir import MANIFEST, UNFINISHED
+from rankwise.store.tokens import MANIFEST, UNFINISHED
 
 HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])", re.IGNORECASE)
 TEST_NAME = re.compile(r"(?<![a-z])test(?![a-z])", re.IGNORECASE)
@@ -65,9 +65,7 @@ def open_corpus(data: DataConfig, key: str = "data.path=") -> Corpus:
             log.info(f"data.val={data.val} has training and validation tokens of its own; only the latter are scored.")
         held_out = {file.path.resolve() for file in source.val}
         if both := [file.path for file in source.train if file.path.resolve() in held_out]:
-            log.warning(
-                f"Warning: {both[0]} is in data.path and in data.val, so the validation loss will look too good."
-            )
+            log.warning(f"{both[0]} is in data.path and in data.val, so the validation loss will look too good.")
     tokenizer = _one_tokenizer(tokenizers)
 
     train = Mixture([each.train for each in mixed], data.weights) if data.weights else TokenStream(source.train)

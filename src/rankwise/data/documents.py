@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rankwise.data.formats.plain import last_break
-from rankwise.data.formats.reader import Broken, Reader, Record, Span, not_utf8, plain_name
-from rankwise.data.formats.source import MAX_RECORD, Source, identify
+from rankwise.data.readers.base import Broken, Reader, Record, Span, not_utf8, plain_name
+from rankwise.data.readers.input_file import MAX_RECORD, InputFile, identify
+from rankwise.data.readers.text import last_break
 from rankwise.data.records import open_reader
 from rankwise.errors import UserError
 
-__all__ = ["SURROGATE", "Document", "Documents", "Piece", "last_break", "refuse_invalid"]
+__all__ = ["SURROGATE", "Document", "Documents", "TextPiece", "last_break", "refuse_invalid"]
 
 # What an invalid byte becomes under "surrogateescape", and what a JSON escape of half a pair gives.
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -24,17 +24,18 @@ Document = tuple[str, bytes]  # the text, and its SHA-256
 
 
 @dataclass(frozen=True)
-class Piece:
-    source: Source
+class TextPiece:
+    source: InputFile
     span: Span
 
 
 class Documents:
     """The documents of some files or pieces of files, in order. It can be read more than once."""
 
-    def __init__(self, inputs: Sequence[Path | Piece], text_field: str) -> None:
+    def __init__(self, inputs: Sequence[Path | TextPiece], text_field: str) -> None:
         self.pieces = [
-            each if isinstance(each, Piece) else Piece(identify(each), (0, each.stat().st_size)) for each in inputs
+            each if isinstance(each, TextPiece) else TextPiece(identify(each), (0, each.stat().st_size))
+            for each in inputs
         ]
         self.text_field = text_field
         self.total_bytes = sum(stop - start for start, stop in (piece.span for piece in self.pieces))

@@ -5,10 +5,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from rankwise import files
+from rankwise.core import files
 from rankwise.data.stream import DTYPES, TokenFile
 from rankwise.errors import UserError
-from rankwise.tokendir import MANIFEST
+from rankwise.store.tokens import MANIFEST
 
 FORMAT = 1
 
@@ -34,7 +34,7 @@ class Input(BaseModel):
     modified_ns: int
 
 
-class TokenFolder(BaseModel):
+class TokenManifest(BaseModel):
     format: int = FORMAT
     dtype: Literal["uint16", "uint32"]
     tokenizer: TokenizerIdentity
@@ -61,11 +61,11 @@ class TokenFolder(BaseModel):
         return found
 
 
-def read_manifest(folder: Path) -> TokenFolder:
+def read_manifest(folder: Path) -> TokenManifest:
     path = folder / MANIFEST
     content = files.read_manifest(path, FORMAT)
     try:
-        return TokenFolder.model_validate(content)
+        return TokenManifest.model_validate(content)
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
         raise UserError(f"{path} has a bad or missing {where}. Tokenize the text again, into a new folder.") from None

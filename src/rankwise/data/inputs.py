@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-from rankwise import files, hub
-from rankwise.console import log
-from rankwise.data.formats.source import NotText, Source, identify
+from rankwise.core import files, hub
+from rankwise.core.console import log
+from rankwise.data.readers.input_file import InputFile, NotText, identify
 from rankwise.errors import UserError
 
 STDIN = "-"
@@ -44,11 +44,11 @@ def is_stream(name: str) -> bool:
     return name == STDIN or (path.exists() and not path.is_file() and not path.is_dir())
 
 
-def find_sources(names: Sequence[str], out: Path, spool: Path) -> list[Source]:
+def find_sources(names: Sequence[str], out: Path, spool: Path) -> list[InputFile]:
     """A stream is copied into the folder `spool`. Nothing in `out` is taken from a folder or a glob."""
     if not names:
         raise UserError("No input was given. Name files, folders, globs or hf://datasets/..., or - for standard input.")
-    sources: list[Source] = []
+    sources: list[InputFile] = []
     for number, name in enumerate(names):
         if name.startswith("hf://"):
             sources += [identify(path, url) for url, path in hub.fetch_dataset(name, _is_data)]
@@ -61,7 +61,7 @@ def find_sources(names: Sequence[str], out: Path, spool: Path) -> list[Source]:
         else:
             sources += _gathered(name, out.resolve())
     if twice := [path for path, count in Counter(source.path.absolute() for source in sources).items() if count > 1]:
-        log.warning(f"Warning: {twice[0]} is named more than once, so its documents are repeated.")
+        log.warning(f"{twice[0]} is named more than once, so its documents are repeated.")
     return sources
 
 
@@ -69,7 +69,7 @@ def _is_data(name: str) -> bool:
     return not name.startswith((".", "__MACOSX", "~$")) and not NOT_DATA.fullmatch(name)
 
 
-def _gathered(name: str, out: Path) -> list[Source]:
+def _gathered(name: str, out: Path) -> list[InputFile]:
     if not (matches := expand(name)):
         raise UserError(f"There is no file {name}. Check the path.")
     if not _root(files.user_path(name)).resolve().is_relative_to(out):  # the glob may reach into it from outside
@@ -102,7 +102,7 @@ def _walk(path: Path, out: Path, above: frozenset[Path] = frozenset()) -> Iterat
                 yield from _walk(path / name, out, above | {real})
 
 
-def _spooled(name: str, copy: Path) -> Source:
+def _spooled(name: str, copy: Path) -> InputFile:
     """A stream can be read only once, and planning, sharing out and resuming each need to read again.
 
     The copy is written in place: the next attempt makes its own.

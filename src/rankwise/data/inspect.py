@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from rankwise import files
 from rankwise.config import DataConfig
-from rankwise.console import Progress
+from rankwise.core import files
+from rankwise.core.console import Progress
 from rankwise.data.corpus import Corpus, open_corpus
-from rankwise.data.folder import TokenFolder, read_manifest
+from rankwise.data.folder import TokenManifest, read_manifest
 from rankwise.data.inputs import expand
 from rankwise.errors import UserError
-from rankwise.tokendir import MANIFEST
+from rankwise.store.tokens import MANIFEST
 
 SAMPLE_TOKENS = 200
 
@@ -19,7 +19,7 @@ SAMPLE_TOKENS = 200
 @dataclass(frozen=True)
 class Findings:
     corpus: Corpus
-    manifests: list[TokenFolder]  # empty unless every file has one; their checksums were right
+    manifests: list[TokenManifest]  # empty unless every file has one; their checksums were right
     sample_ids: list[int]
     sample: str | None
 
@@ -40,7 +40,7 @@ def inspect(path: Path, dtype: Literal["uint16", "uint32"] | None, tokenizer: st
     return Findings(corpus, list(manifests.values()) if len(manifests) == len(matches) else [], ids, sample)
 
 
-def _verify(folder: Path, manifest: TokenFolder) -> None:
+def _verify(folder: Path, manifest: TokenManifest) -> None:
     shards, damaged = manifest.train + manifest.val, []
     with Progress(len(shards)) as progress:
         for done, shard in enumerate(shards):

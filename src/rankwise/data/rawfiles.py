@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwise.console import log
+from rankwise.core.console import log
 from rankwise.data.headers import open_llmc, open_megatron
 from rankwise.data.stream import DTYPES, TokenFile
 from rankwise.errors import UserError
@@ -37,7 +37,7 @@ def open_token_files(paths: Sequence[Path], dtype: str | None, usual: str | None
         )
     for found, path in evidence.items():
         if found != dtype:
-            log.warning(f"Warning: reading {path} as data.dtype={dtype}, although its contents look like {found}.")
+            log.warning(f"Reading {path} as data.dtype={dtype}, although its contents look like {found}.")
     return [_open_headerless(path, dtype) if path in headerless else described[path] for path in paths]
 
 

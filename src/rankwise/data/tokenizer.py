@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +12,8 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from rankwise import files, hub
-from rankwise.errors import UserError, first_line
+from rankwise.core import files, hub
+from rankwise.errors import UserError, first_line, ignore
 
 BYTES = "bytes"
 END_OF_TEXT = "<|endoftext|>"
@@ -97,7 +96,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         token = token.get("content") if isinstance(token, dict) else token
         if isinstance(token, str) and backend.token_to_id(token) is not None:
             settings[key] = token
-    with suppress(FileNotFoundError):
+    with ignore(FileNotFoundError):
         published["chat_template"] = (file.parent / "chat_template.jinja").read_text("utf-8")
     if "chat_template" in published:
         settings["chat_template"] = published["chat_template"]

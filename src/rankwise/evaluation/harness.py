@@ -16,7 +16,7 @@ import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from rankwise.console import Progress
+from rankwise.core.console import Progress
 from rankwise.errors import UserError
 from rankwise.evaluation.likelihood import Likelihood
 from rankwise.model.generate import Sampler, continue_all, takes_padding, text_after

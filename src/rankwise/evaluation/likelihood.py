@@ -12,21 +12,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rankwise import device as devices
-from rankwise.model.loaded import Loaded
+from rankwise.core import device as devices
+from rankwise.model.load import LoadedModel
 
 CHUNK_LOGITS = 2**26
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 Ids = NDArray[np.int64]
 
 
-class Judged(NamedTuple):
+class LogProbs(NamedTuple):
     log_probs: NDArray[np.float64]
     likeliest: NDArray[np.bool_]
 
 
 class Likelihood:
-    def __init__(self, loaded: Loaded, batch: int | None = None) -> None:
+    def __init__(self, loaded: LoadedModel, batch: int | None = None) -> None:
         self.loaded, self._batch = loaded, batch
         self._body, self._head = _split(loaded)
 
@@ -34,7 +34,7 @@ class Likelihood:
         """How many sequences of that length go through the model at a time."""
         return self._batch or max(1, BATCH_TOKENS[self.loaded.device.type] // length)
 
-    def judge(self, inputs: Ids, rows: Ids, places: Ids, targets: Ids) -> Judged:
+    def judge(self, inputs: Ids, rows: Ids, places: Ids, targets: Ids) -> LogProbs:
         """Of each target, as the token after that row and place of inputs [batch, length]. Pad those on the right."""
         loaded, size = self.loaded, max(1, CHUNK_LOGITS // self.loaded.vocab)
         ids, wanted = devices.upload(inputs, loaded.device), devices.upload(targets, loaded.device)
@@ -46,13 +46,13 @@ class Likelihood:
                 logits = self._head(features[where]).float()
                 log_probs.append(logits.gather(1, target[:, None])[:, 0] - logits.logsumexp(1))
                 likeliest.append(logits.argmax(1) == target)
-        judged = Judged(torch.cat(log_probs).double().cpu().numpy(), torch.cat(likeliest).cpu().numpy())
+        judged = LogProbs(torch.cat(log_probs).double().cpu().numpy(), torch.cat(likeliest).cpu().numpy())
         if not np.isfinite(judged.log_probs).all():
             raise loaded.diverged()
         return judged
 
 
-def _split(loaded: Loaded) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
+def _split(loaded: LoadedModel) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
     """The model as a body and a head. Some families cap or scale their logits afterwards, and are left whole."""
     model = loaded.model
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.console import Progress, log, short
+from rankwise.core.console import Progress, format_count, log
 from rankwise.data.batches import PADDING, Batches
 from rankwise.errors import UserError
 from rankwise.evaluation.likelihood import Likelihood
-from rankwise.evaluation.spelling import spelling_of
 from rankwise.evaluation.text import Text
-from rankwise.model.loaded import Loaded
+from rankwise.evaluation.token_bytes import spelling_of
+from rankwise.model.load import LoadedModel
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Loss:
     bytes: int | None
 
 
-def check_fit(loaded: Loaded, text: Text) -> None:
+def check_fit(loaded: LoadedModel, text: Text) -> None:
     corpus = text.corpus
     if loaded.tokenizer and corpus.tokenizer and loaded.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
         right = loaded.tokenizer.name if loaded.checkpoint else loaded.name
@@ -47,9 +47,9 @@ def measure(likelihood: Likelihood, text: Text, seq_len: int, max_tokens: int) -
     spelling = spelling_of(tokenizer, loaded.vocab) if tokenizer else None
     available = len(stream) - 1
     wanted = min(available, -(-(max_tokens or available) // seq_len) * seq_len)
-    share = "all" if wanted == available else f"{short(wanted)} (see --max-tokens) of the"
+    share = "all" if wanted == available else f"{format_count(wanted)} (see --max-tokens) of the"
     kind = "validation tokens" if text.corpus.val else "tokens"
-    log.info(f"Scoring {share} {short(available)} {kind} of {text.name}, in windows of {seq_len}.")
+    log.info(f"Scoring {share} {format_count(available)} {kind} of {text.name}, in windows of {seq_len}.")
 
     size = min(likelihood.batch_for(seq_len), -(-wanted // seq_len))
     nats, tokens, size_in_bytes = 0.0, 0, 0
@@ -60,7 +60,9 @@ def measure(likelihood: Likelihood, text: Text, seq_len: int, max_tokens: int) -
             nats -= float(likelihood.judge(inputs, rows, places, targets).log_probs.sum())
             tokens += len(targets)
             size_in_bytes += spelling.count(batch[rows, places], targets) if spelling else 0
-            progress.update(tokens, f"{short(tokens)} of {short(wanted)} tokens, loss {nats / tokens:.4f}")
+            progress.update(
+                tokens, f"{format_count(tokens)} of {format_count(wanted)} tokens, loss {nats / tokens:.4f}"
+            )
 
     if spelling is None:
         why = "This tokenizer does not keep the text" if tokenizer else "Without --tokenizer the text is unknown"

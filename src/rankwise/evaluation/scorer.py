@@ -1,24 +1,20 @@
-"""The process that scores a run's checkpoints on its eval.tasks: the newest first, until none lacks a score.
-
-    python -m rankwise.evaluation.scorer RUN
+"""The task that scores a run's checkpoints on its eval.tasks: the newest first, until none lacks a score.
 
 It takes no lock and only reads the run, which may prune a checkpoint or go back past it at any moment.
 """
 
 import os
-import signal
-import sys
-import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rankwise.console import log, show_notices
-from rankwise.errors import UserError, first_line
-from rankwise.rundir import RunDir
+from rankwise.core.console import log
+from rankwise.errors import UserError, first_line, ignore
+from rankwise.jobs.task import Task
+from rankwise.store.run import RunFolder
 
 if TYPE_CHECKING:
     from rankwise.evaluation.tasks import Suite
@@ -26,21 +22,30 @@ if TYPE_CHECKING:
 NICENESS = 5
 
 
-def score_missing(run: RunDir) -> None:
-    """Each checkpoint is tried once."""
+def run_task(task: Task) -> None:
+    """Score the checkpoints that lack a score. Each is tried once."""
+    _give_way()
+    run = RunFolder(task.job_path)
     tried: set[int] = set()
-    while due := [(step, entry) for step, entry in run.unscored() if step not in tried]:
-        tried.add(newest := due[0][0])
-        for why in _score(run, newest, [entry for step, entry in due if step == newest]):
-            if newest in run.checkpoints.steps():  # or it was pruned, perhaps before it could be read
+    while True:
+        due = [(step, entry) for step, entry in run.unscored() if step not in tried]
+        if not due:
+            return
+        newest, _ = due[0]
+        tried.add(newest)
+        failures = _score(run, newest, [entry for step, entry in due if step == newest])
+        if not failures:
+            task.saved(len(tried))
+        elif newest in run.checkpoints.steps():  # otherwise it was pruned, perhaps before it could be read
+            for why in failures:
                 run.scores.add_failure(newest, why)
 
 
-def _score(run: RunDir, step: int, entries: list[str]) -> list[str]:
+def _score(run: RunFolder, step: int, entries: list[str]) -> list[str]:
     """Returns what failed. One task's failure does not keep the others from their scores."""
+    from rankwise.evaluation.evaluate import record
     from rankwise.evaluation.likelihood import Likelihood
-    from rankwise.evaluation.request import record
-    from rankwise.model.loaded import load_model
+    from rankwise.model.load import load_model
 
     failures: list[str] = []
     with _caught(failures):
@@ -74,20 +79,6 @@ def _caught(failures: list[str]) -> Iterator[None]:
 
 def _give_way() -> None:
     """To the ranks, when cores are short and when the kernel must kill something."""
-    with suppress(OSError):
+    with ignore(OSError):
         os.nice(NICENESS)
         Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-def _die_with_parent(line: int) -> None:
-    os.read(line, 1)  # it closes however the parent ends
-    os.killpg(0, signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    _give_way()
-    # Tasks get an empty stdin, so that one which asks a question fails and does not wait.
-    threading.Thread(target=_die_with_parent, args=(os.dup(0),), daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    show_notices()
-    score_missing(RunDir(Path(sys.argv[1])))

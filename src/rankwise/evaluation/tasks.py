@@ -18,12 +18,12 @@ import numpy as np
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
-from rankwise.console import log
+from rankwise.core.console import log
 from rankwise.errors import UserError, first_line
-from rankwise.evaluation import names
+from rankwise.evaluation import task_names
 from rankwise.evaluation.harness import SEED, Harness
 from rankwise.evaluation.likelihood import Likelihood
-from rankwise.scores import Score
+from rankwise.store.scores import Score
 
 BOOTSTRAP_DRAWS = 1000  # for the few metrics whose standard error has no formula
 
@@ -88,23 +88,23 @@ def _score(name: str, row: dict[str, Any]) -> Score:
 
 def _load(entry: str) -> dict[str, Any]:
     try:
-        return _load_local(Path(entry)) if names.is_local(entry) else _packaged().load([entry])
+        return _load_local(Path(entry)) if task_names.is_local(entry) else _packaged().load([entry])
     except UserError:
         raise
     except Exception as error:  # from datasets, the hub's client, or the task's own Python
-        if names.is_local(entry) and not _is_about_the_hub(error):
+        if task_names.is_local(entry) and not _is_about_the_hub(error):
             raise UserError(f"The task {entry} did not load ({_quoted(error)}). Check its definition.") from None
         if isinstance(error, ImportError):
             raise UserError(f"The task {entry} needs another package ({_quoted(error)}). Install it.") from None
         raise UserError(
             f"The data of the task {entry} could not be fetched ({_quoted(error)}). If this node is offline, run this "
-            f"on the login node, with the same HF_HOME: {names.fetch_command([entry])}"
+            f"on the login node, with the same HF_HOME: {task_names.fetch_command([entry])}"
         ) from None
 
 
 def _load_local(path: Path) -> dict[str, Any]:
     """A group may list the tasks beside it, and lm-eval's own."""
-    found = names.definitions(path)
+    found = task_names.definitions(path)
     folder = path if path.is_dir() else path.parent
     members = [member for keys in found.values() if "group" in keys for member in _members(keys)]
     manager = TaskManager(include_path=folder if members else None, include_defaults=False)

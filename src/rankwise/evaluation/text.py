@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from rankwise.config import DataConfig
-from rankwise.console import log
+from rankwise.core.console import log
 from rankwise.data.corpus import Corpus, open_corpus
 from rankwise.data.stream import TokenStream
 from rankwise.errors import UserError
-from rankwise.manifest import Manifest
+from rankwise.store.run_manifest import RunManifest
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def open_text(path: str, dtype: str | None) -> Text:
     return text
 
 
-def open_own_text(run: str, manifest: Manifest) -> Text:
+def open_own_text(run: str, manifest: RunManifest) -> Text:
     if manifest.val_data is None:
         raise UserError(f"{run} has no validation data. Give --data or --tasks.")
     try:
@@ -41,5 +41,5 @@ def open_own_text(run: str, manifest: Manifest) -> Text:
     except UserError as error:
         raise UserError(f"The data of {run} is not as it was: {error} If it has moved, give it as --data.") from None
     if corpus.val_fingerprint != manifest.val_data:
-        log.warning(f"Warning: the validation data of {run} has changed since it was trained.")
+        log.warning(f"The validation data of {run} has changed since it was trained.")
     return Text(run, corpus, is_own=True)

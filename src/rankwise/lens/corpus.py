@@ -13,11 +13,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from rankwise.console import Progress
-from rankwise.data.documents import Documents, last_break, refuse_invalid
+from rankwise.core.console import Progress
+from rankwise.data.chat import Example, Unusable, examples_in, reasoning_key
 from rankwise.data.records import Record, kind_of, read_records
 from rankwise.errors import UserError
-from rankwise.lens.shapes import Example, Unusable, examples_in, reasoning_key
+from rankwise.data.documents import Documents
+from rankwise.data.documents import last_break
+from rankwise.data.documents import refuse_invalid
 
 Kind = Literal["text", "response", "prompt"]
 SAMPLE = 1000  # records that decide what kind of corpus it is
@@ -33,7 +35,7 @@ class Head:
     unread: Counter[str]  # records with reasoning in a field of its own, by that field
 
 
-class Corpus:
+class PromptCorpus:
     def __init__(self, paths: Sequence[Path], shape: str, passage: int) -> None:
         """A plain text file is cut into passages of at most `passage` characters."""
         self.paths, self.shape, self.passage = paths, shape, passage

@@ -1,14 +1,14 @@
 """Any Hugging Face decoder as the lens sees it: a list of blocks, their outputs, and whatever follows the last one."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rankwise.device import attention_for_any_length
-from rankwise.errors import UserError
+from rankwise.core.device import attention_for_any_length
+from rankwise.errors import UserError, ignore
 
 
 class _Reached(Exception):
@@ -40,7 +40,7 @@ class Decoder:
 
             return hook
 
-        with ExitStack() as hooks, suppress(_Reached), torch.set_grad_enabled(traced):
+        with ExitStack() as hooks, ignore(_Reached), torch.set_grad_enabled(traced):
             for layer in wanted:
                 hooks.enter_context(self.blocks[layer].register_forward_hook(keep(layer)))
             self.model(tokens.to(self.device), use_cache=False)

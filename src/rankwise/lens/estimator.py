@@ -4,14 +4,15 @@ import psutil
 import torch
 from torch import Tensor
 
-from rankwise import device
-from rankwise.console import gib, log
+from rankwise.core import device
+from rankwise.core.console import format_bytes, log
 from rankwise.errors import UserError
-from rankwise.lens import general
+from rankwise.lens import autograd
 from rankwise.lens.decoder import Decoder
-from rankwise.lens.fast import memory, sweep
+from rankwise.lens.fast import backward, memory
 from rankwise.lens.window import Layers, Tick, Window
 from rankwise.watch.limits import find_limit
+from rankwise.verdict import CauseId
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}  # a real model in bf16 gives about 0.04, most of it autograd's
 CHECK_ROWS, CHECK_CONTEXT, CHECK_SCORED = 4, 16, 4
@@ -23,7 +24,7 @@ class Estimator:
         """`budget` is in bytes, beside the weights. `dim_batch` overrides it."""
         self.decoder, self.layers, self.budget, self.dim_batch = decoder, layers, budget, dim_batch
         self.on_gpu = decoder.device.type == "cuda"
-        self.sweep = sweep.Sweep(decoder, layers) if sweep.serves(decoder.model.config) else None
+        self.sweep = backward.BackwardPass(decoder, layers) if backward.serves(decoder.model.config) else None
         self.checked = self.cramped = False
 
     def __call__(self, window: Window, tick: Tick) -> Tensor:
@@ -38,7 +39,7 @@ class Estimator:
                 if self.dim_batch or rows <= 1:
                     raise out_of_memory(len(window.tokens), self.decoder.device, self.dim_batch) from None
             self.budget = self.budget * 2 // 3
-            log.warning(f"Out of memory with {rows} rows at a time. Trying again within {gib(self.budget)}.")
+            log.warning(f"Out of memory with {rows} rows at a time. Trying again within {format_bytes(self.budget)}.")
 
     def _rows(self, window: Window) -> int:
         width = self.decoder.width
@@ -49,12 +50,12 @@ class Estimator:
             if cuts.rows < width and not (cuts.by_matrices or self.cramped):
                 self.cramped = True
                 log.warning(
-                    f"Warning: {gib(max(0, self.budget))} of memory holds only {cuts.rows} of {width} rows for a "
+                    f"{format_bytes(max(0, self.budget))} of memory holds only {cuts.rows} of {width} rows for a "
                     f"prompt of {len(window.tokens)} tokens, which is slow. A shorter window would help."
                 )
             return cuts.rows
         spare = self.budget - 4 * len(self.layers.sources) * width**2
-        fit = spare // general.bytes_per_row(self.decoder, window, self.layers)
+        fit = spare // autograd.bytes_per_row(self.decoder, window, self.layers)
         return max(1, min(fit, width if self.on_gpu else MOST_CPU_COPIES))
 
     def _compute(self, window: Window, rows: int, tick: Tick) -> Tensor:
@@ -62,7 +63,7 @@ class Estimator:
         if self.sweep:
             cuts = memory.cut_for_rows(self._sizes(window), rows, on_gpu=self.on_gpu)
             return self.sweep.jacobians(window, everything, cuts, tick)
-        return general.jacobians(self.decoder, window, self.layers, everything, rows, tick)
+        return autograd.jacobians(self.decoder, window, self.layers, everything, rows, tick)
 
     def check(self, window: Window) -> None:
         """A few rows of the prompt's opening, by both paths: transformers may change what a block computes."""
@@ -76,7 +77,7 @@ class Estimator:
             self.decoder.model.get_input_embeddings().register_forward_hook(lambda _module, _ids, x: x.float()),
             torch.autocast(self.decoder.device.type, torch.bfloat16, enabled=self.decoder.dtype == torch.bfloat16),
         ):
-            expected = general.jacobians(self.decoder, short, self.layers, rows, CHECK_ROWS, lambda _: None)
+            expected = autograd.jacobians(self.decoder, short, self.layers, rows, CHECK_ROWS, lambda _: None)
         if not expected.isfinite().all():  # which tells nothing; the next prompt is tried
             return
         by_matrices = memory.cut_for_rows(self._sizes(window), self._rows(window), on_gpu=self.on_gpu).by_matrices
@@ -93,7 +94,7 @@ class Estimator:
             if self.dim_batch and not by_matrices:
                 log.info(f"--dim-batch {self.dim_batch} holds it back: without that flag it is about twice as fast.")
         else:
-            log.warning(f"Warning: the fast path is {error:.0e} from autograd on this model, so autograd is used.")
+            log.warning(f"The fast path is {error:.0e} from autograd on this model, so autograd is used.")
             self.sweep = None
 
     def _sizes(self, window: Window) -> memory.Sizes:
@@ -107,7 +108,8 @@ def out_of_memory(tokens: int, where: torch.device, dim_batch: int | None = None
         else f"To go on without such prompts, add --skip-longer-than {tokens - 1} or less. "
         "To cut them instead, lower --max-seq-len and give another --output-dir"
     )
-    return UserError(f"A prompt of {tokens} tokens does not fit on {where}. {way_out}.")
+    cause = CauseId.CUDA_OOM if where.type == "cuda" else CauseId.HOST_OOM
+    return UserError(f"A prompt of {tokens} tokens does not fit on {where}. {way_out}.", cause=cause)
 
 
 def find_budget(where: torch.device, sharers: int) -> int:

@@ -7,12 +7,12 @@ from statistics import fmean
 
 import torch
 
-from rankwise.console import Progress, log
+from rankwise.core.console import Progress, log
+from rankwise.data.chat import Turns, Unusable, turns_of
 from rankwise.data.records import Record, kind_of, read_records
 from rankwise.errors import UserError
 from rankwise.lens.outcomes import Scores
 from rankwise.lens.readout import Lens
-from rankwise.lens.shapes import Turns, Unusable, turns_of
 
 POSITIONS = ("auto", "last", "last-newline")
 SHAPE = 'An evaluation file is {"items": [{"prompt": "...", "intermediates": ["..."], "target": "..."}]}.'
@@ -60,7 +60,7 @@ def evaluate(lens: Lens, path: Path, layers: list[int], ks: Sequence[int], posit
     if not ranks:
         raise UserError(f"No intermediate of {path}, such as {unscored[0]!r}, is one token of {lens.name}. Use others.")
     if unfitted:
-        log.warning(f"Warning: {unfitted} of the {len(ranks)} items are read at a position outside the fitted ones.")
+        log.warning(f"{unfitted} of the {len(ranks)} items are read at a position outside the fitted ones.")
     jacobian, logit = (
         {k: fmean(float((each[row] <= k).double().mean()) for each in ranks) for k in ks} for row in (0, 1)
     )

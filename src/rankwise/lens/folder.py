@@ -2,15 +2,15 @@
 
 from pydantic import BaseModel
 
-from rankwise import files
+from rankwise.core import files
+from rankwise.lens.accumulator import Origin
 from rankwise.lens.prompts import Prompt
-from rankwise.lens.sums import Origin
-from rankwise.lensdir import LensDir
+from rankwise.store.lens import LensFolder
 
 FORMAT = 1
 
 
-class Plan(BaseModel):
+class FitPlan(BaseModel):
     format: int = FORMAT
     model: str  # an absolute path, so that a node needs no hub
     tokenizer: str | None
@@ -25,10 +25,10 @@ class Plan(BaseModel):
     too_long: dict[str, str] = {}  # the ids of the prompts that --skip-longer-than keeps from the shards, and why
 
 
-class Folder(LensDir):
-    def write_plan(self, plan: Plan) -> None:
+class FitFolder(LensFolder):
+    def write_plan(self, plan: FitPlan) -> None:
         files.write_atomic(self.plan_file, plan.model_dump_json())
 
-    def plan(self) -> Plan:
+    def plan(self) -> FitPlan:
         content = files.read_manifest(self.plan_file, FORMAT)
-        return Plan.model_validate(content)
+        return FitPlan.model_validate(content)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankwise import files
+from rankwise.core import files
 from rankwise.errors import UserError
 from rankwise.lens.outcomes import Grid
 from rankwise.lens.readout import Lens

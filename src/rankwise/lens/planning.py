@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rankwise import files, hub, lock
-from rankwise.console import log
+from rankwise.core import files, hub, lock
+from rankwise.core.console import log
 from rankwise.data.tokenizer import HUB_FILES, LEGACY_FILES
 from rankwise.errors import UserError
-from rankwise.lens import stored
-from rankwise.lens.corpus import Corpus
-from rankwise.lens.folder import Folder, Plan
-from rankwise.lens.identity import template_fingerprint, tokenizer_fingerprint
-from rankwise.lens.prompts import Cutting, Prompt, choose
-from rankwise.lens.request import Options
-from rankwise.lens.source import Source
-from rankwise.lens.sums import Named, Origin, Sums
+from rankwise.lens import checkpoint
+from rankwise.lens.accumulator import JacobianSums, Named, Origin
+from rankwise.lens.corpus import PromptCorpus
+from rankwise.lens.fingerprint import template_fingerprint, tokenizer_fingerprint
+from rankwise.lens.folder import FitFolder, FitPlan
+from rankwise.lens.options import Options
+from rankwise.lens.prompts import Prompt, PromptEncoder, choose
+from rankwise.lens.source import ModelSource
 
 TEXT_LENGTH = 128
 LABEL_POSITIONS = 4
@@ -22,9 +22,9 @@ CHARACTERS_A_TOKEN = 12  # generous, since a text file's passages are cut at hal
 SCORED = {"text": "plain text", "prompt": "prompts", "response": "responses"}
 
 
-def open_corpus(data: Sequence[Path], options: Options) -> Corpus:
+def open_corpus(data: Sequence[Path], options: Options) -> PromptCorpus:
     shape = "prompt-only" if options.generate and options.corpus_format == "auto" else options.corpus_format
-    corpus = Corpus(data, shape, CHARACTERS_A_TOKEN * (options.max_seq_len or TEXT_LENGTH))
+    corpus = PromptCorpus(data, shape, CHARACTERS_A_TOKEN * (options.max_seq_len or TEXT_LENGTH))
     if options.generate:
         if corpus.kind == "text":
             raise UserError(f"--generate answers prompts, and {corpus.name} is plain text. Leave the flag out.")
@@ -37,13 +37,15 @@ def open_corpus(data: Sequence[Path], options: Options) -> Corpus:
     return corpus
 
 
-def make_plan(source: Source, corpus: Corpus, folder: Folder, options: Options, ranks: int, device: str | None) -> Plan:
+def make_plan(
+    source: ModelSource, corpus: PromptCorpus, folder: FitFolder, options: Options, ranks: int, device: str | None
+) -> FitPlan:
     """Writes nothing. A plan without shards has nothing left to do."""
     origin, prompts = _choose(source, corpus, options)
-    done = held(folder)
+    done = load_sums(folder)
     _check_same_fit(done, origin, prompts, folder.path)
     if not done.settled and folder.lens.exists():  # its checkpoint is gone, and it is about to be replaced
-        _check_same_fit(stored.load(folder.lens), origin, prompts, folder.lens)
+        _check_same_fit(checkpoint.load(folder.lens), origin, prompts, folder.lens)
     too_long = _too_long(prompts, done, origin, options)
     shards = _deal([prompt for prompt in prompts if prompt.id not in too_long], done, options.until_error, ranks)
     if done.settled and shards:
@@ -51,7 +53,7 @@ def make_plan(source: Source, corpus: Corpus, folder: Folder, options: Options, 
     tokenizer = options.tokenizer and str(options.tokenizer)
     if tokenizer and tokenizer != "bytes" and not Path(tokenizer).is_file():
         tokenizer = str(hub.fetch(tokenizer, HUB_FILES + LEGACY_FILES).absolute())
-    return Plan(
+    return FitPlan(
         model=str(source.folder),
         tokenizer=tokenizer or None,
         origin=origin,
@@ -66,31 +68,31 @@ def make_plan(source: Source, corpus: Corpus, folder: Folder, options: Options, 
     )
 
 
-def after_enough(folder: Folder, plan: Plan) -> Plan:
+def after_enough(folder: FitFolder, plan: FitPlan) -> FitPlan:
     """The prompts that the other shards finished meanwhile may have raised the error above the goal again."""
     prompts = [prompt for shard in plan.shards for prompt in shard]
-    return plan.model_copy(update={"shards": _deal(prompts, held(folder), plan.until_error, len(plan.shards))})
+    return plan.model_copy(update={"shards": _deal(prompts, load_sums(folder), plan.until_error, len(plan.shards))})
 
 
-def set_up(folder: Folder, plan: Plan, *, sharded: bool) -> None:
+def set_up(folder: FitFolder, plan: FitPlan, *, sharded: bool) -> None:
     folder.enough.unlink(missing_ok=True)
     if sharded:
-        folder.log("").parent.mkdir(exist_ok=True)
+        folder.logs.mkdir(exist_ok=True)
         if folder.checkpoint.exists() and not folder.shard_checkpoints():
             folder.shard(0).path.mkdir(exist_ok=True)
             files.publish(folder.checkpoint, folder.shard(0).checkpoint)
     folder.write_plan(plan)
-    folder.note_start(plan.prompts, [len(shard) for shard in plan.shards])
+    folder.record_start(plan.prompts, [len(shard) for shard in plan.shards])
 
 
-def held(folder: Folder) -> Sums:
+def load_sums(folder: FitFolder) -> JacobianSums:
     """All that the folder's checkpoints hold."""
-    top = stored.load(folder.checkpoint) if folder.checkpoint.exists() else Sums(Origin())
+    top = checkpoint.load(folder.checkpoint) if folder.checkpoint.exists() else JacobianSums(Origin())
     if not (shards := folder.shard_checkpoints()):
         return top
     merged, known = top.settled, not top.imported
     del top
-    sums = stored.merge(shards)
+    sums = checkpoint.merge(shards)
     if not (known and merged <= sums.settled):
         raise UserError(
             f"{folder.checkpoint} has prompts that the shard folders beside it lack. "
@@ -99,15 +101,14 @@ def held(folder: Folder) -> Sums:
     return sums
 
 
-def take_over(folder: Folder) -> None:
+def wait_for_earlier_shards(folder: FitFolder) -> None:
     """The shards of a killed launcher take a moment to save, and what they save must be in the plan."""
-    folder.stop_file.unlink(missing_ok=True)
     for shard in folder.shards():
         with lock.claim(shard.path):
             pass
 
 
-def _too_long(prompts: list[Prompt], done: Sums, origin: Origin, options: Options) -> dict[str, str]:
+def _too_long(prompts: list[Prompt], done: JacobianSums, origin: Origin, options: Options) -> dict[str, str]:
     """They enter no checkpoint, so a later attempt with more memory can still add them."""
     if (limit := options.skip_longer_than) is None:
         return {}
@@ -123,19 +124,19 @@ def _too_long(prompts: list[Prompt], done: Sums, origin: Origin, options: Option
         raise UserError(f"--skip-longer-than {limit} leaves no prompt to fit on. Raise it, or lower --max-seq-len.")
     if too_long:
         log.warning(
-            f"Warning: --skip-longer-than {limit} leaves out {len(too_long):,} of the {len(prompts):,} prompts, "
+            f"--skip-longer-than {limit} leaves out {len(too_long):,} of the {len(prompts):,} prompts, "
             "so the lens leans towards short ones."
         )
     return too_long
 
 
-def _deal(prompts: list[Prompt], done: Sums, until_error: float | None, ranks: int) -> list[list[Prompt]]:
+def _deal(prompts: list[Prompt], done: JacobianSums, until_error: float | None, ranks: int) -> list[list[Prompt]]:
     settled = done.settled
     left = [] if done.is_enough(until_error) else [prompt for prompt in prompts if prompt.id not in settled]
     return [left[number::ranks] for number in range(min(ranks, len(left)))]
 
 
-def _choose(source: Source, corpus: Corpus, options: Options) -> tuple[Origin, list[Prompt]]:
+def _choose(source: ModelSource, corpus: PromptCorpus, options: Options) -> tuple[Origin, list[Prompt]]:
     layers = options.pick_layers(source.config.num_hidden_layers)
     length = min(options.max_seq_len or (TEXT_LENGTH if corpus.kind == "text" else source.context), source.context)
     if options.max_seq_len and options.max_seq_len > length:
@@ -145,7 +146,7 @@ def _choose(source: Source, corpus: Corpus, options: Options) -> tuple[Origin, l
             f"--skip-first {options.skip_first} leaves no position to score in {length} tokens. "
             f"Give {length - 2} or less{', or a higher --max-seq-len' if length < source.context else ''}."
         )
-    cutting = Cutting(source.tokenizer, options.skip_first, length, options.response_window_len, options.generate)
+    cutting = PromptEncoder(source.tokenizer, options.skip_first, length, options.response_window_len, options.generate)
     prompts, fingerprint = choose(corpus, cutting, options.seed, options.offset, options.num_prompts)
     source.check_tokens([max(prompt.tokens) for prompt in prompts])
     scored = "sampled responses" if options.generate else SCORED[corpus.kind]
@@ -164,12 +165,12 @@ def _choose(source: Source, corpus: Corpus, options: Options) -> tuple[Origin, l
     each = f"up to {options.response_window_len:,}" if options.generate else f"on average {positions:,.0f}"
     log.info(f"Scoring {scored}: {each} positions in each of {len(prompts):,} prompts.")
     if scored == "responses" and positions < min(LABEL_POSITIONS, options.response_window_len):
-        log.warning("Warning: responses this short may be labels. --generate samples responses in their place.")
+        log.warning("Responses this short may be labels. --generate samples responses in their place.")
     model = Named(name=Path(source.name).name or source.folder.name, fingerprint=source.fingerprint)
     return Origin(model=model, corpora=[Named(name=corpus.name, fingerprint=fingerprint)], settings=settings), prompts
 
 
-def _check_same_fit(done: Sums, origin: Origin, prompts: list[Prompt], path: Path) -> None:
+def _check_same_fit(done: JacobianSums, origin: Origin, prompts: list[Prompt], path: Path) -> None:
     way_out = "Repeat the earlier settings to go on, or give another --output-dir."
     if done.imported:
         raise UserError(

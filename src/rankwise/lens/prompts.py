@@ -10,10 +10,10 @@ from typing import Any
 from jinja2 import TemplateError
 from pydantic import BaseModel
 
-from rankwise.console import log
+from rankwise.core.console import log
+from rankwise.data.chat import Example, Turns, Unusable
 from rankwise.errors import UserError, first_line
-from rankwise.lens.corpus import Corpus
-from rankwise.lens.shapes import Example, Turns, Unusable
+from rankwise.lens.corpus import PromptCorpus
 
 # Some templates, such as Llama 3.2's, write the date. With the real one, a prompt would be another one tomorrow.
 TODAY = datetime(2025, 1, 1)
@@ -30,7 +30,7 @@ class Prompt(BaseModel):
 
 
 @dataclass(frozen=True)
-class Cutting:
+class PromptEncoder:
     """How an example becomes a window."""
 
     tokenizer: Any
@@ -89,7 +89,9 @@ def chat_text(tokenizer: Any, turns: Turns) -> str:
         raise Unusable(f"refused by the chat template ({first_line(error):.100})") from None
 
 
-def choose(corpus: Corpus, cutting: Cutting, seed: int, offset: int, count: int) -> tuple[list[Prompt], str]:
+def choose(
+    corpus: PromptCorpus, cutting: PromptEncoder, seed: int, offset: int, count: int
+) -> tuple[list[Prompt], str]:
     """The usable prompts numbered `offset` to `offset + count` in the shuffled corpus, and the corpus's fingerprint."""
     wanted = offset + count
     reach = 2 * wanted + 1000
@@ -107,7 +109,7 @@ def choose(corpus: Corpus, cutting: Cutting, seed: int, offset: int, count: int)
         log.info(f"  Skipped {number:,}{' of those drawn' if reason in passed_over else ''}: {reason}.")
     for key, number in head.unread.most_common():
         log.warning(
-            f"Warning: `{key}`, in {number:,} of the records, is not read. To fit on the reasoning too, put it at the "
+            f"`{key}`, in {number:,} of the records, is not read. To fit on the reasoning too, put it at the "
             "start of the response as the model writes it, such as between <think> and </think>."
         )
     if not usable:
@@ -118,12 +120,12 @@ def choose(corpus: Corpus, cutting: Cutting, seed: int, offset: int, count: int)
     if len(usable) <= offset:
         raise UserError(f"--offset {offset} is past the {len(usable):,} usable prompts of {corpus.name}. Lower it.")
     if len(usable) < wanted:
-        log.warning(f"Warning: there are only {len(usable) - offset:,} prompts to fit on, not {count:,}.")
+        log.warning(f"There are only {len(usable) - offset:,} prompts to fit on, not {count:,}.")
     return usable[offset:], head.fingerprint
 
 
 def _first_usable(
-    examples: list[tuple[str, Example]], cutting: Cutting, count: int
+    examples: list[tuple[str, Example]], cutting: PromptEncoder, count: int
 ) -> tuple[list[Prompt], Counter[str]]:
     usable: dict[str, Prompt] = {}
     skipped: Counter[str] = Counter()

@@ -7,18 +7,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rankwise.console import log
-from rankwise.data.documents import SURROGATE
+from rankwise.core.console import log
+from rankwise.data.chat import Turns, Unusable
 from rankwise.errors import UserError
-from rankwise.lens import stored
-from rankwise.lens.folder import Folder
-from rankwise.lens.identity import tokenizer_fingerprint
+from rankwise.lens import checkpoint
+from rankwise.lens.accumulator import JacobianSums, spell
+from rankwise.lens.fingerprint import tokenizer_fingerprint
+from rankwise.lens.folder import FitFolder
+from rankwise.lens.options import Options, parse_layers
 from rankwise.lens.outcomes import Reading
 from rankwise.lens.prompts import chat_text
-from rankwise.lens.request import Options, parse_layers
-from rankwise.lens.shapes import Turns, Unusable
-from rankwise.lens.source import Source, pick_device, pick_dtype
-from rankwise.lens.sums import Sums, spell
+from rankwise.lens.source import ModelSource, pick_device, pick_dtype
+from rankwise.data.documents import SURROGATE
 
 USUAL_SKIP = 16  # for a file that does not say
 
@@ -28,12 +28,12 @@ class Lens:
 
     def __init__(self, path: Path, model: str, options: Options, *, any_model: bool) -> None:
         sums, where = _load(path), pick_device(options.device)
-        self._source = Source(model, options.tokenizer)
+        self._source = ModelSource(model, options.tokenizer)
         _check_model(sums, path, self._source, any_model)
         if (fitted := sums.origin.settings.get("tokenizer")) and fitted != tokenizer_fingerprint(
             self._source.tokenizer
         ):
-            log.warning(f"Warning: {path} was fitted with another tokenizer. --tokenizer names the one to use.")
+            log.warning(f"{path} was fitted with another tokenizer. --tokenizer names the one to use.")
         self.decoder, self.tokenizer = (
             self._source.load(where, pick_dtype(options.dtype, where)),
             self._source.tokenizer,
@@ -113,31 +113,31 @@ _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 BYTES = {chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
 
 
-def _load(path: Path) -> Sums:
-    sums = _fullest(Folder(path)) if path.is_dir() else stored.load(path)
+def _load(path: Path) -> JacobianSums:
+    sums = _fullest(FitFolder(path)) if path.is_dir() else checkpoint.load(path)
     if not sums.count:
         raise UserError(f"{path} has no prompts in it. Let its fit run for longer.")
     return sums
 
 
-def _fullest(folder: Folder) -> Sums:
+def _fullest(folder: FitFolder) -> JacobianSums:
     """The lens, unless it is still to be written or the fit has gone on since."""
     saved = folder.shard_checkpoints() or [folder.checkpoint] * folder.checkpoint.exists()
-    lens = stored.load(folder.lens) if folder.lens.exists() else None
+    lens = checkpoint.load(folder.lens) if folder.lens.exists() else None
     if lens and all(path.stat().st_mtime <= folder.lens.stat().st_mtime for path in saved):
         return lens
     if not saved:
         raise UserError(
             f"{folder.path} has no {folder.lens.name} and no checkpoint yet. Give a fit's folder or a lens file."
         )
-    sums = stored.merge(saved)
+    sums = checkpoint.merge(saved)
     if lens and lens.count >= sums.count:
         return lens
     log.info(f"The fit in {folder.path} has not finished. Reading the {sums.count:,} prompts that it has saved.")
     return sums
 
 
-def _check_model(sums: Sums, path: Path, source: Source, any_model: bool) -> None:
+def _check_model(sums: JacobianSums, path: Path, source: ModelSource, any_model: bool) -> None:
     width, blocks = source.config.hidden_size, source.config.num_hidden_layers
     if sums.origin.settings["d_model"] != width or max(sums.total) >= blocks:
         raise UserError(

@@ -1,94 +1,111 @@
 """Ending a fit or a merge: checking that nothing is missing, writing the lens, and what to tell the user."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from rankwise.console import log
-from rankwise.doctor.lensfit import diagnose_error, diagnose_shard
-from rankwise.errors import JobFailed, UserError
-from rankwise.lens import stored
-from rankwise.lens.folder import Folder, Plan
+from rankwise.core.console import log
+from rankwise.doctor.job_folder import diagnose_task
+from rankwise.errors import JobFailed, UserError, ignore
+from rankwise.jobs.local import stopped
+from rankwise.jobs.supervisor import StopSignals
+from rankwise.jobs.task import diagnose_error
+from rankwise.lens import checkpoint
+from rankwise.lens.accumulator import JacobianSums
+from rankwise.lens.folder import FitFolder, FitPlan
 from rankwise.lens.outcomes import Fitted
-from rankwise.lens.planning import held
-from rankwise.lens.sums import Sums
+from rankwise.lens.planning import load_sums
+from rankwise.store.events import EndState
+from rankwise.verdict import CauseId
 
 ASKED = 8  # failed shards about which Slurm is asked; of any more, only the log is read
 
 
-def finish(folder: Folder, plan: Plan, endings: Mapping[int, str]) -> Fitted:
-    """`endings` tells how shards ended, where that is known and their logs do not say."""
-    sums = held(folder)
+def finish(folder: FitFolder, plan: FitPlan) -> Fitted:
+    """Merge the shards and write the lens. Raise JobFailed if a shard has prompts left."""
+    sums = load_sums(folder)
     settled = sums.settled
-    missing = {number: sum(prompt.id not in settled for prompt in shard) for number, shard in enumerate(plan.shards)}
+    missing = {number: len({prompt.id for prompt in shard} - settled) for number, shard in enumerate(plan.shards)}
     if any(missing.values()) and not folder.enough.exists():
-        lines: list[str] = []
-        verdicts = []
-        for number in (number for number, count in missing.items() if count):
-            verdicts.append(found := diagnose_shard(folder, number, endings.get(number), ask_slurm=len(lines) < ASKED))
-            left = f"Shard {number} has {missing[number]} of its {len(plan.shards[number])} prompts left."
-            lines.append(f"{left} {found.summary}{f' Cause: {found.cause}.' * (found.cause != 'unknown')}")
-        found = min(verdicts, key=lambda each: each.cause == "unknown")
-        folder.note_end("failed", found)
-        raise JobFailed("\n".join([*lines, f"{sums.count:,} prompts are saved. {found.fix}"]), found)
+        raise _unfinished(folder, plan, missing, sums.count)
     if not sums.count:
         error = JobFailed(f"No prompt gave a Jacobian: {next(iter(sums.rejected.values()))}. Try other --data.")
-        folder.note_end("failed", diagnose_error(error))
+        folder.record_end(EndState.FAILED, diagnose_error(error))
         raise error
     if folder.shard_checkpoints() and not _holds(folder.checkpoint, sums):
-        stored.save_checkpoint(sums, folder.checkpoint)
+        checkpoint.save_checkpoint(sums, folder.checkpoint)
     sums.rejected |= plan.too_long
     if not _holds(folder.lens, sums):
-        stored.save_lens(sums, folder.lens)
-    folder.note_finished(sums.count)
+        checkpoint.save_lens(sums, folder.lens)
+    folder.record_finished(sums.count)
     fitted = _outcome(sums, folder.lens)
     if plan.until_error and (worst := max(fitted.errors.values(), default=0)) > plan.until_error:
         needed = sums.count * (worst / plan.until_error) ** 2
         way_out = "The same command goes on." if any(missing.values()) else "Raise --num-prompts and run it again."
         log.warning(
-            f"Warning: the error is {worst:.3f}, above --until-error {plan.until_error}. "
+            f"The error is {worst:.3f}, above --until-error {plan.until_error}. "
             f"That takes about {needed:,.0f} prompts. {way_out}"
         )
     return fitted
 
 
+def _unfinished(folder: FitFolder, plan: FitPlan, missing: Mapping[int, int], saved: int) -> JobFailed:
+    """Record why shards have prompts left, and build the exception that says so."""
+    lines: list[str] = []
+    verdicts = []
+    for number, count in missing.items():
+        if not count:
+            continue
+        task = folder.task(str(number))
+        found = diagnose_task(task, ask_slurm=len(lines) < ASKED)
+        verdicts.append(found)
+        line = f"Shard {number} has {count} of its {len(plan.shards[number])} prompts left. {found.summary}"
+        if found.cause is not CauseId.UNKNOWN:
+            line += f" Cause: {found.cause}."
+        lines.append(line)
+    found = min(verdicts, key=lambda each: each.cause is CauseId.UNKNOWN)
+    if folder.stop_file.exists():
+        return stopped(folder, StopSignals())
+    folder.record_end(EndState.FAILED, found)
+    return JobFailed("\n".join([*lines, f"{saved:,} prompts are saved. {found.fix}"]), found)
+
+
 def merge(inputs: Sequence[Path], output: Path) -> Fitted:
     if output.is_dir():
         raise UserError(f"--output {output} is a folder. Give a file, such as {output / 'lens-bf16.pt'}.")
-    if output.exists() and (output.resolve() in map(Path.resolve, inputs) or not stored.is_lens(output)):
+    if output.exists() and (output.resolve() in map(Path.resolve, inputs) or not checkpoint.is_lens(output)):
         raise UserError(f"--output {output} is an input, or not a lens, and would be lost. Give another name.")
-    sums = stored.merge(inputs, _read)
+    sums = checkpoint.merge(inputs, _read)
     if not sums.count:
         raise UserError(f"{inputs[0]} has no prompts yet. Merge it once its fit has saved some.")
     if sums.imported:
         log.warning(
-            f"Warning: {sums.count - len(sums.prompts):,} of the prompts come from another program's files, which name "
+            f"{sums.count - len(sums.prompts):,} of the prompts come from another program's files, which name "
             "neither model nor prompts. Only their sizes and layers could be checked, and not for an overlap."
         )
     if len(sums.origin.corpora) > 1:
         log.info(f"The lens mixes corpora: {', '.join(corpus.name for corpus in sums.origin.corpora)}.")
     output.parent.mkdir(parents=True, exist_ok=True)
-    stored.save_lens(sums, output)
+    checkpoint.save_lens(sums, output)
     return _outcome(sums, output)
 
 
-def _read(path: Path) -> Sums:
+def _read(path: Path) -> JacobianSums:
     """The checkpoint at the top of a folder lags behind its shards until the fit has finished."""
     if not path.is_dir():
-        return stored.load(path)
-    folder = Folder(path)
-    return held(folder) if folder.shard_checkpoints() else stored.load(folder.checkpoint)
+        return checkpoint.load(path)
+    folder = FitFolder(path)
+    return load_sums(folder) if folder.shard_checkpoints() else checkpoint.load(folder.checkpoint)
 
 
-def _outcome(sums: Sums, path: Path) -> Fitted:
+def _outcome(sums: JacobianSums, path: Path) -> Fitted:
     if len(dtypes := sums.dtypes) > 1:
         counts = " and ".join(f"{count:,} in {dtype}" for dtype, count in sorted(dtypes.items()))
-        log.warning(f"Warning: the lens mixes prompts of two --dtype values, {counts}. Those in bf16 are less exact.")
+        log.warning(f"The lens mixes prompts of two --dtype values, {counts}. Those in bf16 are less exact.")
     return Fitted(path=path, prompts=sums.count, left_out=list(sums.rejected.values()), errors=sums.errors())
 
 
-def _holds(path: Path, sums: Sums) -> bool:
-    with suppress(UserError):  # absent or damaged
-        found = stored.load(path)
+def _holds(path: Path, sums: JacobianSums) -> bool:
+    with ignore(UserError):  # absent or damaged
+        found = checkpoint.load(path)
         return (found.prompts.keys(), found.rejected) == (sums.prompts.keys(), sums.rejected)
     return False

@@ -13,30 +13,30 @@ import transformers
 from safetensors import safe_open
 from torch import Tensor
 
-from rankwise import device, files, hub
-from rankwise.console import log
+from rankwise.core import device, files, hub
+from rankwise.core.console import log
+from rankwise.core.files import user_path
 from rankwise.data.tokenizer import HUB_FILES, LEGACY_FILES
 from rankwise.errors import UserError, first_line
-from rankwise.files import user_path
 from rankwise.lens.decoder import Decoder
-from rankwise.lens.identity import function_settings
+from rankwise.lens.fingerprint import function_settings
 from rankwise.model.export import as_transformers
 from rankwise.model.hf import MODEL_FILES, to_hf_config
 from rankwise.model.trained import open_run
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 LONGEST = 2**20  # for a model that names no limit
 
 
-class Source:
+class ModelSource:
     def __init__(self, name: str, tokenizer: str | Path | None = None) -> None:
         tokenizer = str(tokenizer) if tokenizer else None
         transformers.logging.disable_progress_bar()
         if not name:
             raise UserError("--model is empty. Give a run, a Hugging Face folder or a hub name.")
         self.name, path = name, user_path(name)
-        self._run = open_run(path, tokenizer_name=tokenizer) if RunDir(path).exists() else None
+        self._run = open_run(path, tokenizer_name=tokenizer) if RunFolder(path).is_training_run() else None
         if self._run:
             if (own := self._run.tokenizer) is None:
                 raise UserError(f"{name} was trained on bare token files. Name their tokenizer with --tokenizer.")
@@ -74,7 +74,7 @@ class Source:
 
     def load(self, where: torch.device, dtype: str) -> Decoder:
         if dtype == "bf16" and not device.has_fast_bf16(where):
-            log.warning(f"Warning: this {device.name(where)} only emulates bf16. --dtype fp32 is many times faster.")
+            log.warning(f"This {device.name(where)} only emulates bf16. --dtype fp32 is many times faster.")
         with self._explained():
             if self._run:
                 model = as_transformers(self._run, DTYPES[dtype])

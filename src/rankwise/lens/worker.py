@@ -1,68 +1,30 @@
-"""The processes of a planned fit: a shard under the launcher, a shard in a Slurm array, and the array's merge."""
+"""The tasks of a planned fit: a shard, and the merge of all shards."""
 
-import os
-import signal
 import sys
-from contextlib import suppress
-from pathlib import Path
 
-from rankwise import device, lock, slurm
-from rankwise.console import Progress, log
-from rankwise.errors import JobFailed
-from rankwise.exits import reporting
+from rankwise.core import lock
+from rankwise.core.device import tune_allocators
+from rankwise.jobs.task import Task
 from rankwise.lens import results, shard
-from rankwise.lens.folder import Folder
-from rankwise.lens.source import Source
-
-WORKER = "rankwise.lens.worker"
-PROGRESS = "done: "  # begins a line to the launcher
+from rankwise.lens.folder import FitFolder
+from rankwise.lens.source import ModelSource
 
 
-def run_shard(folder: Folder, number: int, *, in_array: bool) -> None:
-    if not in_array:  # fails if the launcher has died meanwhile, whose successor will want this shard's lock
-        os.write(1, f"{PROGRESS}0\n".encode())
-    device.tune_allocators()
-    plan, own = folder.plan(), folder.shard(number)
-    begun: set[int] = set()
-    total = len(plan.shards[number])
-    with shard.stop_signals() as signals, lock.claim(own.path), Progress(total) as progress:
-
-        def report(done: float) -> None:
-            begun.add(int(done))
-            if in_array:
-                progress.update(int(done), f"{done:,.1f} of {total:,} prompts")
-            else:
-                try:
-                    os.write(1, f"{PROGRESS}{done}\n".encode())
-                except BrokenPipeError:  # the launcher has died
-                    signals.append(signal.SIGHUP)
-            if signals:
-                raise shard.Stop
-
-        with suppress(shard.Stop):
-            sharers = 1 if in_array else len(plan.shards)
-            shard.work(plan, Source(plan.model, plan.tokenizer), number, folder, own, report, sharers)
-            return
-    # The job script asks for SIGUSR1 before the time limit. A job too short for one prompt would go round for ever.
-    if in_array and signals[0] == signal.SIGUSR1 and len(begun) > 1:
-        log.info("The time limit is near. The finished prompts are saved, and the shard goes back to the queue.")
-        with suppress(slurm.Refused):
-            slurm.requeue(slurm.own_job_id() or "")
-    cause = "the time limit" if in_array and signals[0] == signal.SIGUSR1 else signal.Signals(signals[0]).name
-    raise JobFailed(f"Stopped by {cause}.")
+def run_task(task: Task) -> None:
+    folder = FitFolder(task.job_path)
+    if task.index is None:
+        with lock.claim(folder.path):
+            print(results.finish(folder, folder.plan()).summary())
+        return
+    tune_allocators()
+    plan = folder.plan()
+    own = folder.shard(task.index)
+    sharers = 1 if folder.submitted_jobs() else len(plan.shards)  # local shards share one machine's memory
+    with lock.claim(own.path):
+        shard.work(task, plan, ModelSource(plan.model, plan.tokenizer), folder, own, sharers)
 
 
-def run_merge(folder: Folder) -> None:
-    with lock.claim(folder.path):
-        print(results.finish(folder, folder.plan(), {}).summary())
+if __name__ == "__main__":  # sbatch scripts of version 0.1.0 run: -m rankwise.lens.worker array|merge PATH
+    from rankwise.jobs.old_scripts import run_old_task
 
-
-def main(role: str, path: str, number: str = "") -> None:
-    if role == "merge":
-        run_merge(Folder(Path(path)))
-    else:
-        run_shard(Folder(Path(path)), int(number or os.environ["SLURM_ARRAY_TASK_ID"]), in_array=role == "array")
-
-
-if __name__ == "__main__":
-    sys.exit(reporting(lambda: main(*sys.argv[1:])))
+    sys.exit(run_old_task(sys.argv[2], is_merge=sys.argv[1] == "merge"))

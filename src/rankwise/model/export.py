@@ -9,12 +9,13 @@ import transformers
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from rankwise import __version__, files, lock
-from rankwise.console import log
+from rankwise import __version__
+from rankwise.core import files, lock
+from rankwise.core.console import log
 from rankwise.data.tokenizer import Tokenizer
 from rankwise.errors import JobFailed, UserError
 from rankwise.model.hf import hf_name, to_hf_config
-from rankwise.model.trained import Trained, open_run
+from rankwise.model.trained import TrainedModel, open_run
 
 FORMAT = 1
 RECEIPT = "rankwise.json"
@@ -57,7 +58,7 @@ def export(run: Path, out: Path, *, step: int | None, tokenizer: str | None) -> 
     log.info(f"Exported step {trained.checkpoint.step}. transformers' logits differ from ours by {difference:.1e}.")
 
 
-def as_transformers(trained: Trained, dtype: torch.dtype = torch.float32) -> Any:
+def as_transformers(trained: TrainedModel, dtype: torch.dtype = torch.float32) -> Any:
     """The model as transformers' class for it, without writing anything."""
     eos = trained.tokenizer.eos if trained.tokenizer else None
     config = transformers.AutoConfig.for_model(**to_hf_config(trained.model.shape, eos))
@@ -67,7 +68,7 @@ def as_transformers(trained: Trained, dtype: torch.dtype = torch.float32) -> Any
 
 
 @torch.no_grad()
-def _write_and_check(trained: Trained, folder: Path) -> float:
+def _write_and_check(trained: TrainedModel, folder: Path) -> float:
     """Returns the largest difference between our logits and transformers'."""
     model, shape, tokenizer = trained.model, trained.model.shape, trained.tokenizer
     probe = torch.randint(

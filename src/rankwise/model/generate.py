@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rankwise.console import log
+from rankwise.core.console import log
 from rankwise.errors import UserError
-from rankwise.model.loaded import Loaded, load_model
+from rankwise.model.load import LoadedModel, load_model
 
 
 @dataclass(frozen=True)
@@ -53,20 +53,20 @@ def generate(
     return text_after(loaded, ids, new)
 
 
-def text_after(loaded: Loaded, prompt: list[int], new: list[int]) -> str:
+def text_after(loaded: LoadedModel, prompt: list[int], new: list[int]) -> str:
     # Decoded together, because some tokenizers drop the space at the start of a text.
     decode = loaded.needed_tokenizer().backend.decode
     before, whole = decode(prompt), decode(prompt + new)
     return whole[len(before) :] if whole.startswith(before) else decode(new)
 
 
-def takes_padding(loaded: Loaded) -> bool:
+def takes_padding(loaded: LoadedModel) -> bool:
     """Whether prompts of different lengths may be continued together."""
     return {"attention_mask", "position_ids"} <= inspect.signature(loaded.model.forward).parameters.keys()
 
 
 def continue_all(
-    loaded: Loaded,
+    loaded: LoadedModel,
     prompts: Sequence[list[int]],
     count: int,
     sampler: Sampler,
@@ -116,7 +116,7 @@ def continue_all(
     return new
 
 
-def _encode(loaded: Loaded, prompt: str) -> list[int]:
+def _encode(loaded: LoadedModel, prompt: str) -> list[int]:
     backend = loaded.needed_tokenizer().backend
     backend.encode_special_tokens = False  # in a prompt, chat markers are meant as markers
     try:

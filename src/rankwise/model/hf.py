@@ -6,13 +6,13 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from rankwise import files, hub
-from rankwise.checkpoints import Piece, TensorFiles
 from rankwise.config import ModelConfig
+from rankwise.core import files, hub
 from rankwise.data.tokenizer import HUB_FILES
 from rankwise.errors import UserError
 from rankwise.model.shape import Shape, resolve_shape
 from rankwise.recipe import validate
+from rankwise.store.checkpoints import TensorFiles, TensorPiece
 
 MODEL_FILES = [*HUB_FILES, "generation_config.json", "model*.safetensors", "model.safetensors.index.json"]
 CLASSES = {"olmo2": "Olmo2ForCausalLM", "llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
@@ -88,7 +88,9 @@ def open_pretrained(name: str) -> Pretrained:
                 f"{name} does not match its config.json: {key} is {found or 'absent'}, "
                 f"where {needed.get(key, 'no such weight')} is expected. Save or download the model again."
             )
-    return Pretrained(model, TensorFiles(folder, {k: [Piece(stored[k][0], 0, size[0])] for k, size in needed.items()}))
+    return Pretrained(
+        model, TensorFiles(folder, {k: [TensorPiece(stored[k][0], 0, size[0])] for k, size in needed.items()})
+    )
 
 
 def _from_hf_config(name: str, folder: Path) -> ModelConfig:

@@ -11,8 +11,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from rankwise.checkpoints import TensorFiles
 from rankwise.errors import UserError
+from rankwise.store.checkpoints import TensorFiles
 
 INIT_STD = 0.02
 INIT_BLOCK_ROWS = 128

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rankwise.console import short
+from rankwise.core.console import format_count
 from rankwise.report.series import Floats
 
 Spelling = Callable[[float], str]
@@ -17,7 +17,7 @@ LOG_RATIO = 8  # of the highest value to the lowest, from which an axis may be l
 
 def number(value: float) -> str:
     if abs(value) >= 1000:
-        return short(value) if 0 < value < 1e15 else f"{value:.3g}"
+        return format_count(value) if 0 < value < 1e15 else f"{value:.3g}"
     return f"{value:.5g}" if abs(value) >= 0.001 or not value else f"{value:.3g}".replace("e-0", "e-")
 
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from pathlib import Path
 
-from rankwise import files
+from rankwise.core import files
 
 HEIGHT, MOST_COLUMNS = 10, 90
 SPARKS, SPARK_BYTES = "▁▂▃▄▅▆▇█", 2**14

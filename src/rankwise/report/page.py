@@ -11,19 +11,20 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from rankwise import __version__, files, secret
-from rankwise.cluster.status import statuses
-from rankwise.console import clock, printable
-from rankwise.doctor.reading import ESCAPES
+from rankwise import __version__
+from rankwise.core import files, redact
+from rankwise.core.console import format_clock, printable
+from rankwise.doctor.logs.read import ESCAPES
 from rankwise.errors import UserError
-from rankwise.report import axis, heat
-from rankwise.report.several import compare, rank_runs, spell_setting
-from rankwise.report.single import describe
+from rankwise.jobs.states import Status
+from rankwise.jobs.status import statuses
+from rankwise.report import axis, heatmaps
+from rankwise.report.compare_page import compare, rank_runs, spell_setting
+from rankwise.report.run_page import describe
 from rankwise.report.timeline import MEANINGS
-from rankwise.rundir import RunDir
-from rankwise.standing import Status
+from rankwise.store.run import RunFolder
+from rankwise.store.sweep import SweepManifest
 from rankwise.sweep.ranking import rank
-from rankwise.sweepdir import Sweep
 
 NAME = "report.html"
 MOST_RUNS = 1000
@@ -40,7 +41,7 @@ def write_report(folders: Sequence[Path], out: Path | None) -> Path:
     out = out / NAME if out.is_dir() else out
     files.check_page(out, "--out")
     title = folders[0].resolve().name if len(folders) == 1 else f"{len(runs)} runs"
-    if len(folders) == 1 and Sweep.read(folders[0]):
+    if len(folders) == 1 and SweepManifest.read(folders[0]):
         page = _render("runs.html", title=title, **compare(rank(folders[0])))
     elif len(runs) == 1:
         page = _render("run.html", title=runs[0].path.resolve().name, **describe(runs[0]))
@@ -58,22 +59,22 @@ def _runs_in(folder: Path) -> list[Status]:
     if not folder.is_dir():
         hint = "`rankwise doctor` reads a log." if folder.is_file() else "Give the --out of train, sweep or watch."
         raise UserError(f"There is no folder {folder}. {hint}")
-    if not (found := [run for run in statuses(folder) if RunDir(run.path).is_ours()]):
+    if not (found := [run for run in statuses(folder) if RunFolder(run.path).is_job()]):
         raise UserError(f"There is no run in {folder}, or three folders down. Give the --out of train, sweep or watch.")
     return found
 
 
 def _render(template: str, **variables: Any) -> str:
-    secrets = list(secret.in_environment().values())
+    secrets = list(redact.in_environment().values())
 
     def gate(value: Any) -> Any:
         if isinstance(value, Markup) or not isinstance(value, str):
             return value
-        text = secret.without(printable(value[: 2 * LONGEST_TEXT]), secrets)
+        text = redact.without(printable(value[: 2 * LONGEST_TEXT]), secrets)
         return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"
 
     def quoted(text: str) -> str:
-        return secret.without_random(gate(ESCAPES.sub("", text)))
+        return redact.without_random(gate(ESCAPES.sub("", text)))
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rankwise.report"),
@@ -83,7 +84,7 @@ def _render(template: str, **variables: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"quoted": quoted, "clock": clock, "number": axis.number, "setting": spell_setting}
-    environment.globals |= {"meanings": MEANINGS, "shades": ", ".join(f"rgb{shade}" for shade in heat.SHADES)}
+    environment.filters |= {"quoted": quoted, "clock": format_clock, "number": axis.number, "setting": spell_setting}
+    environment.globals |= {"meanings": MEANINGS, "shades": ", ".join(f"rgb{shade}" for shade in heatmaps.SHADES)}
     written = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
     return environment.get_template(template).render(version=__version__, written=written, **variables)

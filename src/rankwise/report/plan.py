@@ -2,8 +2,8 @@
 
 import textwrap
 
-from rankwise.console import gib, printable, short
-from rankwise.planned import Plan, Scale
+from rankwise.core.console import format_bytes, format_count, printable
+from rankwise.plan.results import Plan, Scale
 from rankwise.report.terminal import table
 
 GIB = 2**30
@@ -11,20 +11,21 @@ GIB = 2**30
 
 def plan_text(plan: Plan) -> str:
     parts = ", ".join(f"{name} {size:.1f}" for name, size in plan.memory_parts_gib.items())
-    epochs = "" if plan.epochs is None else f", {short(plan.epochs)} epochs"
+    epochs = "" if plan.epochs is None else f", {format_count(plan.epochs)} epochs"
     requeues = "" if plan.requeues is None else f", {plan.requeues} requeue{'s' * (plan.requeues != 1)}"
     cost = "" if plan.cost is None else f", costing {plan.cost:,.0f}"
     lines = {
-        "Model": f"{short(plan.parameters)} parameters, in {plan.precision}",
-        "Length": f"{plan.steps:,} steps, {short(plan.tokens)} tokens, "
-        f"{short(plan.tokens_per_parameter)} a parameter{epochs}",
+        "Model": f"{format_count(plan.parameters)} parameters, in {plan.precision}",
+        "Length": f"{plan.steps:,} steps, {format_count(plan.tokens)} tokens, "
+        f"{format_count(plan.tokens_per_parameter)} a parameter{epochs}",
         "GPUs": f"{plan.ranks} x {plan.gpu} on {plan.nodes} node{'s' * (plan.nodes > 1)}",
         "Settings": plan.settings,
         "GPU memory": f"{plan.gpu_memory_gib:.1f} of {plan.gpu_capacity_gib:.1f} GiB{', too much' * (not plan.fits)}",
         "": parts,
         "A node needs": f"{plan.cpus} CPUs and {plan.host_memory_gib} GiB of host memory",
-        "Checkpoints": f"{gib(plan.checkpoint_gib * GIB)} each, {gib(plan.disk_gib * GIB)} at most",
-        "Speed": f"{short(plan.tokens_per_s)} tokens/s at an MFU of {plan.mfu:.0%} ({printable(plan.mfu_source)})",
+        "Checkpoints": f"{format_bytes(plan.checkpoint_gib * GIB)} each, {format_bytes(plan.disk_gib * GIB)} at most",
+        "Speed": f"{format_count(plan.tokens_per_s)} tokens/s at an MFU of {plan.mfu:.0%} "
+        f"({printable(plan.mfu_source)})",
         "Time": f"{_hours(plan.hours)} hours{requeues}; {_hours(plan.gpu_hours)} GPU-hours{cost}",
     }
     if not plan.fits:
@@ -45,7 +46,7 @@ def _scale_row(scale: Scale) -> dict[str, str]:
         "MICRO-BATCH": str(scale.micro_batch),
         "GIB": f"{scale.gpu_memory_gib:.1f}",
         "MFU": f"{scale.mfu:.0%}",
-        "TOKENS/S": short(scale.tokens_per_s),
+        "TOKENS/S": format_count(scale.tokens_per_s),
         "HOURS": _hours(scale.hours),
         "GPU-HOURS": _hours(scale.gpu_hours),
         "COST": "" if scale.cost is None else f"{scale.cost:,.0f}",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rankwise.report.charts import Curve
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 
 MOST_CHARTS = 24
 
@@ -30,7 +30,7 @@ class Scores:
         return Curve(name, steps, values, colour)
 
 
-def read_scores(run: RunDir) -> Scores:
+def read_scores(run: RunFolder) -> Scores:
     newest, failure = {}, ""
     for row in run.scores.rows():
         failure = f"Scoring step {row.get('step')} failed: {row['error']}" if "error" in row else ""

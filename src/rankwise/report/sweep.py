@@ -4,9 +4,9 @@ import csv
 import io
 from typing import Any
 
-from rankwise.console import printable
+from rankwise.core.console import printable
+from rankwise.jobs.states import Ranking
 from rankwise.report.terminal import runs_table, table
-from rankwise.standing import Ranking
 
 
 def ranking_text(ranking: Ranking) -> str:

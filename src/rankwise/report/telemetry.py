@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from rankwise import files
+from rankwise.core import files
 from rankwise.report.series import Floats, columns
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
 
 BUDGET = 2**26  # bytes, over all ranks
 MOST_COLUMNS = 160
@@ -27,7 +27,7 @@ class Readings:
     sampled: bool
 
 
-def read_ranks(run: RunDir) -> list[Readings]:
+def read_ranks(run: RunFolder) -> list[Readings]:
     paths = run.telemetry_files()
     share = BUDGET // max(1, len(paths))
     found = []

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rankwise.console import clock, gib, printable, roughly
+from rankwise.core.console import format_bytes, format_clock, format_duration, printable
+from rankwise.jobs.states import Status, Trial
 from rankwise.report.curve import loss_curve, sparkline
-from rankwise.rundir import RunDir
-from rankwise.standing import Status, Trial
+from rankwise.store.run import RunFolder
 
 MOST_RANKS = 32
 SHOWN_ENDINGS = 4
@@ -21,7 +21,7 @@ def runs_text(runs: Sequence[Status]) -> str:
     if len(runs) > 1:
         return runs_table(runs)
     columns = shutil.get_terminal_size().columns
-    curve = loss_curve(RunDir(runs[0].path).metrics_file, columns, unicode=_has_unicode()) if runs[0].steps else ""
+    curve = loss_curve(RunFolder(runs[0].path).metrics_file, columns, unicode=_has_unicode()) if runs[0].steps else ""
     return f"{runs_table(runs)}\n\n{curve}".rstrip()
 
 
@@ -34,10 +34,10 @@ def runs_table(runs: Sequence[Status]) -> str:
             "STEP": _cell(run.step, "{:,}".format) + _cell(run.steps, "/{:,}".format),
             "LOSS": _cell(run.loss, "{:.3f}".format),
             "VAL": _cell(run.val_loss, "{:.3f}".format),
-            "CURVE": sparkline(RunDir(run.path).metrics_file) if has_curves else "",
-            "LEFT": _cell(run.seconds_left, clock),
+            "CURVE": sparkline(RunFolder(run.path).metrics_file) if has_curves else "",
+            "LEFT": _cell(run.seconds_left, format_clock),
             "JOB": run.job_id or "",
-            "LIMIT IN": _cell(run.job_seconds_left, clock),
+            "LIMIT IN": _cell(run.job_seconds_left, format_clock),
             "ATTEMPTS": _attempts(run.attempts) if run.kind == "run" else "",
         }
         for run in runs
@@ -47,7 +47,7 @@ def runs_table(runs: Sequence[Status]) -> str:
 
 def ranks_table(run: Status) -> str:
     """Of many ranks, those that wait least, since the others are waiting for them."""
-    newest = RunDir(run.path).newest_telemetry()
+    newest = RunFolder(run.path).newest_telemetry()
     latest = max((row["time"] for row in newest.values()), default=0)
     newest = {rank: row for rank, row in newest.items() if row["time"] > latest - 600}  # else an earlier attempt's
     shown = sorted(sorted(newest, key=lambda rank: newest[rank].get("waiting", 0))[:MOST_RANKS])
@@ -64,15 +64,15 @@ def _rank_row(rank: int, row: dict[str, Any]) -> dict[str, str]:
         "COLLECTIVES": f"{row['collectives']:,}",
         "WAITING": _cell(row.get("waiting"), "{:.0%}".format),
         "CPU": _cell(row.get("cpu"), "{:.0%}".format),
-        "MEMORY": _cell(row.get("memory"), gib),
-        "WORKERS": _cell(row.get("worker_memory") or None, gib),
+        "MEMORY": _cell(row.get("memory"), format_bytes),
+        "WORKERS": _cell(row.get("worker_memory") or None, format_bytes),
         "OF LIMIT": f"{row['job_memory'] / row['memory_limit']:.0%}" if "job_memory" in row else "",
         "GPU": _cell(gpu.get("utilisation"), "{}%".format),
-        "GPU MEMORY": _cell(gpu.get("memory"), gib),
+        "GPU MEMORY": _cell(gpu.get("memory"), format_bytes),
         "POWER": _cell(gpu.get("power"), "{:.0f} W".format),
         "TEMP": _cell(gpu.get("temperature"), "{} C".format),
         "THROTTLED": ", ".join(gpu.get("throttled", ())),
-        "SEEN": f"{roughly(max(0, time.time() - row['time']))} ago",
+        "SEEN": f"{format_duration(max(0, time.time() - row['time']))} ago",
     }
 
 

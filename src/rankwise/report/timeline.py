@@ -1,14 +1,14 @@
 """Where a run's wall time went, attempt by attempt."""
 
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
 
-from rankwise.history import Attempt, Event, History
 from rankwise.report.series import Floats
+from rankwise.store.events import Action, EndState, Event
+from rankwise.store.history import Attempt, History
 
 Kind = Literal["training", "running", "starting", "lost", "queued", "idle"]
 MEANINGS: dict[str, str] = {
@@ -50,8 +50,8 @@ class Timeline:
         return spent
 
 
-def when(event: Event) -> float:
-    return datetime.fromisoformat(event["time"]).timestamp()
+def when(event: Event | None) -> float:
+    return event.timestamp if event else 0
 
 
 def timeline(history: History, state: str, signs_of_life: Floats, now: float, *, trained: bool) -> Timeline:
@@ -66,18 +66,20 @@ def timeline(history: History, state: str, signs_of_life: Floats, now: float, *,
         return stretches[-1].end
 
     for attempt, following in zip_longest(history.attempts, history.attempts[1:]):
-        if attempt.asked:
-            until(when(attempt.asked), "idle")
-        is_queued = attempt.job_id and attempt.asked and attempt.asked.get("action") != "restart"
-        start = until(_begun(attempt), "queued" if is_queued else "starting" if attempt.asked else "idle")
+        if attempt.trigger:
+            until(when(attempt.trigger), "idle")
+        is_queued = (
+            attempt.job_id and attempt.trigger and getattr(attempt.trigger, "action", None) is not Action.RESTART
+        )
+        start = until(_begun(attempt), "queued" if is_queued else "starting" if attempt.trigger else "idle")
         is_running = state == "running" and not following and not attempt.end and not attempt.recovery
         end = now if is_running else _ended(attempt, following, signs_of_life)
         if trained:
             until(when(attempt.ready) if attempt.ready else end, "starting")
             until(end if is_running else _kept_until(attempt, following, end), "training")
         spans.append((start, until(end, "lost" if trained else "running")))
-    if history.is_expected and state in ("queued", "running"):
-        until(when(history.asked), "idle")
+    if history.expects_attempt and state in ("queued", "running"):
+        until(when(history.trigger), "idle")
         until(now, "queued" if state == "queued" else "starting")
     return Timeline(spans, [each for each in stretches if each.end > each.start])
 
@@ -97,8 +99,8 @@ def _ended(attempt: Attempt, following: Attempt | None, signs_of_life: Floats) -
 
 def _kept_until(attempt: Attempt, following: Attempt | None, end: float) -> float:
     """Up to the checkpoint that the run went on from, or would."""
-    resumed = following.start.get("step", np.inf) if following else np.inf
-    if attempt.end.get("state") in ("finished", "stopped") and attempt.end.get("step", 0) <= resumed:
+    resumed = following.start.step if following and following.start and following.start.step is not None else np.inf
+    if attempt.end and attempt.end.state is not EndState.FAILED and (attempt.end.step or 0) <= resumed:
         return end
-    kept = [event for event in attempt.checkpoints if event["step"] <= resumed]
+    kept = [event for event in attempt.checkpoints if event.step <= resumed]
     return when(kept[-1]) if kept else 0

@@ -10,11 +10,19 @@ from pathlib import Path
 
 from rankwise.errors import UserError
 from rankwise.slurm import records
-from rankwise.slurm.records import ENDED, Job, Node, Partition, Queued
-from rankwise.slurm.spelling import format_memory, format_time, parse_memory, parse_time
+from rankwise.slurm.parse import format_memory, format_time, parse_memory, parse_time
+from rankwise.slurm.records import ENDED, Partition, QueueEntry, SlurmJob, SlurmNode
 
 __all__ = [
-    "ENDED", "Job", "Node", "Partition", "Queued", "format_memory", "format_time", "parse_memory", "parse_time",
+    "ENDED",
+    "Partition",
+    "QueueEntry",
+    "SlurmJob",
+    "SlurmNode",
+    "format_memory",
+    "format_time",
+    "parse_memory",
+    "parse_time",
 ]  # fmt: skip
 
 TIMEOUT = 60.0
@@ -74,25 +82,25 @@ def check(script: Path, *options: str) -> str:
     return found[0] if (found := re.search(r"to start at .*", reply)) else ""
 
 
-def queue(*, timeout: float | None = None) -> dict[str, Queued]:
+def queue(*, timeout: float | None = None) -> dict[str, QueueEntry]:
     """The user's jobs that have not ended, by id, from one call. With `timeout` there is no second try."""
     words = ("squeue", "--me", "--all", "--array", "--noheader", f"--format={records.QUEUE_FORMAT}")
     return records.parse_queue(_call(*words, timeout=timeout, pauses=() if timeout else None).stdout)
 
 
-def queued_with(script: Path) -> list[Queued]:
+def queued_with(script: Path) -> list[QueueEntry]:
     """Those of the user's jobs that have not ended and were submitted with this script."""
     ours = _jobs_of(script.resolve())
     return [job for job in queue().values() if job.id in ours]
 
 
-def job(job_id: str) -> Job | None:
+def job(job_id: str) -> SlurmJob | None:
     """None if Slurm does not know the job, or no longer does."""
     found = jobs(job_id)
     return next((one for one in found if job_id in (one.id, one.number)), found[0] if found else None)
 
 
-def jobs(job_id: str) -> list[Job]:
+def jobs(job_id: str) -> list[SlurmJob]:
     """The job, or each task of an array, from the controller or else from accounting."""
     try:
         return records.parse_jobs(_call("scontrol", "show", "job", _checked(job_id)).stdout)
@@ -102,7 +110,7 @@ def jobs(job_id: str) -> list[Job]:
     return accounted(job_id)
 
 
-def accounted(job_id: str) -> list[Job]:
+def accounted(job_id: str) -> list[SlurmJob]:
     """The job's last attempt according to sacct. Empty where there is no accounting database."""
     for fields in (records.ACCOUNTING_FIELDS + records.ACCOUNTING_FIELDS_24, records.ACCOUNTING_FIELDS):
         words = ("--noheader", "--parsable2", f"--delimiter={records.SEPARATOR}", f"--format={','.join(fields)}")
@@ -113,13 +121,6 @@ def accounted(job_id: str) -> list[Job]:
             if "Invalid field" not in str(error):
                 break
     return []
-
-
-def own_job_id() -> str | None:
-    """Of the job that this process runs in. An array's last task shares its number with the whole array."""
-    if "SLURM_ARRAY_JOB_ID" in os.environ and "SLURM_ARRAY_TASK_ID" in os.environ:
-        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    return os.environ.get("SLURM_JOB_ID")
 
 
 def poll_pause(waited: float, least: float = 1, most: float = 30) -> float:
@@ -165,7 +166,7 @@ def exclude_nodes(job_id: str, names: Iterable[str]) -> None:
         _call("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(sorted(names | {*current.excluded}))}")
 
 
-def nodes(names: Sequence[str] = ()) -> dict[str, Node]:
+def nodes(names: Sequence[str] = ()) -> dict[str, SlurmNode]:
     """The named nodes, or all of them."""
     return records.parse_nodes(
         _call("scontrol", "--all", "show", "nodes", *([",".join(names)] if names else [])).stdout

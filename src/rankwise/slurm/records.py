@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise.slurm.spelling import expand, parse_time
+from rankwise.slurm.parse import expand, parse_time
 
 ENDED = frozenset(
     {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
@@ -22,7 +22,7 @@ SEPARATOR = "\x1f"  # names and paths may hold sacct's usual |
 
 
 @dataclass(frozen=True)
-class Queued:
+class QueueEntry:
     id: str  # 12, or 12_3 for a task of an array
     number: str  # SLURM_JOB_ID, which a task of an array gets when it starts
     state: str
@@ -32,7 +32,7 @@ class Queued:
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     id: str
     number: str
     name: str
@@ -59,7 +59,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Node:
+class SlurmNode:
     name: str
     state: list[str]  # such as IDLE and DRAIN
     reason: str
@@ -84,15 +84,15 @@ class Partition:
     qos: list[str]
 
 
-def parse_queue(text: str) -> dict[str, Queued]:
+def parse_queue(text: str) -> dict[str, QueueEntry]:
     rows = (line.split("|", 5) for line in text.split("\n") if line.count("|") >= 5)
     return {
-        job_id: Queued(job_id, number, state, _given(reason) or "", _limit(left), _node_list(node_list))
+        job_id: QueueEntry(job_id, number, state, _given(reason) or "", _limit(left), _node_list(node_list))
         for job_id, number, state, left, node_list, reason in rows
     }
 
 
-def parse_jobs(text: str) -> list[Job]:
+def parse_jobs(text: str) -> list[SlurmJob]:
     found = []
     for record in _records(text, "JobId"):
         task = "ArrayTaskId" in record and f"{record['ArrayJobId']}_{record['ArrayTaskId']}"
@@ -100,7 +100,7 @@ def parse_jobs(text: str) -> list[Job]:
     return found
 
 
-def parse_accounting(text: str) -> list[Job]:
+def parse_accounting(text: str) -> list[SlurmJob]:
     """A row for each job, followed by rows such as 12.batch and 12.0 for its steps."""
     names = ACCOUNTING_FIELDS + ACCOUNTING_FIELDS_24
     rows = [dict(zip(names, line.split(SEPARATOR), strict=False)) for line in text.split("\n")]
@@ -116,14 +116,14 @@ def parse_accounting(text: str) -> list[Job]:
     ]
 
 
-def parse_nodes(text: str) -> dict[str, Node]:
+def parse_nodes(text: str) -> dict[str, SlurmNode]:
     found = {}
     for record in _records(text, "NodeName"):
         gpus: dict[str, int] = {}
         gres = re.sub(r"\(.*?\)|:no_consume", "", record.get("Gres", ""))  # as in gpu:a100:4(S:0,1),shard:8
         for kind, count in re.findall(r"(?:^|,)gpu:(?:([^:,]*):)?([0-9]+)(?=,|$)", gres):
             gpus[kind] = gpus.get(kind, 0) + int(count)
-        found[record["NodeName"]] = Node(
+        found[record["NodeName"]] = SlurmNode(
             name=record["NodeName"],
             state=re.findall(r"[A-Z_]+", record.get("State", "").replace("*", "+NOT_RESPONDING")),
             reason=record.get("Reason", ""),
@@ -162,11 +162,11 @@ def _records(text: str, first_key: str) -> list[dict[str, str]]:
     return records
 
 
-def _job(job_id: str, record: dict[str, str], step_states: list[str]) -> Job:
+def _job(job_id: str, record: dict[str, str], step_states: list[str]) -> SlurmJob:
     state, _, cancelled_by = record["JobState"].partition(" by ")
     status, _, signal_number = record.get("ExitCode", "").partition(":")
     workdir = _given(record.get("WorkDir"))
-    return Job(
+    return SlurmJob(
         id=job_id,
         number=record["JobId"],
         name=record.get("JobName", ""),

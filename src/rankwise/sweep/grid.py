@@ -10,7 +10,7 @@ from typing import Any
 from rankwise.config import Config
 from rankwise.errors import UserError
 from rankwise.recipe import KEYS, load_config, parse_overrides
-from rankwise.sweepdir import SEED, Sweep, Values
+from rankwise.store.sweep import SEED, SweepManifest, Values
 
 MOST_TRIALS = 1000
 LONGEST_VALUE, LONGEST_NAME = 32, 150  # characters in a folder's name
@@ -63,7 +63,7 @@ def expand(
     return list(trials.values())
 
 
-def enrol(sweep: Sweep, trials: list[tuple[Values, Config]]) -> list[str]:
+def enrol(sweep: SweepManifest, trials: list[tuple[Values, Config]]) -> list[str]:
     """Add the new ones to `sweep`, and return the folder name of each."""
     keys = list({**next(iter(sweep.trials.values()), {}), **trials[0][0]})
     for name, values in sweep.trials.items():

@@ -1,22 +1,22 @@
 """A sweep on this machine: each trial is a `rankwise train` on GPUs that nobody else is using."""
 
+import itertools
 import os
-import signal
-import subprocess
-import time
 
 import psutil
 
-from rankwise import children
-from rankwise.cluster.status import statuses_of
-from rankwise.console import log
+from rankwise.core import processes
+from rankwise.core.console import log
+from rankwise.core.processes import cpu_threads
 from rankwise.errors import UserError
-from rankwise.rundir import RunDir
-from rankwise.signals import handling
+from rankwise.jobs.local import LocalJob, run_jobs
+from rankwise.jobs.status import statuses_of
+from rankwise.core.hardware import Hardware
+from rankwise.store.run import RunFolder
+from rankwise.store.single_job import SingleJobFolder
+from rankwise.store.sweep import SweepFolder
 from rankwise.sweep.visible import visible_devices
-from rankwise.train.hardware import Hardware, cpu_threads
-from rankwise.train.job import STOP_SIGNALS
-from rankwise.watch.options import Options
+from rankwise.watch.options import WatchOptions
 
 Slot = dict[str, str]  # the variables that give a trial its share of the machine
 IDLE_BYTES = 2**30  # what a desktop, or the driver itself, may hold of a free GPU
@@ -47,41 +47,25 @@ def find_slots(ranks: int, most: int | None, *, on_cpu: bool) -> tuple[Hardware,
     return Hardware("cuda", ranks, ranks, min(gpu.memory for gpu in free), all(gpu.bf16 for gpu in free)), slots
 
 
-def run_here(sweep: RunDir, waiting: list[RunDir], ranks: int, slots: list[Slot], options: Options) -> None:
-    """A signal, or `rankwise stop`, makes the trials in hand save, and starts no more."""
-    running: dict[subprocess.Popen[bytes], tuple[RunDir, Slot]] = {}
-    waiting, free, stopping, total = list(waiting), list(slots), [], len(waiting)
+def run_trials(
+    sweep: SweepFolder, trials: list[RunFolder], ranks: int, slots: list[Slot], options: WatchOptions
+) -> None:
+    """Train each trial in a free slot. After a signal or `rankwise stop`, those that run save, and no more start."""
+    jobs = []
+    for trial in trials:
+        command = processes.python("rankwise", "train", "--out", trial.path, f"--ranks={ranks}", *options.flags())
+        jobs.append(LocalJob(trial, command, trial.logs / "sweep.log"))
+    ended = itertools.count(1)
 
-    def stop(number: int) -> None:
-        stopping.append(number)
-        for process in list(running):
-            process.send_signal(number)
+    def report(job: LocalJob, exit_status: int) -> None:
+        log.info(f"[{next(ended)}/{len(jobs)}] {_outcome(job.folder, exit_status)}")
 
     sweep.stop_file.unlink(missing_ok=True)
-    with handling(STOP_SIGNALS, stop):
-        while running or (waiting and not stopping):
-            if not stopping and sweep.stop_file.exists():
-                stop(signal.SIGTERM)
-            while waiting and free and not stopping:
-                if not (run := waiting.pop(0)).hold_file.exists():
-                    slot = free.pop(0)
-                    running[_start(run, ranks, slot, options)] = run, slot
-            time.sleep(0.1)
-            for process in [process for process in running if process.poll() is not None]:
-                run, slot = running.pop(process)
-                free.append(slot)
-                log.info(f"[{total - len(waiting) - len(running)}/{total}] {_outcome(run, process.returncode)}")
+    run_jobs(sweep, jobs, slots, on_exit=report)
     sweep.stop_file.unlink(missing_ok=True)
 
 
-def _start(run: RunDir, ranks: int, slot: Slot, options: Options) -> subprocess.Popen[bytes]:
-    run.logs.mkdir(exist_ok=True)
-    words = children.python("rankwise", "train", "--out", run.path, f"--ranks={ranks}", *options.flags())
-    with (run.logs / "sweep.log").open("ab") as output:
-        return children.start(words, os.environ | slot, stdout=output, stderr=output)
-
-
-def _outcome(run: RunDir, exit_status: int) -> str:
+def _outcome(run: SingleJobFolder, exit_status: int) -> str:
     (status,) = statuses_of([run])
     loss = "" if status.val_loss is None else f", validation loss {status.val_loss:.4f}"
     where = f"; see {run.logs / 'sweep.log'}" if exit_status else ""

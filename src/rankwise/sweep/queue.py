@@ -1,50 +1,77 @@
-"""Queueing many training runs as one job array. Each task is a run's ordinary job, and recovers as any other."""
+"""Queueing a sweep's trials as one job array. Each task is an ordinary training job, and recovers as any other."""
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 
-from rankwise import files, slurm
-from rankwise.cluster.submit import Order, Sent, training_script, try_out, write_scoring_script
-from rankwise.rundir import RunDir
+from rankwise import slurm
+from rankwise.core import files
+from rankwise.jobs.scripts import SubmitOptions
+from rankwise.jobs.submit import SubmitResult, try_scripts
+from rankwise.jobs.submit_third_party import check_metrics_nodes
+from rankwise.slurm import script
+from rankwise.store.sweep import SweepFolder
+from rankwise.train.prepare import ValidatedRun
+from rankwise.train.submit import render_run, render_training, write_scoring_script
 
 USUAL_ARRAY_SIZE = 1001
 
 
-def submit_array(order: Order, runs: list[RunDir], most_parallel: int | None, set_up: Callable[[], None]) -> list[Sent]:
-    """`order.run` is the folder that holds the runs. More than the site allows in an array take several, in turn."""
-    folder, ranks = order.run, order.ranks or 1
-    size = USUAL_ARRAY_SIZE if order.dry_run else _largest_array()
-    batches = [runs[first : first + size] for first in range(0, len(runs), size)]
-    scripts = [training_script(order, ranks, batch, most_parallel) for batch in batches]
-    if order.dry_run:
-        return [Sent(text, None) for text in scripts]
-    try_out(order.site, order.seconds, folder.path, scripts[:1])
+def submit_trials(
+    folder: SweepFolder,
+    trials: list[ValidatedRun],
+    ranks: int,
+    max_parallel: int | None,
+    options: SubmitOptions,
+    set_up: Callable[[], None],
+) -> list[SubmitResult]:
+    """Queue the trials. If there are more than the site allows in one array, they take several arrays."""
+    check_metrics_nodes(options, ranks)
+    size = USUAL_ARRAY_SIZE if options.dry_run else _largest_array()
+    batches = [trials[first : first + size] for first in range(0, len(trials), size)]
+    scripts = [_render_array(folder, batch, ranks, max_parallel, options) for batch in batches]
+    if options.dry_run:
+        return [SubmitResult([text]) for text in scripts]
+    try_scripts(options, folder.path, scripts[:1])
     set_up()
     folder.logs.mkdir(exist_ok=True)
-    sent: list[Sent] = []
+
+    results: list[SubmitResult] = []
     for batch, text in zip(batches, scripts, strict=True):
-        for run in batch:  # for a successor, where the site forbids requeueing
-            files.write_atomic(run.script_file, training_script(replace(order, run=run), ranks))
-            write_scoring_script(replace(order, run=run))
-            run.logs.mkdir(exist_ok=True)
+        for trial in batch:  # a successor needs a script of its own, where the site forbids requeueing
+            files.write_atomic(trial.run.script_file, render_run(trial.run, trial.manifest.config, ranks, options))
+            write_scoring_script(trial.run, options)
+            trial.run.logs.mkdir(exist_ok=True)
         files.write_atomic(folder.script_file, text)
-        after = [f"--dependency=afterany:{sent[-1].job_id}"] if sent and most_parallel else []
-        sent.append(Sent(text, array := slurm.submit(folder.script_file, *after)))
-        for index, run in enumerate(batch):
-            job_id = f"{array}_{index}"
-            run.note_submission(job_id, ranks)
-            run.slurm_log(job_id).unlink(missing_ok=True)
-            run.slurm_log(job_id).symlink_to(os.path.relpath(folder.slurm_log(job_id), run.logs))
-    return sent
+        dependency = []
+        if results and max_parallel:
+            dependency.append(f"--dependency=afterany:{results[-1].job_ids[0]}")
+        array_id = slurm.submit(folder.script_file, *dependency)
+        results.append(SubmitResult([text], [array_id]))
+        for index, trial in enumerate(batch):
+            job_id = f"{array_id}_{index}"
+            trial.run.record_submission(job_id, ranks)
+            link = trial.run.slurm_log(job_id)
+            link.unlink(missing_ok=True)
+            link.symlink_to(os.path.relpath(folder.slurm_log(job_id), trial.run.logs))
+    return results
+
+
+def _render_array(
+    folder: SweepFolder, trials: list[ValidatedRun], ranks: int, max_parallel: int | None, options: SubmitOptions
+) -> str:
+    array = script.SbatchArray(len(trials), max_parallel, [trial.run.path for trial in trials])
+    configs = [trial.manifest.config for trial in trials]
+    log = folder.slurm_log("%A_%a")
+    return render_training(script.CHOSEN, configs, ranks, options, name=folder.path.name, log=log, array=array)
 
 
 def _largest_array() -> int:
+    """Return the most tasks that this cluster allows in one array."""
     settings = slurm.settings()
     limits = [settings.get("MaxArraySize", "")]
-    limits += [
-        part.partition("=")[2]
-        for part in settings.get("SchedulerParameters", "").split(",")
-        if "max_array_tasks" in part
-    ]
-    return max(1, min((int(limit) for limit in limits if limit.isdecimal()), default=USUAL_ARRAY_SIZE))
+    for parameter in settings.get("SchedulerParameters", "").split(","):
+        name, _, value = parameter.partition("=")
+        if name.strip() == "max_array_tasks":
+            limits.append(value)
+    smallest = min((int(limit) for limit in limits if limit.isdecimal()), default=USUAL_ARRAY_SIZE)
+    return max(1, smallest)

@@ -2,29 +2,27 @@
 
 import math
 import statistics
-import time
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from rankwise import lock, slurm
-from rankwise.cluster.control import stop
-from rankwise.cluster.status import statuses_of
-from rankwise.console import log
+from rankwise.core import lock
 from rankwise.errors import UserError
-from rankwise.rundir import RunDir
-from rankwise.standing import Candidate, Ranking, State, Trial
-from rankwise.sweepdir import SEED, Sweep, group_of
+from rankwise.jobs.states import Candidate, Ranking, Reason, State, Trial
+from rankwise.jobs.status import statuses_of
+from rankwise.store.run import RunFolder
+from rankwise.store.sweep import SEED, SweepManifest, group_of
+from rankwise.verdict import CauseId
 
 
 def rank(folder: Path) -> Ranking:
-    sweep = Sweep.read(folder)
+    sweep = SweepManifest.read(folder)
     if sweep is None:
         raise UserError(f"{folder} is not a sweep: it has no sweep.json. Give the --out folder of `rankwise sweep`.")
     is_driven = lock.is_claimed(folder)
     trials = []
-    for status in statuses_of([run for name in sweep.trials if (run := RunDir(folder / name)).is_ours()]):
-        if is_driven and status.reason == "never started" and not RunDir(status.path).hold_file.exists():
+    for status in statuses_of([run for name in sweep.trials if (run := RunFolder(folder / name)).is_job()]):
+        if is_driven and status.reason == Reason.NEVER_STARTED and not RunFolder(status.path).hold_file.exists():
             status = replace(status, state="queued", reason="")
         trials.append(Trial(**vars(status), name=status.path.name, values=sweep.trials[status.path.name]))
     return rank_trials(trials)
@@ -35,7 +33,7 @@ def rank_trials(trials: list[Trial]) -> Ranking:
     groups = defaultdict(list)
     for trial in trials:
         groups[group_of(trial.values)].append(trial)
-    diverged = {trial.name for trial in trials if trial.reason == "loss-diverged"}
+    diverged = {trial.name for trial in trials if trial.reason == CauseId.LOSS_DIVERGED}
     candidates = sorted(
         map(_candidate, groups.values()),
         key=lambda each: (each.mean is None, not diverged.isdisjoint(each.trials), each.mean or 0),
@@ -43,30 +41,6 @@ def rank_trials(trials: list[Trial]) -> Ranking:
     best = candidates[0].trials[0] if candidates and candidates[0].mean is not None else None
     warnings = _warnings(trials, candidates) if best else []
     return Ranking(state=_state(trials), trials=trials, candidates=candidates, best=best, warnings=warnings)
-
-
-def wait_for_all(folder: Path) -> Ranking:
-    started, said = time.monotonic(), ""
-    while (ranking := rank(folder)).state in ("queued", "running"):
-        states = [trial.state for trial in ranking.trials]
-        if said != (said := ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states)))):
-            log.info(said)
-        time.sleep(slurm.poll_pause(time.monotonic() - started))
-    return ranking
-
-
-def stop_all(folder: Path, *, wait: bool) -> bool:
-    if is_driven := lock.is_claimed(folder):
-        RunDir(folder).stop_file.touch()
-    # The waiting ones first, or they would take the places of the others.
-    active = sorted((trial.state, trial.path) for trial in rank(folder).trials if trial.state in ("queued", "running"))
-    for _, path in active:
-        stop(RunDir(path), wait=False)
-    if wait:
-        wait_for_all(folder)
-    while wait and lock.is_claimed(folder):
-        time.sleep(0.2)
-    return is_driven or bool(active)
 
 
 def _loss(trial: Trial) -> float | None:
@@ -92,7 +66,7 @@ def _candidate(trials: list[Trial]) -> Candidate:
 
 def _state(trials: list[Trial]) -> State:
     """A trial that diverged or was pruned has given its answer."""
-    states = {trial.state for trial in trials if trial.reason not in ("loss-diverged", "pruned")}
+    states = {trial.state for trial in trials if trial.reason not in (CauseId.LOSS_DIVERGED, Reason.PRUNED)}
     order: tuple[State, ...] = ("running", "queued", "failed", "stopped", "finished")
     return next((state for state in order if state in states), "failed")
 

@@ -7,27 +7,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rankwise import lock
-from rankwise.cluster.status import statuses_of
-from rankwise.cluster.submit import Order, Sent
 from rankwise.config import Config
-from rankwise.console import log
+from rankwise.core import lock
+from rankwise.core.console import log
 from rankwise.errors import UserError
+from rankwise.jobs.scripts import SubmitOptions
+from rankwise.jobs.states import Reason
+from rankwise.jobs.status import statuses_of
+from rankwise.jobs.submit import SubmitResult
+from rankwise.core.hardware import Hardware
+from rankwise.plan.layout import LAYOUT_KEYS
 from rankwise.recipe import DEFAULT_RECIPE
-from rankwise.rundir import RunDir
+from rankwise.store.run import RunFolder
+from rankwise.store.sweep import SweepFolder, SweepManifest, Values
 from rankwise.sweep import grid as grids
-from rankwise.sweep.local import find_slots, run_here
-from rankwise.sweep.queue import submit_array
-from rankwise.sweepdir import Sweep, Values
+from rankwise.sweep.local import find_slots, run_trials
+from rankwise.sweep.queue import submit_trials
 from rankwise.train import preflight
-from rankwise.train.hardware import Hardware
-from rankwise.train.layout import LAYOUT_KEYS
-from rankwise.train.prepare import FREE_SECTIONS, Checked, Corpora, Request
-from rankwise.watch.options import Options
+from rankwise.train.prepare import FREE_SECTIONS, Corpora, TrainRequest, ValidatedRun
+from rankwise.verdict import CauseId
+from rankwise.watch.options import WatchOptions
 
 
 @dataclass(frozen=True)
-class Asked:
+class SweepSpec:
     out: Path
     recipe: str | Path | None
     fixed: Mapping[str, Any]
@@ -35,26 +38,26 @@ class Asked:
     ranks: int
     max_parallel: int | None
     prune: bool
-    options: Options
+    options: WatchOptions
 
 
-def start(asked: Asked, order: Order | None) -> list[Sent]:
+def start(asked: SweepSpec, order: SubmitOptions | None) -> list[SubmitResult]:
     """Here, this returns when the trials have ended; with an `order`, when they are queued."""
     for flag, number in (("--ranks", asked.ranks), ("--max-parallel", asked.max_parallel)):
         if number is not None and number < 1:
             raise UserError(f"{flag} {number} should be 1 or more.")
-    if RunDir(asked.out).is_ours():
+    if RunFolder(asked.out).is_job():
         raise UserError(f"{asked.out} is a run. Give a folder of its own for a sweep.")
     recipe = asked.recipe or DEFAULT_RECIPE
     trials = grids.expand(recipe, asked.fixed, asked.grid)
     with ExitStack() as stack:
         if not (order and order.dry_run):
             stack.enter_context(lock.claim(asked.out))  # the trials' drivers wait for this too
-        earlier = Sweep.read(asked.out) or Sweep(prune=asked.prune)
+        earlier = SweepManifest.read(asked.out) or SweepManifest(prune=asked.prune)
         _add_new_keys(earlier)
         if earlier.prune and not asked.prune:
             log.info("Without --prune, no trial of this sweep is pruned from now on, and the pruned ones go on.")
-        sweep = Sweep(earlier.base, _with_derived(earlier, asked), asked.prune)
+        sweep = SweepManifest(earlier.base, _with_derived(earlier, asked), asked.prune)
         names = grids.enrol(sweep, trials)
         if order:
             hardware = order.site.hardware(asked.ranks)
@@ -62,7 +65,7 @@ def start(asked: Asked, order: Order | None) -> list[Sent]:
             on_cpu = all(config.train.device == "cpu" for _, config in trials)
             hardware, slots = find_slots(asked.ranks, asked.max_parallel, on_cpu=on_cpu)
         requests = [
-            Request(asked.out / name, recipe, {**asked.fixed, **values}, asked.ranks)
+            TrainRequest(asked.out / name, recipe, {**asked.fixed, **values}, asked.ranks)
             for name, (values, _) in zip(names, trials, strict=True)
         ]
         due = _check_all(asked, requests, hardware)
@@ -79,13 +82,17 @@ def start(asked: Asked, order: Order | None) -> list[Sent]:
 
         runs = [checked.run for checked in due]
         if order:
-            return submit_array(order, runs, asked.max_parallel, set_up) if due else []
+            return (
+                submit_trials(SweepFolder(asked.out), due, asked.ranks, asked.max_parallel, order, set_up)
+                if due
+                else []
+            )
         set_up()
-        run_here(RunDir(asked.out), runs, asked.ranks, slots, asked.options)
+        run_trials(SweepFolder(asked.out), runs, asked.ranks, slots, asked.options)
         return []
 
 
-def _add_new_keys(sweep: Sweep) -> None:
+def _add_new_keys(sweep: SweepManifest) -> None:
     """Give a sweep that an older version stored the default of each key that has been added since."""
     if sweep.trials:
         swept = next(iter(sweep.trials.values()))
@@ -93,18 +100,18 @@ def _add_new_keys(sweep: Sweep) -> None:
         sweep.base = defaults | sweep.base
 
 
-def _with_derived(sweep: Sweep, asked: Asked) -> dict[str, Values]:
+def _with_derived(sweep: SweepManifest, asked: SweepSpec) -> dict[str, Values]:
     """Its trials, with the values that they worked out for themselves of keys that are swept now, such as kv_heads."""
     keys = [key for key in asked.grid if key.startswith("model.") and sweep.base.get(key, "") is None]
     trials = {}
     for name, values in sweep.trials.items():
-        run = RunDir(asked.out / name)
-        settings = run.manifest().config.flat() if keys and run.exists() else {}
+        run = RunFolder(asked.out / name)
+        settings = run.manifest().config.flat() if keys and run.is_training_run() else {}
         trials[name] = values | {key: settings.get(key) for key in keys}
     return trials
 
 
-def _check_alike(earlier: Sweep, sweep: Sweep, due: list[Checked]) -> None:
+def _check_alike(earlier: SweepManifest, sweep: SweepManifest, due: list[ValidatedRun]) -> None:
     """A changed setting must reach every trial, or the ranking would show its effect as that of the swept ones."""
     if not earlier.trials.keys() - {checked.run.path.name for checked in due}:
         return
@@ -117,20 +124,20 @@ def _check_alike(earlier: Sweep, sweep: Sweep, due: list[Checked]) -> None:
             )
 
 
-def _check_all(asked: Asked, requests: list[Request], hardware: Hardware) -> list[Checked]:
+def _check_all(asked: SweepSpec, requests: list[TrainRequest], hardware: Hardware) -> list[ValidatedRun]:
     """Leaves out trials that are finished or under way, and those that would only diverge or lose again."""
-    earlier = [run for request in requests if (run := RunDir(request.out)).is_ours()]
+    earlier = [run for request in requests if (run := RunFolder(request.out)).is_job()]
     standing = {status.path: status for status in statuses_of(earlier)}
-    due: list[Checked] = []
+    due: list[ValidatedRun] = []
     corpora: Corpora = {}
     for request in requests:
         status = standing.get(request.out)
         try:
             with _quietly():
-                checked = preflight.check(RunDir(request.out), request, hardware, corpora)
+                checked = preflight.check(RunFolder(request.out), request, hardware, corpora)
         except UserError as error:
             raise UserError(f"Trial {request.out.name}: {error} No trial was started.") from None
-        settled = ("loss-diverged", *["pruned"] * asked.prune)
+        settled = (CauseId.LOSS_DIVERGED, *[Reason.PRUNED] * asked.prune)
         if checked and not (status and (status.state in ("queued", "running") or status.reason in settled)):
             due.append(checked)
     if asked.prune and (len({each.manifest.val_data for each in due}) > 1 or any(not each.corpus.val for each in due)):

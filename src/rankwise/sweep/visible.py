@@ -4,11 +4,12 @@ NVML is asked, not torch: it knows what other programs hold, and CUDA shows a pr
 """
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import pynvml
+
+from rankwise.errors import ignore
 
 BF16_CAPABILITY = 8
 
@@ -49,10 +50,10 @@ def visible_devices() -> list[Device]:
 
 def _all_devices() -> list[Device]:
     devices: list[Device] = []
-    with suppress(pynvml.NVMLError):  # there is no driver
+    with ignore(pynvml.NVMLError):  # there is no driver
         pynvml.nvmlInit()
         for index in range(pynvml.nvmlDeviceGetCount()):
-            with suppress(pynvml.NVMLError):  # this GPU is broken, or not ours to use
+            with ignore(pynvml.NVMLError):  # this GPU is broken, or not ours to use
                 devices += _devices_of(index)
         pynvml.nvmlShutdown()
     return devices
@@ -82,6 +83,6 @@ def _is_in_mig_mode(gpu: Any) -> bool:
 def _mig_instances(gpu: Any) -> list[Any]:
     instances = []
     for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
-        with suppress(pynvml.NVMLError):  # there is none at this index
+        with ignore(pynvml.NVMLError):  # there is none at this index
             instances.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, index))
     return instances

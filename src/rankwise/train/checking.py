@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise import files
-from rankwise.checkpoints import READERS
+from rankwise.core import files
+from rankwise.store.checkpoints import READERS
 
 
 @dataclass(frozen=True)

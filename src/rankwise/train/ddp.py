@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rankwise.model.transformer import Transformer
-from rankwise.train.layout import Layout
-from rankwise.train.memory import BUCKET_ELEMENTS
-from rankwise.train.parallel import Grid, LocalParameter
+from rankwise.plan.layout import Layout
+from rankwise.plan.memory import BUCKET_ELEMENTS
+from rankwise.train.parallel import LocalParameter, Mesh
 
 
 class Bucket:
@@ -71,7 +71,7 @@ class ReplicatedModel:
         self, model: Transformer, layout: Layout, device: torch.device, dtype: torch.dtype, reduce_dtype: torch.dtype
     ) -> None:
         self.module = model
-        self.grid = Grid(layout.replicas, 1, dist.get_rank())
+        self.grid = Mesh(layout.replicas, 1, dist.get_rank())
         self.parameters = _allocate(model, device, dtype if layout.keep_weights else torch.float32)
         self._reduce_dtype = reduce_dtype
         self._buckets = [Bucket()]

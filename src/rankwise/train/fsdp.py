@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from rankwise.model.transformer import Transformer
-from rankwise.train.layout import Layout
-from rankwise.train.parallel import Grid, LocalParameter
+from rankwise.plan.layout import Layout
+from rankwise.train.parallel import LocalParameter, Mesh
 
 
 class ShardedModel:
@@ -28,10 +28,10 @@ class ShardedModel:
         replicas, shards = layout.replicas, layout.shards
         if replicas == 1:
             mesh = init_device_mesh(device.type, (shards,))
-            self.grid = Grid(replicas, shards, dist.get_rank())
+            self.grid = Mesh(replicas, shards, dist.get_rank())
         else:
             mesh = init_device_mesh(device.type, (replicas, shards), mesh_dim_names=("replica", "shard"))
-            self.grid = Grid(replicas, shards, dist.get_rank(), mesh.get_group(0), mesh.get_group(1))
+            self.grid = Mesh(replicas, shards, dist.get_rank(), mesh.get_group(0), mesh.get_group(1))
         # Casting a block's inputs would round the residual stream and the rotary tables.
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
         for block in model.layers:

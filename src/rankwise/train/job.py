@@ -1,25 +1,22 @@
 """What `prepare` hands to the ranks, and what they hand back."""
 
-import signal
 from dataclasses import dataclass
 from typing import Literal
 
-from rankwise.checkpoints import Checkpoint, TensorFiles
 from rankwise.config import Config
 from rankwise.data.batches import plan_passes
 from rankwise.data.stream import TokenStream
 from rankwise.model.shape import Shape
-from rankwise.rundir import RunDir
-from rankwise.sweepdir import Rungs
-from rankwise.train.layout import Layout
+from rankwise.plan.layout import Layout
+from rankwise.store.checkpoints import Checkpoint, TensorFiles
+from rankwise.store.run import RunFolder
+from rankwise.store.sweep import Rungs
 from rankwise.verdict import Verdict
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
 @dataclass(frozen=True)
-class Job:
-    run: RunDir
+class TrainPlan:
+    run: RunFolder
     run_id: str
     config: Config
     shape: Shape
@@ -45,10 +42,10 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Orders:
+class RankArgs:
     """From a launcher to one of its ranks."""
 
-    job: Job | None  # None if it is to come from rank 0
+    job: TrainPlan | None  # None if it is to come from rank 0
     address: str
     device: str
     listener: int | None
@@ -56,7 +53,7 @@ class Orders:
 
 
 @dataclass(frozen=True)
-class Failure:
+class RankFailure:
     time: float
     traceback: str
     verdict: Verdict | None  # if the code foresaw it

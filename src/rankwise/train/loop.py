@@ -3,42 +3,44 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Self, TypeVar
 
 import torch
 
-from rankwise import device as devices
-from rankwise.console import log
+from rankwise.core import device as devices
+from rankwise.core.console import log
+from rankwise.core.processes import host_name
 from rankwise.data.batches import Batches
-from rankwise.errors import UserError, fault
+from rankwise.errors import UserError, fault, ignore
 from rankwise.model import weights
 from rankwise.model.hf import hf_name
+from rankwise.store.events import PruneEvent, ReadyEvent
+from rankwise.train.checkpointer import Checkpointer
+from rankwise.train.distributed import Communicator
 from rankwise.train.garbage import GarbageCollector
-from rankwise.train.job import Job, Outcome
+from rankwise.train.job import Outcome, TrainPlan
+from rankwise.train.metrics import MetricsLog
 from rankwise.train.phases import phase
-from rankwise.train.record import Record
-from rankwise.train.saver import Saver
 from rankwise.train.step import Trainer
 from rankwise.train.stopping import StopVote
-from rankwise.train.world import World
-from rankwise.watch.peers import host_name
+from rankwise.verdict import CauseId
 from rankwise.watch.probe.window import Window
 
 T = TypeVar("T")
 FOLDER_PATIENCE_SECONDS = 10
 
 
-def train(job: Job, world: World, signalled: Callable[[], bool]) -> Outcome:
+def train(job: TrainPlan, world: Communicator, signalled: Callable[[], bool]) -> Outcome:
     _check_shared_folder(job, world)
     try:
         return _Loop(job, _build_trainer(job, world), world, signalled).run()
     except torch.OutOfMemoryError as error:
         summary = f"Rank {world.rank} ran out of GPU memory at a micro-batch of {job.pass_size} ({error!s:.300})."
         fix = "Lower train.micro_batch, or set train.activation_checkpointing=true or train.parallel=fsdp."
-        raise fault("cuda-oom", summary, f"{fix} None changes the batch.", rank=world.rank) from error
+        raise fault(CauseId.CUDA_OOM, summary, f"{fix} None changes the batch.", rank=world.rank) from error
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class _Due:
     save: bool
 
     @classmethod
-    def after(cls, step: int, job: Job) -> Self:
+    def after(cls, step: int, job: TrainPlan) -> Self:
         config = job.config
         last = step == config.steps
         periodic = config.eval.every > 0 and (last or step % config.eval.every == 0)
@@ -68,16 +70,16 @@ class _Due:
 class _Loop:
     """The steps of one attempt. Between two readings of the results, nothing here waits for the device."""
 
-    def __init__(self, job: Job, trainer: Trainer, world: World, signalled: Callable[[], bool]) -> None:
+    def __init__(self, job: TrainPlan, trainer: Trainer, world: Communicator, signalled: Callable[[], bool]) -> None:
         config = job.config
         self._job, self._trainer, self._world = job, trainer, world
         self._start = job.resume.step if job.resume else 0
         self._data = Batches(
             config.data.seq_len, config.train.batch, job.layout.micro_batch, job.shape.vocab, world.rank, world.size
         )
-        self._saver = Saver(job.run, config.checkpoint.keep, trainer.model.grid, world)
+        self._saver = Checkpointer(job.run, config.checkpoint.keep, trainer.model.grid, world)
         peak_flops = world.broadcast(sum(world.gather(devices.peak_flops(trainer.device, trainer.dtype))))
-        self._record = Record(job, self._start, peak_flops, writes=world.rank == 0)
+        self._record = MetricsLog(job, self._start, peak_flops, writes=world.rank == 0)
         stop_file = job.run.stop_file if world.rank == 0 else None
         self._vote = StopVote(lambda: signalled() or self._saver.failure is not None, stop_file)
 
@@ -138,17 +140,17 @@ class _Loop:
                 self._saver.save(step, self._trainer.state())
 
 
-def _is_pruned(job: Job, step: int, loss: float) -> bool:
+def _is_pruned(job: TrainPlan, step: int, loss: float) -> bool:
     if pruned := bool(job.rungs and job.rungs.has_lost(step, loss)):
         log.info(f"Pruned at step {step}: the validation loss is clearly behind that of other trials.")
-        job.run.note_attempt("pruned", step=step)
+        job.run.record(PruneEvent(step=step))
     return pruned
 
 
-def _check_shared_folder(job: Job, world: World) -> None:
+def _check_shared_folder(job: TrainPlan, world: Communicator) -> None:
     def sees_the_run() -> bool:
         for _ in range(FOLDER_PATIENCE_SECONDS):  # a network file system may take a moment to show a new file
-            with suppress(UserError, OSError):
+            with ignore(UserError, OSError):
                 if job.run.manifest().id == job.run_id:
                     return True
             time.sleep(1)
@@ -162,16 +164,16 @@ def _check_shared_folder(job: Job, world: World) -> None:
         )
 
 
-def _prove_collective(world: World, device: torch.device) -> None:
+def _prove_collective(world: Communicator, device: torch.device) -> None:
     """The first over the GPUs' own links, so that a bad one shows before minutes of loading and compiling."""
     ones = torch.ones(1024, device=device)
     torch.distributed.all_reduce(ones)
     if not bool((ones == world.size).all()):
         summary = f"Rank {world.rank} on {host_name()} got a wrong sum from its first all-reduce."
-        raise fault("gpu-hardware", summary, f"Run without {host_name()}, and tell the admins.", rank=world.rank)
+        raise fault(CauseId.GPU_HARDWARE, summary, f"Run without {host_name()}, and tell the admins.", rank=world.rank)
 
 
-def _build_trainer(job: Job, world: World) -> Trainer:
+def _build_trainer(job: TrainPlan, world: Communicator) -> Trainer:
     device = devices.claim(job.layout.device, world.local_rank)
     _prove_collective(world, device)
     if job.layout.compile:
@@ -185,8 +187,9 @@ def _build_trainer(job: Job, world: World) -> Trainer:
         weights.initialise(trainer.weights(), job.config.train.seed)
     trainer.warm_up()
     if hosts := world.gather(host_name()):
-        facts = {"device": devices.name(device), "dtype": str(trainer.dtype).removeprefix("torch.")}
-        job.run.note_attempt("ready", hosts=list(dict.fromkeys(hosts)), compiled=trainer.compiled, **facts)
+        dtype = str(trainer.dtype).removeprefix("torch.")
+        hosts = list(dict.fromkeys(hosts))
+        job.run.record(ReadyEvent(hosts=hosts, device=devices.name(device), dtype=dtype, compiled=trainer.compiled))
     return trainer
 
 

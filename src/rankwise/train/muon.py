@@ -20,8 +20,8 @@ from torch.optim.sgd import sgd
 
 from rankwise.config import OptimConfig
 from rankwise.model.weights import Rows
-from rankwise.train.memory import UPDATE_ELEMENTS
-from rankwise.train.parallel import Grid, Weight, in_batches, update_copies
+from rankwise.plan.memory import UPDATE_ELEMENTS
+from rankwise.train.parallel import Mesh, Weight, in_batches, update_copies
 
 MOMENTUM = 0.95
 # Keller Jordan's quintic: five rounds bring all but the tiniest singular values to between about 0.7 and 1.2.
@@ -73,7 +73,7 @@ class _Batch:
 
 class Muon:
     def __init__(
-        self, weights: Sequence[Weight], config: OptimConfig, grid: Grid, dtype: torch.dtype, *, compiled: bool
+        self, weights: Sequence[Weight], config: OptimConfig, grid: Mesh, dtype: torch.dtype, *, compiled: bool
     ) -> None:
         self.config, self.grid, self.dtype = config, grid, dtype
         device = weights[0].local.device

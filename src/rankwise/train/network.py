@@ -10,7 +10,7 @@ import socket
 
 import psutil
 
-from rankwise.slurm.spelling import expand
+from rankwise.slurm.parse import expand
 
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 ANY_PORT = 9

@@ -9,7 +9,7 @@ from torch.optim.adamw import adamw
 
 from rankwise.config import OptimConfig
 from rankwise.model.weights import Rows
-from rankwise.train.memory import UPDATE_ELEMENTS
+from rankwise.plan.memory import UPDATE_ELEMENTS
 from rankwise.train.parallel import Weight, in_batches, update_copies
 
 EPSILON = 1e-8

@@ -17,7 +17,7 @@ from rankwise.model.weights import Rows
 
 
 @dataclass(frozen=True)
-class Grid:
+class Mesh:
     replicas: int
     shards: int
     rank: int
@@ -87,7 +87,7 @@ class Weight:
         """Its local rows, or those of optimizer state that is shaped like it."""
         return Rows(self.local if like is None else like, self.start)
 
-    def size_on(self, grid: Grid, shard: int) -> int:
+    def size_on(self, grid: Mesh, shard: int) -> int:
         """Count the elements that a shard holds of this weight."""
         held = grid.rows_of(shard, len(self.source.parameter))
         return len(_overlap(self.source_rows, held)) * self.shape[1:].numel()
@@ -97,7 +97,7 @@ class ParallelModel(Protocol):
     """A model that is spread over the ranks. `ddp.py` and `fsdp.py` each have one."""
 
     module: Any
-    grid: Grid
+    grid: Mesh
     parameters: dict[str, LocalParameter]
     gradient_divisor: int  # what the exchange divides the sum of the ranks' gradients by
 
@@ -105,7 +105,7 @@ class ParallelModel(Protocol):
         """Enclose the forward and backward pass `number` of a step, counted from 1."""
 
 
-def list_weights(module: Transformer, parameters: Mapping[str, LocalParameter], grid: Grid) -> list[Weight]:
+def list_weights(module: Transformer, parameters: Mapping[str, LocalParameter], grid: Mesh) -> list[Weight]:
     """Find this rank's rows of every stored weight."""
     weights = []
     for name, parameter, rows in module.stored_weights():

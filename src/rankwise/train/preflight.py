@@ -7,16 +7,19 @@ import sys
 from dataclasses import replace
 
 from rankwise.config import Config
-from rankwise.console import gib, log
+from rankwise.core.console import format_bytes, log
 from rankwise.errors import UserError
 from rankwise.model.shape import Shape
-from rankwise.rundir import RunDir
-from rankwise.train.hardware import Hardware
-from rankwise.train.layout import choose_layout
-from rankwise.train.prepare import Checked, Corpora, Request, check_request
+from rankwise.core.hardware import Hardware
+from rankwise.plan.layout import choose_layout
+from rankwise.store.run import RunFolder
+from rankwise.train.prepare import Corpora, TrainRequest, ValidatedRun, check_request
+from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
 
 
-def check(run: RunDir, request: Request, hardware: Hardware, corpora: Corpora | None = None) -> Checked | None:
+def check(
+    run: RunFolder, request: TrainRequest, hardware: Hardware, corpora: Corpora | None = None
+) -> ValidatedRun | None:
     """None if the run has already finished."""
     checked = check_request(run, request, thorough=False, corpora=corpora)
     config = checked.manifest.config
@@ -31,16 +34,11 @@ def check(run: RunDir, request: Request, hardware: Hardware, corpora: Corpora | 
     return checked
 
 
-def checkpoint_bytes(config: Config, shape: Shape) -> int:
-    """A weight and two moments in fp32; Muon's matrices have one."""
-    return 12 * shape.parameters - (4 * shape.block_parameters if config.optim.name == "muon" else 0)
 
 
-def checkpoints_at_once(config: Config) -> int:
-    return min(config.checkpoint.keep, math.ceil(config.steps / config.checkpoint.every)) + 1
 
 
-def check_room(runs: list[Checked]) -> None:
+def check_room(runs: list[ValidatedRun]) -> None:
     """They share a disk."""
     sizes = [checkpoint_bytes(each.manifest.config, each.shape) for each in runs]
     counts = [max(1, checkpoints_at_once(each.manifest.config) - len(each.run.checkpoints.steps())) for each in runs]
@@ -49,6 +47,8 @@ def check_room(runs: list[Checked]) -> None:
     needed, free = sum(map(operator.mul, sizes, counts)), shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
-            f"Checkpoints of {gib(max(sizes))} will need {gib(needed)} more (checkpoint.keep, and the one being "
-            f"written), and {folder} has {gib(free)} free. Lower checkpoint.keep, or give an --out on a larger disk."
+            f"Checkpoints of {format_bytes(max(sizes))} will need {format_bytes(needed)} more "
+            f"(checkpoint.keep, and the one being "
+            f"written), and {folder} has {format_bytes(free)} free. "
+            f"Lower checkpoint.keep, or give an --out on a larger disk."
         )

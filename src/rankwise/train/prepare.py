@@ -5,34 +5,37 @@ import shlex
 import subprocess
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from rankwise import __version__, files, lock, slurm
-from rankwise.checkpoints import Checkpoint, SharedCheck, TensorFiles
+from rankwise import __version__
 from rankwise.config import Config, ModelConfig
-from rankwise.console import log, short
+from rankwise.core import files, lock
+from rankwise.core.console import format_count, log
+from rankwise.core.files import user_path
+from rankwise.core.processes import host_name
 from rankwise.data.batches import count_sequences
 from rankwise.data.corpus import Corpus, absolute, open_corpus
 from rankwise.data.mixture import Mixture
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
-from rankwise.errors import UserError
-from rankwise.evaluation import names
-from rankwise.files import user_path
-from rankwise.manifest import Manifest
+from rankwise.errors import UserError, ignore
+from rankwise.evaluation import task_names
+from rankwise.jobs.queued import ensure_not_queued
 from rankwise.model.hf import open_pretrained
 from rankwise.model.shape import Shape, resolve_shape
-from rankwise.queued import refuse_if_queued
+from rankwise.plan.hardware import find_hardware
+from rankwise.plan.layout import LAYOUT_KEYS, Layout, choose_layout
 from rankwise.recipe import DEFAULT_RECIPE, load_config, to_toml, validate
-from rankwise.rundir import RunDir
-from rankwise.sweepdir import Rungs, Sweep
-from rankwise.train.hardware import find_hardware
-from rankwise.train.job import Job, Outcome
-from rankwise.train.layout import LAYOUT_KEYS, Layout, choose_layout
-from rankwise.watch.peers import host_name
+from rankwise.slurm import env
+from rankwise.store.checkpoints import Checkpoint, SharedCheck, TensorFiles
+from rankwise.store.events import StartEvent
+from rankwise.store.run import RunFolder
+from rankwise.store.run_manifest import RunManifest
+from rankwise.store.sweep import Rungs, SweepManifest
+from rankwise.train.job import Outcome, TrainPlan
 
 # What a resume may change. Data and tokenizer are compared by their contents instead, and the length may not fall
 # below what the run was started with.
@@ -45,7 +48,7 @@ Corpora = dict[str, Corpus]  # those opened already, for checking many runs
 
 
 @dataclass(frozen=True)
-class Request:
+class TrainRequest:
     out: Path
     recipe: str | Path | None
     overrides: Mapping[str, Any]
@@ -55,12 +58,12 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Checked:
+class ValidatedRun:
     """A request that has passed every check which does not depend on the hardware."""
 
-    run: RunDir
-    saved: Manifest | None
-    manifest: Manifest
+    run: RunFolder
+    saved: RunManifest | None
+    manifest: RunManifest
     shape: Shape
     corpus: Corpus
     tokenizer: Tokenizer | None
@@ -86,12 +89,14 @@ class Checked:
         config, saved, tokens = self.manifest.config, self.saved, len(self.corpus.train)
         epochs = config.steps * config.tokens_per_step / tokens
         log.info(
-            f"{self.shape.arch}, {short(self.shape.parameters)} parameters, {config.optim.name}: {config.steps:,} "
-            f"steps of {config.tokens_per_step:,} tokens, {short(epochs)} epochs of {short(tokens)} tokens, on {where}."
+            f"{self.shape.arch}, {format_count(self.shape.parameters)} parameters, "
+            f"{config.optim.name}: {config.steps:,} "
+            f"steps of {config.tokens_per_step:,} tokens, "
+            f"{format_count(epochs)} epochs of {format_count(tokens)} tokens, on {where}."
         )
         if isinstance(mix := self.corpus.train, Mixture):
             each = (epochs * tokens * w / sum(mix.weights) / n for w, n in zip(mix.weights, mix.lengths, strict=True))
-            log.info(f"By data.weights, the epochs of each path are {', '.join(map(short, each))}.")
+            log.info(f"By data.weights, the epochs of each path are {', '.join(map(format_count, each))}.")
         if self.resume:
             log.info(f"Resuming from step {self.resume.step}.")
         elif saved:
@@ -105,32 +110,32 @@ class Checked:
 
 
 @contextmanager
-def prepare(request: Request, shared_check: SharedCheck | None = None) -> Iterator[Job | Outcome]:
+def prepare(request: TrainRequest, shared_check: SharedCheck | None = None) -> Iterator[TrainPlan | Outcome]:
     """Yields the job, or the outcome of a run that has already finished, and holds the run's lock meanwhile."""
-    run = RunDir(request.out)
+    run = RunFolder(request.out)
     with lock.claim(run.path):
-        refuse_if_queued(run)
+        ensure_not_queued(run)
         run.stop_file.unlink(missing_ok=True)  # left for an attempt that has died since
         try:
             yield _prepare(run, request, shared_check)
         finally:
-            with suppress(OSError):
+            with ignore(OSError):
                 run.stop_file.unlink()
 
 
-def prepare_again(request: Request, overrides: Mapping[str, Any]) -> Job | Outcome:
+def prepare_again(request: TrainRequest, overrides: Mapping[str, Any]) -> TrainPlan | Outcome:
     """Inside `prepare`, for a restart: from the run's own settings, as a recipe may have been edited since."""
-    return _prepare(RunDir(request.out), replace(request, recipe=None, overrides=overrides))
+    return _prepare(RunFolder(request.out), replace(request, recipe=None, overrides=overrides))
 
 
 def check_request(
-    run: RunDir,
-    request: Request,
+    run: RunFolder,
+    request: TrainRequest,
     *,
     thorough: bool = True,
     corpora: Corpora | None = None,
     shared_check: SharedCheck | None = None,
-) -> Checked:
+) -> ValidatedRun:
     """Writes nothing. Unless `thorough`, it does not read the checkpoint's tensors, which can take minutes."""
     run.refuse_if_foreign()
     saved = run.manifest() if run.has_progress() else None
@@ -147,7 +152,7 @@ def check_request(
     _check_data(config, shape, corpus)
     _check_tasks(run, config.eval.tasks, tokenizer)
 
-    manifest = Manifest(
+    manifest = RunManifest(
         id=saved.id if saved else uuid.uuid4().hex[:16],
         config=_resolved(config, shape, model.init_from),
         first_steps=saved.first_steps if saved else config.steps,
@@ -158,36 +163,36 @@ def check_request(
     )
     if saved:
         _check_same_experiment(run, saved, manifest)
-    return Checked(run, saved, manifest, shape, corpus, tokenizer, resume, pretrained)
+    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, pretrained)
 
 
-def _prepare(run: RunDir, request: Request, shared_check: SharedCheck | None = None) -> Job | Outcome:
+def _prepare(run: RunFolder, request: TrainRequest, shared_check: SharedCheck | None = None) -> TrainPlan | Outcome:
     checked = check_request(run, request, shared_check=shared_check)
     config, shape, corpus, resume = checked.manifest.config, checked.shape, checked.corpus, checked.resume
     if resume and checked.is_finished():
         return Outcome("finished", resume.step)
     hardware = find_hardware(config.train.device, request.ranks, request.tasks, request.node_tasks)
     asked = {key: getattr(config.train, key) for key in LAYOUT_KEYS}
-    starts = [event for event in run.events() if "layout" in event and resume]
-    earlier = Layout(**starts[-1]["layout"]) if starts and starts[-1]["asked"] == asked else None
+    starts = [event for event in run.events() if isinstance(event, StartEvent) and event.layout and resume]
+    earlier = Layout(**starts[-1].layout or {}) if starts and starts[-1].asked == asked else None
     layout = choose_layout(config, shape, hardware, earlier)
 
-    shared = RunDir(run.path.absolute())  # other nodes may start in another directory
+    shared = RunFolder(run.path.absolute())  # other nodes may start in another directory
     sources = corpus.train, corpus.val, resume, checked.pretrained
-    job = Job(shared, checked.manifest.id, config, shape, layout, *sources, _rungs(run, config))
+    job = TrainPlan(shared, checked.manifest.id, config, shape, layout, *sources, _rungs(run, config))
     checked.announce(f"{layout.ranks} {layout.device} rank{f's ({layout.parallel})' if layout.ranks > 1 else ''}")
     checked.write()
     run.logs.mkdir(exist_ok=True)
     run.roll_back(resume.step if resume else 0)
-    facts = {"step": resume.step if resume else 0, "layout": asdict(layout), "pass_size": job.pass_size}
-    run.note_attempt("start", **facts, asked=asked, **_provenance())
+    step = resume.step if resume else 0
+    run.record(StartEvent(step=step, layout=asdict(layout), pass_size=job.pass_size, asked=asked, **_provenance()))
     return job
 
 
-def _rungs(run: RunDir, config: Config) -> Rungs | None:
+def _rungs(run: RunFolder, config: Config) -> Rungs | None:
     """A trial that goes on after being pruned does so because somebody wants it to."""
     trial = run.path.resolve()
-    sweep = Sweep.read(trial.parent)
+    sweep = SweepManifest.read(trial.parent)
     if sweep and sweep.prune and trial.name in sweep.trials and not any(each.pruned for each in run.history().attempts):
         return Rungs(trial, sweep, config.steps, config.tokens_per_step, config.optim.warmup)
     return None
@@ -236,16 +241,16 @@ def _check_data(config: Config, shape: Shape, corpus: Corpus) -> None:
         )
 
 
-def _check_tasks(run: RunDir, tasks: list[str] | None, tokenizer: Tokenizer | None) -> None:
+def _check_tasks(run: RunFolder, tasks: list[str] | None, tokenizer: Tokenizer | None) -> None:
     """Only when they are new to the run: a task's file that is gone by the next attempt must not end it."""
     if not tasks:
         return
     if tokenizer is None:
         raise UserError("eval.tasks needs a tokenizer, and bare token files have none. Name it in data.tokenizer.")
-    with suppress(UserError):
-        if run.manifest().config.eval.tasks == names.spelled_out(tasks):
+    with ignore(UserError):
+        if run.manifest().config.eval.tasks == task_names.spelled_out(tasks):
             return
-    names.resolve(tasks)
+    task_names.resolve(tasks)
 
 
 def _resolved(config: Config, shape: Shape, init_from: str | None) -> Config:
@@ -253,13 +258,13 @@ def _resolved(config: Config, shape: Shape, init_from: str | None) -> Config:
     settled = {f"model.{key}": value for key, value in asdict(shape).items()}
     settled |= {"model.init_from": init_from, "train.steps": config.steps, "train.tokens": None}
     settled |= {"data.path": absolute(config.data.path), "data.val": absolute(config.data.val)}
-    settled["eval.tasks"] = names.spelled_out(config.eval.tasks or ())
+    settled["eval.tasks"] = task_names.spelled_out(config.eval.tasks or ())
     if config.data.tokenizer and user_path(config.data.tokenizer).exists():
         settled["data.tokenizer"] = absolute(config.data.tokenizer)
     return validate(config.flat() | settled)
 
 
-def _check_same_experiment(run: RunDir, saved: Manifest, wanted: Manifest) -> None:
+def _check_same_experiment(run: RunFolder, saved: RunManifest, wanted: RunManifest) -> None:
     def refuse(difference: str) -> UserError:
         return UserError(f"{run.path} was started with {difference}. Go back to that, or give another --out.")
 
@@ -283,7 +288,7 @@ def _check_same_experiment(run: RunDir, saved: Manifest, wanted: Manifest) -> No
 
 def _provenance() -> dict[str, Any]:
     commit = None
-    with suppress(OSError, subprocess.SubprocessError):  # of the user's working directory, if that is a repository
+    with ignore(OSError, subprocess.SubprocessError):  # of the user's working directory, if that is a repository
         describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         commit = subprocess.run(describe, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
     versions = {"rankwise": __version__, "python": platform.python_version()}
@@ -291,5 +296,5 @@ def _provenance() -> dict[str, Any]:
         "versions": versions | {name: version(name) for name in ("torch", "numpy")},
         "git_commit": commit,
         "host": host_name(),
-        "job_id": slurm.own_job_id(),
+        "job_id": env.job_id(),
     }

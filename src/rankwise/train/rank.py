@@ -12,31 +12,32 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, TypeVar
 
-from rankwise import caches, files
-from rankwise.console import log, show_notices
-from rankwise.errors import JobFailed, UserError, fault
+from rankwise.core import files
+from rankwise.core.console import log, show_notices
+from rankwise.core.processes import DRIVEN, STOP_SIGNALS, host_name
+from rankwise.errors import JobFailed, UserError, fault, ignore
+from rankwise.jobs.supervisor import StopSignals
+from rankwise.slurm import caches
 from rankwise.train import network
 from rankwise.train.checking import Check
-from rankwise.train.hardware import DRIVEN
-from rankwise.train.job import STOP_SIGNALS, Failure, Job, Orders, Outcome
-from rankwise.train.prepare import Request, prepare
-from rankwise.train.supervise import noted, verdict_of
-from rankwise.verdict import Verdict
-from rankwise.watch.peers import host_name
+from rankwise.train.job import Outcome, RankArgs, RankFailure, TrainPlan
+from rankwise.train.prepare import TrainRequest, prepare
+from rankwise.train.supervise import record_end, verdict_of
+from rankwise.verdict import CauseId, Verdict
 
 if TYPE_CHECKING:
-    from rankwise.train.world import World
+    from rankwise.train.distributed import Communicator
 
 T = TypeVar("T")
-CAUSES_BY_ERRNO: dict[int | None, str] = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "disk-full"),
-    **dict.fromkeys((errno.ESTALE, errno.EBUSY, errno.EIO), "file-system-error"),
+CAUSES_BY_ERRNO: dict[int | None, CauseId] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), CauseId.DISK_FULL),
+    **dict.fromkeys((errno.ESTALE, errno.EBUSY, errno.EIO), CauseId.FILE_SYSTEM_ERROR),
 }
 
 
@@ -44,7 +45,7 @@ def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
 
 
-def train_as_rank(request: Request) -> Outcome:
+def train_as_rank(request: TrainRequest) -> Outcome:
     """Under torchrun there is no launcher of ours, so rank 0 holds the lock, prepares the job and hands it out."""
     size = int(os.environ["WORLD_SIZE"])
     if request.ranks not in (None, size):
@@ -57,13 +58,13 @@ def train_as_rank(request: Request) -> Outcome:
     with _importing():
         import torch.distributed as dist
 
-        from rankwise import device
-        from rankwise.train.world import join
+        from rankwise.core import device
+        from rankwise.train.distributed import join
 
     device.tune_allocators()
     world = join()
     with ExitStack() as held:
-        answer: Job | Outcome | Verdict | Exception | None = None
+        answer: TrainPlan | Outcome | Verdict | Exception | None = None
         if world.rank == 0:
             request = replace(request, ranks=size, tasks=size, node_tasks=here)
             try:
@@ -71,26 +72,26 @@ def train_as_rank(request: Request) -> Outcome:
             except (UserError, JobFailed, OSError) as error:
                 answer = error
         answer = _hear_from_rank_0(world, answer)
-        if isinstance(answer, Job):
+        if isinstance(answer, TrainPlan):
             if answer.config.eval.tasks and world.rank == 0:
-                log.warning("Warning: under torchrun nothing scores eval.tasks. Use `rankwise eval` afterwards.")
+                log.warning("Under torchrun nothing scores eval.tasks. Use `rankwise eval` afterwards.")
             _prove_device(answer.layout.device)
             work = partial(_train, answer, world, signals)
-            answer = noted(answer, work, signals) if world.rank == 0 else work()
+            answer = record_end(answer, work, StopSignals(signals)) if world.rank == 0 else work()
     dist.destroy_process_group()  # not after a failure: it could wait for ranks that are stuck, and hide the cause
     if isinstance(answer, Outcome):
         return answer
     raise answer if isinstance(answer, Exception) and world.rank == 0 else SystemExit(2)  # rank 0 says why
 
 
-def _check_together(world: "World", checksums: dict[str, str]) -> set[str]:
+def _check_together(world: "Communicator", checksums: dict[str, str]) -> set[str]:
     """On rank 0: have each rank check its share of a checkpoint's files. Return those that are whole."""
     check = world.broadcast(Check(checksums))
     answers = world.gather(check.run(world.rank, world.size))
     return {path for whole in answers for path in whole}
 
 
-def _hear_from_rank_0(world: "World", answer: T) -> T:
+def _hear_from_rank_0(world: "Communicator", answer: T) -> T:
     """Return rank 0's answer on every rank. Until it has one, the others check the files that it asks about."""
     while isinstance(told := world.broadcast(answer), Check):
         world.gather(told.run(world.rank, world.size))
@@ -120,7 +121,7 @@ def _importing() -> Iterator[None]:
 
 
 def _prove_device(kind: str) -> None:
-    from rankwise import device
+    from rankwise.core import device
 
     rank = int(os.environ["RANK"])
     problem = device.problem_with(kind, int(os.environ.get("LOCAL_RANK", 0)))
@@ -128,10 +129,10 @@ def _prove_device(kind: str) -> None:
         problem = f"the node shows {device.count_gpus()} of the job's {os.environ['LOCAL_WORLD_SIZE']} GPUs"
     if problem:
         summary = f"Rank {rank} on {host_name()} cannot use its {kind} device: {problem}."
-        raise fault("gpu-hardware", summary, f"Run without {host_name()}, and tell the admins.", rank=rank)
+        raise fault(CauseId.GPU_HARDWARE, summary, f"Run without {host_name()}, and tell the admins.", rank=rank)
 
 
-def _train(job: Job, world: "World", signals: list[int]) -> Outcome:
+def _train(job: TrainPlan, world: "Communicator", signals: list[int]) -> Outcome:
     with _importing():
         from rankwise.train.loop import train
 
@@ -145,7 +146,7 @@ def _train(job: Job, world: "World", signals: list[int]) -> Outcome:
     try:
         return train(job, world, lambda: bool(signals))
     except OSError as error:
-        cause = CAUSES_BY_ERRNO.get(error.errno, "unknown")
+        cause = CAUSES_BY_ERRNO.get(error.errno, CauseId.UNKNOWN)
         summary = f"Rank {world.rank} failed on {files.explain(error)}."
         raise fault(cause, summary, "Check the disk and the quota.", rank=world.rank) from error
 
@@ -157,17 +158,17 @@ class _LogFile(logging.FileHandler):
 
 def _listen(launcher: Connection, may_leave: threading.Event) -> None:
     """The line closes when the launcher is killed. Its lock is gone by then, so we must not write any more."""
-    with suppress(EOFError, OSError):
+    with ignore(EOFError, OSError):
         while launcher.recv():
             may_leave.set()
     os.killpg(0, signal.SIGKILL)  # this rank, and any compiler processes of its own
 
 
-def _follow(orders: Orders, signals: list[int]) -> Outcome:
+def _follow(orders: RankArgs, signals: list[int]) -> Outcome:
     os.environ.update(caches.on_this_node())
     with _importing():
-        from rankwise import device
-        from rankwise.train.world import join
+        from rankwise.core import device
+        from rankwise.train.distributed import join
 
     device.tune_allocators()
     _prove_device(orders.device)
@@ -183,18 +184,18 @@ def _main(launcher: Connection) -> None:
     orders, may_leave = launcher.recv(), threading.Event()
     threading.Thread(target=_listen, args=(launcher, may_leave), daemon=True).start()
     show_notices()
-    result: Outcome | Failure
+    result: Outcome | RankFailure
     try:
         result = _follow(orders, signals)
     except UserError as error:
-        result = Failure(time.time(), "", verdict_of(error))
+        result = RankFailure(time.time(), "", verdict_of(error))
     except JobFailed as error:
-        result = Failure(time.time(), traceback.format_exc(), error.verdict)
+        result = RankFailure(time.time(), traceback.format_exc(), error.verdict)
     except Exception:
-        result = Failure(time.time(), traceback.format_exc(), None)
-        with suppress(OSError):
+        result = RankFailure(time.time(), traceback.format_exc(), None)
+        with ignore(OSError):
             print(result.traceback)
-    with suppress(OSError):
+    with ignore(OSError):
         sys.stdout.flush()
     launcher.send(result)
     # The launcher ends us once it has heard from everyone. Leaving sooner would break the others' connections, and

@@ -8,16 +8,16 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rankwise import device as devices
 from rankwise.config import Config
-from rankwise.console import log
+from rankwise.core import device as devices
+from rankwise.core.console import log
 from rankwise.data.batches import PADDING
 from rankwise.model.shape import Shape
 from rankwise.model.transformer import Transformer
 from rankwise.model.weights import Rows
+from rankwise.plan.layout import Layout
 from rankwise.train.ddp import ReplicatedModel
 from rankwise.train.fsdp import ShardedModel
-from rankwise.train.layout import Layout
 from rankwise.train.muon import Muon
 from rankwise.train.optim import AdamW, schedule
 from rankwise.train.parallel import ParallelModel, Weight, list_weights, update_copies

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 import torch
 import torch.distributed as dist
+
+from rankwise.errors import ignore
 
 POLL_SECONDS = 0.25
 
@@ -47,5 +48,5 @@ class StopVote:
 
     def _poll(self, stop_file: Path) -> None:
         while not self._requested and not self._closed.wait(POLL_SECONDS):
-            with suppress(OSError):  # the file server may answer next time
+            with ignore(OSError):  # the file server may answer next time
                 self._requested = stop_file.exists()

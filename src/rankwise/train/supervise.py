@@ -1,139 +1,130 @@
-"""From a request to its outcome, through as many attempts as it takes, each noted in the run folder."""
+"""From a request to train to its outcome, through as many attempts as it takes."""
 
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 
-from rankwise import recovery
-from rankwise.console import log
+from rankwise.core.console import log
+from rankwise.core.processes import DRIVEN
 from rankwise.doctor.causes import verdict
-from rankwise.errors import JobFailed, UserError
-from rankwise.rundir import RunDir
-from rankwise.signals import handling
-from rankwise.train import scoring
-from rankwise.train.hardware import DRIVEN
-from rankwise.train.job import STOP_SIGNALS, Job, Outcome
+from rankwise.errors import JobFailed, UserError, ignore
+from rankwise.jobs.recovery import Overrides
+from rankwise.jobs.supervisor import StopSignals, catch_stop_signals, failure, supervise
+from rankwise.store.events import EndEvent, EndState
+from rankwise.store.run import RunFolder
+from rankwise.train.job import Outcome, TrainPlan
 from rankwise.train.launch import launch
-from rankwise.train.meeting import Meeting, Notice, Tasks, meet_here
-from rankwise.train.prepare import Request, prepare, prepare_again
-from rankwise.verdict import Verdict
-from rankwise.watch.options import Options
+from rankwise.train.local_scoring import score_during, score_rest
+from rankwise.train.prepare import TrainRequest, prepare, prepare_again
+from rankwise.train.rendezvous import Rendezvous, RendezvousFile, SrunTasks, meet_here
+from rankwise.verdict import CauseId, Verdict
+from rankwise.watch.options import WatchOptions
 
 
-def supervise(request: Request, options: Options) -> Outcome:
-    """On one machine, where a failed attempt is followed by another if that may help."""
-    outcome = _until_done(request, options)
+def train_locally(request: TrainRequest, options: WatchOptions) -> Outcome:
+    """Train on this machine. A failed attempt is followed by another if that may help."""
+    with prepare(request) as first, catch_stop_signals(_announce_stop) as signals:
+
+        def attempt(overrides: Overrides | None) -> Outcome | Verdict:
+            plan = first if overrides is None else prepare_again(request, overrides)
+            if isinstance(plan, Outcome):  # the run has finished already
+                return plan
+            with meet_here(plan.layout) as rendezvous:
+                return _attempt(plan, rendezvous, options, signals)
+
+        outcome: Outcome = supervise(RunFolder(request.out), attempt, signals)
     if outcome.state == "finished":  # the run is no longer locked, and a signal can no longer harm it
-        scoring.score_rest(RunDir(request.out))
+        score_rest(RunFolder(request.out))
     return outcome
 
 
-def _until_done(request: Request, options: Options) -> Outcome:
-    with prepare(request) as job, _stop_signals() as signals:
-        earlier = len(job.run.events()) - 1 if isinstance(job, Job) else 0
-        while isinstance(job, Job):
-            with meet_here(job.layout) as meeting:
-                result = _attempt(job, meeting, options, signals)
-            if isinstance(result, Outcome):
-                return result
-            decision = recovery.for_training(result, job.run.events()[earlier:], can_move=False)
-            if signals or job.run.stop_file.exists():
-                decision = recovery.Decision("stop")
-            if decision.action == "stop":
-                raise failure(job.run, result, decision.reason)
-            log.warning(f"rankwise: {result.cause}: {result.summary} {decision.reason}")
-            job.run.note_recovery(result, decision.action, decision.reason)
-            job = prepare_again(request, decision.overrides)
-        return job
-
-
-def supervise_task(request: Request, tasks: Tasks, options: Options) -> Outcome:
-    """As one of srun's tasks, for one attempt. Only the first says how it ended; the others just exit."""
-    outcome = _one_attempt(request, tasks, options)
-    if outcome.state == "finished" and tasks.index == 0 and DRIVEN not in os.environ:
-        scoring.score_rest(RunDir(request.out))
+def train_under_srun(request: TrainRequest, tasks: SrunTasks, options: WatchOptions) -> Outcome:
+    """Make one attempt, as one of srun's tasks. Only the first task says how it ended."""
+    if tasks.index > 0:
+        return _follow_first_task(request, tasks, options)
+    outcome = _lead_tasks(request, tasks, options)
+    if outcome.state == "finished" and DRIVEN not in os.environ:
+        score_rest(RunFolder(request.out))
     return outcome
 
 
-def _one_attempt(request: Request, tasks: Tasks, options: Options) -> Outcome:
-    run = RunDir(request.out.absolute())
-    with _stop_signals(quietly=tasks.index > 0) as signals, ExitStack() as stack:
-        notice = Notice(run, tasks)
-        if tasks.index > 0:
-            told = notice.wait()
-            result = launch(run, None, told, options, lambda: bool(signals)) if isinstance(told, Meeting) else told
-            if isinstance(result, Outcome):
-                return result
-            raise SystemExit(1)
-        job: Job | Outcome | None = None
+def _lead_tasks(request: TrainRequest, tasks: SrunTasks, options: WatchOptions) -> Outcome:
+    run = RunFolder(request.out.absolute())
+    request = replace(request, tasks=tasks.count, node_tasks=tasks.on_node)
+    with catch_stop_signals(_announce_stop) as signals, ExitStack() as stack:
+        rendezvous_file = RendezvousFile(run, tasks)
+        plan: TrainPlan | Outcome | None = None
         try:
-            request = replace(request, tasks=tasks.count, node_tasks=tasks.on_node)
-            job = stack.enter_context(prepare(request, notice.check_together))
+            plan = stack.enter_context(prepare(request, rendezvous_file.check_together))
         except (UserError, JobFailed) as error:
-            notice.declare(verdict_of(error))
+            rendezvous_file.declare(verdict_of(error))
             raise
         finally:
-            if not isinstance(job, Job):
-                notice.call_off(job)
-        if isinstance(job, Outcome):
-            return job
-        result = _attempt(job, stack.enter_context(notice.invite(job.layout)), options, signals)
+            if not isinstance(plan, TrainPlan):
+                rendezvous_file.call_off(plan)
+        if isinstance(plan, Outcome):
+            return plan
+        result = _attempt(plan, stack.enter_context(rendezvous_file.invite(plan.layout)), options, signals)
         if isinstance(result, Verdict):
             raise failure(run, result)
         return result
 
 
-def noted(job: Job, work: Callable[[], Outcome | Verdict], signals: list[int]) -> Outcome | Verdict:
-    """Do the work, and note in the run folder how the attempt ended."""
+def _follow_first_task(request: TrainRequest, tasks: SrunTasks, options: WatchOptions) -> Outcome:
+    run = RunFolder(request.out.absolute())
+    with catch_stop_signals() as signals:
+        answer = RendezvousFile(run, tasks).wait()
+        result = launch(run, None, answer, options, lambda: bool(signals)) if isinstance(answer, Rendezvous) else answer
+    if isinstance(result, Outcome):
+        return result
+    raise SystemExit(1)
+
+
+def record_end(plan: TrainPlan, work: Callable[[], Outcome | Verdict], signals: StopSignals) -> Outcome | Verdict:
+    """Do the work of an attempt, and record in the run folder how it ended."""
     result: Outcome | Verdict | None = None
     try:
         result = work()
     except KeyboardInterrupt:
-        result = Outcome("stopped", max(job.run.checkpoints.steps(), default=0))
+        result = Outcome("stopped", max(plan.run.checkpoints.steps(), default=0))
         raise
     except Exception as error:
         result = verdict_of(error)
         raise
     finally:
-        facts = asdict(result) if isinstance(result, Outcome) else {"state": "failed", "verdict": result}
-        if signals and facts["state"] != "finished":
-            facts["signal"] = signal.Signals(signals[0]).name
-        with suppress(OSError):  # the checkpoint is what counts
-            job.run.note_attempt("end", **facts, **({"requested": True} if job.run.stop_file.exists() else {}))
+        if isinstance(result, Outcome):
+            end = EndEvent(state=EndState(result.state), step=result.step)
+        else:
+            end = EndEvent(state=EndState.FAILED, verdict=result)
+        if end.state is not EndState.FINISHED:
+            end = replace(end, signal=signals.first_name)
+        with ignore(OSError):  # the checkpoint is what counts
+            plan.run.record(replace(end, requested=plan.run.stop_file.exists() or None))
     return result
 
 
 def verdict_of(error: Exception) -> Verdict:
+    """Return the verdict for an exception in rankwise's own code."""
     if isinstance(error, UserError):
-        return Verdict("user-exception", str(error), "Once that is mended, the same command resumes.")
-    known = error.verdict if isinstance(error, JobFailed) else None
-    return known or verdict("unknown", summary=f"{type(error).__name__}: {error!s:.500}")
+        return Verdict(CauseId.USER_EXCEPTION, str(error), "Fix the error, then run the same command to resume.")
+    if isinstance(error, JobFailed) and error.verdict:
+        return error.verdict
+    return verdict(CauseId.UNKNOWN, summary=f"{type(error).__name__}: {error!s:.500}")
 
 
-def failure(run: RunDir, found: Verdict, reason: str = "") -> JobFailed:
-    return JobFailed(recovery.last_words(found, reason, run.checkpoints.steps()), found)
+def _attempt(plan: TrainPlan, rendezvous: Rendezvous, options: WatchOptions, signals: StopSignals) -> Outcome | Verdict:
+    scoring = nullcontext() if DRIVEN in os.environ else score_during(plan)  # a driver queues a job for it instead
+    with scoring:
+        return record_end(plan, lambda: launch(plan.run, plan, rendezvous, options, lambda: bool(signals)), signals)
 
 
-def _attempt(job: Job, meeting: Meeting, options: Options, signals: list[int]) -> Outcome | Verdict:
-    with nullcontext() if DRIVEN in os.environ else scoring.beside(job):  # a driver queues jobs for it instead
-        return noted(job, lambda: launch(job.run, job, meeting, options, lambda: bool(signals)), signals)
-
-
-@contextmanager
-def _stop_signals(*, quietly: bool = False) -> Iterator[list[int]]:
-    received: list[int] = []
-
-    def receive(number: int) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        if not received and not quietly:
-            again = " Ctrl-C again stops at once, without saving." if number == signal.SIGINT else ""
-            new_line = "\n" if sys.stderr.isatty() else ""  # rank 0's live line is there
-            log.info(f"{new_line}{signal.Signals(number).name}: saving, then stopping.{again}")
-        received.append(number)
-
-    with handling(STOP_SIGNALS, receive):
-        yield received
+def _announce_stop(number: int) -> None:
+    message = f"{signal.Signals(number).name}: saving, then stopping."
+    if number == signal.SIGINT:
+        message += " Ctrl-C again stops at once, without saving."
+    if sys.stderr.isatty():  # rank 0's progress line is there
+        message = f"\n{message}"
+    log.info(message)

@@ -3,7 +3,7 @@
 Where they wait proves nothing. When a link fails, one rank may have finished a collective that another is stuck in.
 """
 
-from rankwise.watch.ranks import Rank
+from rankwise.watch.ranks import RankState
 
 # These take lists or split sizes. The forms that take one tensor, such as FSDP's _all_gather_base, need equal shapes.
 UNEQUAL_BY_DESIGN = {"gather", "scatter", "all_gather", "reduce_scatter", "all_to_all"}
@@ -16,7 +16,7 @@ def signature(operation: str, shapes: str) -> tuple[str, str]:
     return operation, shapes
 
 
-def agree(waiting: list[Rank], absent: list[Rank]) -> bool:
+def agree(waiting: list[RankState], absent: list[RankState]) -> bool:
     """Return whether the ranks are known to have called the same collectives, so that the fault is not the program's.
 
     That needs one collective which the whole group has called and yet waits in, and none that was called differently.
@@ -37,12 +37,12 @@ def agree(waiting: list[Rank], absent: list[Rank]) -> bool:
     return any(_all_have_called(waiting, channel, number) for channel, number in awaited)
 
 
-def _signatures(ranks: list[Rank], channel: str, number: int) -> set[tuple[str, str]]:
+def _signatures(ranks: list[RankState], channel: str, number: int) -> set[tuple[str, str]]:
     calls = [call for rank in ranks for call in rank.calls.get(channel, ())]
     return {signature(operation, shapes) for its_number, operation, shapes in calls if its_number == number}
 
 
-def _all_have_called(ranks: list[Rank], channel: str, number: int) -> bool:
+def _all_have_called(ranks: list[RankState], channel: str, number: int) -> bool:
     """Take the ranks that have used a group for its members, since gloo's recorder does not list them."""
     newest = [rank.calls[channel][-1][0] for rank in ranks if channel in rank.calls]
     return len(newest) > 1 and min(newest) >= number

@@ -7,12 +7,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import pynvml
 
-from rankwise.watch.ranks import Rank
+from rankwise.errors import ignore
+from rankwise.watch.ranks import RankState
 
 T = TypeVar("T")
 # Bits of nvmlClocksEventReasons. Being idle or held to configured clocks is no slowdown.
@@ -58,7 +58,7 @@ class Gpus:
         if self._is_open() and all(reading.is_done for reading in self._readings.values()):
             _Call(_close)
 
-    def sample(self, rank: Rank) -> dict[str, Any] | None:
+    def sample(self, rank: RankState) -> dict[str, Any] | None:
         """Return the readings of the rank's GPU, or None if NVML has not answered."""
         if not self._is_open() or not (uuid := rank.gpu):
             return None
@@ -77,7 +77,7 @@ class Gpus:
     def _is_open(self) -> bool:
         return self._opening.is_done and not self.problem
 
-    def _judge(self, rank: Rank, values: dict[str, Any]) -> None:
+    def _judge(self, rank: RankState, values: dict[str, Any]) -> None:
         if values.pop("lost", False):
             self._fault(rank, "has fallen off the bus")
         errors = values.get("ecc_uncorrected", 0)
@@ -88,7 +88,7 @@ class Gpus:
         if self._throttled[rank.rank] >= THROTTLED_SAMPLES:
             self.warnings[f"throttled {rank.gpu}"] = f"{_name(rank)} keeps slowing down: {', '.join(slowed)}"
 
-    def _fault(self, rank: Rank, what: str) -> None:
+    def _fault(self, rank: RankState, what: str) -> None:
         self.faults[rank.rank] = self.warnings[f"fault {rank.gpu}"] = f"{_name(rank)} {what}"
 
 
@@ -102,7 +102,7 @@ def _open() -> str | None:
 
 
 def _close() -> None:
-    with suppress(pynvml.NVMLError):
+    with ignore(pynvml.NVMLError):
         pynvml.nvmlShutdown()
 
 
@@ -118,7 +118,7 @@ def _read(uuid: str) -> dict[str, Any]:
     return values
 
 
-def _name(rank: Rank) -> str:
+def _name(rank: RankState) -> str:
     return f"rank {rank.rank}'s GPU on {rank.host} ({rank.gpu})"
 
 

@@ -6,15 +6,15 @@ allows, and sooner when the resident size, which is cheap, shows that the limit 
 
 import shutil
 import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from rankwise.console import gib
+from rankwise.core.console import format_bytes
 from rankwise.doctor.causes import verdict
-from rankwise.verdict import Verdict
-from rankwise.watch.family import Family, open_files, proportional_memory
+from rankwise.errors import ignore
+from rankwise.verdict import CauseId, Verdict
 from rankwise.watch.limits import count_oom_kills, find_limit
-from rankwise.watch.ranks import Rank
+from rankwise.watch.process_tree import ProcessTree, open_files, proportional_memory
+from rankwise.watch.ranks import RankState
 from rankwise.watch.trends import MemoryTrend
 
 REST, SHORT_REST = 500, 20  # times the cost of a reading, before the next
@@ -31,7 +31,7 @@ class _Use:
 
 
 class Host:
-    def __init__(self, name: str, family: Family, asked_limit: int | None) -> None:
+    def __init__(self, name: str, family: ProcessTree, asked_limit: int | None) -> None:
         self._name, self._family = name, family
         self.limit = find_limit(asked_limit)
         self.total = self.shm = 0
@@ -43,7 +43,7 @@ class Host:
         self._read_at, self._cost, self._resident = 0.0, 0.0, 0
         self._kills, self._killed_at = count_oom_kills(), -float("inf")
 
-    def sample(self, ranks: list[Rank]) -> None:
+    def sample(self, ranks: list[RankState]) -> None:
         """Fills in the ranks' use."""
         now, resident = time.monotonic(), self._family.resident()
         room = self.limit.size - self.total
@@ -74,9 +74,9 @@ class Host:
 
     def with_memory(self, kill: Verdict) -> Verdict:
         """What the memory says about a SIGKILL that it does not explain."""
-        if kill.cause != "unknown" or not self._fullest[0]:
+        if kill.cause != CauseId.UNKNOWN or not self._fullest[0]:
             return kill
-        use = f"at most {gib(self._fullest[0])} in use, of {gib(self.limit.size)} ({self.limit.name})"
+        use = f"at most {format_bytes(self._fullest[0])} in use, of {format_bytes(self.limit.size)} ({self.limit.name})"
         kill = replace(kill, evidence=[*kill.evidence, f"{self._name}: {use}, and the kernel counted no OOM kill"])
         if self._fullest[0] >= 0.5 * self.limit.size:
             return kill
@@ -84,7 +84,7 @@ class Host:
         fix = f"If it was not you, ask the admins what ends processes on {self._name}, such as a login node's limits."
         return replace(kill, summary=summary, fix=fix, symptoms="", suspects=kill.suspects[1:])
 
-    def _read(self, ranks: list[Rank]) -> None:
+    def _read(self, ranks: list[RankState]) -> None:
         started = time.thread_time()
         parents = self._family.refresh()
         owners = {rank.pid: rank.rank for rank in ranks if not rank.gone}
@@ -120,21 +120,25 @@ class Host:
             self._kills, self._killed_at = kills, time.monotonic()
 
     def _check_shm(self) -> None:
-        with suppress(OSError):
+        with ignore(OSError):
             size, self.shm, _ = shutil.disk_usage("/dev/shm")
             if self.shm > NEARLY_FULL * size:
-                self.warnings["shm"] = f"/dev/shm holds {gib(self.shm)} of {gib(size)}; use fewer loader workers"
+                self.warnings["shm"] = (
+                    f"/dev/shm holds {format_bytes(self.shm)} of {format_bytes(size)}; use fewer loader workers"
+                )
 
     def _out_of_memory(self, summary: str) -> Verdict:
         total, uses = self._fullest
         order = sorted(uses.items(), key=lambda item: -item[1].memory - item[1].worker_memory)
         sizes = [use.memory + use.worker_memory for _, use in order]
-        evidence = [f"{self._name}: {gib(total)} in use, of {gib(self.limit.size)} ({self.limit.name})"]
+        evidence = [
+            f"{self._name}: {format_bytes(total)} in use, of {format_bytes(self.limit.size)} ({self.limit.name})"
+        ]
         for number, use in order[:8]:
-            workers = f", and {gib(use.worker_memory)} in its loader workers" if use.workers else ""
-            evidence.append(f"rank {number}: {gib(use.memory)}{workers}")
+            workers = f", and {format_bytes(use.worker_memory)} in its loader workers" if use.workers else ""
+            evidence.append(f"rank {number}: {format_bytes(use.memory)}{workers}")
         culprit = order[0][0] if len(sizes) == 1 or (sizes and sizes[0] > 1.1 * sizes[-1]) else None
         if order:
             who = "The ranks held about the same" if culprit is None else f"Rank {culprit} held the most"
             summary += f" {who}{', mainly in loader workers' * (order[0][1].worker_memory > order[0][1].memory)}."
-        return verdict("host-oom", rank=culprit, host=self._name, evidence=evidence, summary=summary)
+        return verdict(CauseId.HOST_OOM, rank=culprit, host=self._name, evidence=evidence, summary=summary)

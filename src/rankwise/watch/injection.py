@@ -5,13 +5,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from rankwise.console import log
-from rankwise.watch.family import MARK
-from rankwise.watch.options import Options, find_nsys
+from rankwise.core.console import warn_signed
+from rankwise.errors import ignore
+from rankwise.watch.options import WatchOptions, find_nsys
 from rankwise.watch.probe import hooks, place, reporter
+from rankwise.watch.process_tree import MARK
 
 ROOM = 2**24
 PATIENCE_SECONDS = 30
@@ -21,7 +22,7 @@ PATIENCE_SECONDS = 30
 def probe_folder() -> Iterator[Path]:
     """In memory if there is room, as the ranks write to it all the time. Containers usually see /dev/shm too."""
     parent = None
-    with suppress(OSError):
+    with ignore(OSError):
         if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > ROOM:
             parent = "/dev/shm"
     with tempfile.TemporaryDirectory(prefix="rankwise-", dir=parent, ignore_cleanup_errors=True) as name:
@@ -33,7 +34,7 @@ def probe_folder() -> Iterator[Path]:
         yield folder
 
 
-def environment(folder: Path, options: Options, profiles: Path) -> dict[str, str]:
+def environment(folder: Path, options: WatchOptions, profiles: Path) -> dict[str, str]:
     """Ours, with the probe added."""
     variables = {name: value for name, value in os.environ.items() if name not in (hooks.PROFILE, place.CLAIMED)}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
@@ -42,7 +43,7 @@ def environment(folder: Path, options: Options, profiles: Path) -> dict[str, str
     variables[reporter.PATIENCE] = str(min(options.stall_after / 2, PATIENCE_SECONDS))
     nsys = find_nsys()
     if options.profile == "nsys" and nsys is None:
-        log.warning("rankwise: nsys is not on PATH, so the job runs without a profile. Load its module first.")
+        warn_signed("nsys is not on PATH, so the job runs without a profile. Load its module first.")
     elif options.profile:
         profiles.mkdir(exist_ok=True)
         variables[hooks.PROFILE] = json.dumps(

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from rankwise.errors import ignore
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ def find_limit(asked: int | None, proc: Path = Path("/proc")) -> Limit:
     limits = [Limit(asked, "--memory-limit", enforced_here=True)] if asked else []
     for folder in list(_cgroups(proc))[::-1]:  # outermost first: it covers more when two have the same limit
         for name in ("memory.max", "memory.limit_in_bytes"):
-            with suppress(OSError, ValueError):  # "max"
+            with ignore(OSError, ValueError):  # "max"
                 limits.append(Limit(int((folder / name).read_text()), "the job's cgroup", folder))
     if megabytes := _slurm_megabytes():
         limits.append(Limit(megabytes * 2**20, "asked of Slurm"))
@@ -52,7 +53,7 @@ def _slurm_megabytes() -> int:
 
 def _cgroups(proc: Path) -> Iterator[Path]:
     """This process's memory cgroup and those around it, in version 1 or 2."""
-    with suppress(OSError):
+    with ignore(OSError):
         mounts = [line.split() for line in (proc / "self/mountinfo").read_text(errors="replace").splitlines()]
         for line in (proc / "self/cgroup").read_text(errors="replace").splitlines():
             _, controllers, path = line.split(":", 2)
@@ -64,6 +65,6 @@ def _cgroups(proc: Path) -> Iterator[Path]:
 
 
 def _counters(path: Path) -> dict[str, int]:
-    with suppress(OSError, ValueError):
+    with ignore(OSError, ValueError):
         return {name: int(value) for name, value in map(str.split, path.read_text().splitlines())}
     return {}

@@ -17,7 +17,7 @@ NODES_VARIABLE = "GPU_METRICS_NODES"
 
 
 @dataclass(frozen=True)
-class Options:
+class WatchOptions:
     stall_after: float = STALL_SECONDS
     memory_limit: int | None = None
     gpu_metrics_nodes: tuple[int, ...] | None = None  # None is all
@@ -57,7 +57,7 @@ def check_options(
     profile: str | None = None,
     profile_ranks: Numbers | None = None,
     profile_steps: str | None = None,
-) -> Options:
+) -> WatchOptions:
     if math.isnan(stall_after) or stall_after < 2:
         raise UserError(f"--stall-after {stall_after:g} is too short. Give 2 seconds or more, or inf for never.")
     if profile not in (None, "nsys", "torch"):
@@ -67,7 +67,7 @@ def check_options(
     nodes_from = "--gpu-metrics-nodes"
     if gpu_metrics_nodes is None:
         gpu_metrics_nodes, nodes_from = os.environ.get(NODES_VARIABLE), NODES_VARIABLE
-    return Options(
+    return WatchOptions(
         stall_after,
         None if memory_limit is None else _size(memory_limit),
         _numbers(gpu_metrics_nodes, nodes_from),

@@ -10,34 +10,29 @@ import os
 import shutil
 import socket
 import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from rankwise.rundir import SILENT_SECONDS, is_watching
+from rankwise.errors import ignore
+from rankwise.store.single_job import SILENT_SECONDS, is_watching
 from rankwise.verdict import Verdict
-from rankwise.watch.ranks import Rank
+from rankwise.watch.ranks import RankState
 
 KEPT_SECONDS = 3600
 
 
 @dataclass
-class Node:
+class NodeState:
     """What one watcher posts."""
 
     host: str
     pid: int
     machine: str = field(default_factory=socket.gethostname)
-    ranks: list[Rank] = field(default_factory=list)
+    ranks: list[RankState] = field(default_factory=list)
     ended: bool = False
     failed: bool = False
     findings: list[Verdict] = field(default_factory=list)  # from what only this node can see, the surest first
     silent: bool = False  # set by the reader
-
-
-def host_name() -> str:
-    """As Slurm knows it, so that it can go into --exclude."""
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def step_file(live: Path, suffix: str) -> Path | None:
@@ -60,19 +55,19 @@ class Peers:
         self._verdict = self._file.with_name("verdict")
         self._file.parent.mkdir(parents=True, exist_ok=True)
         for folder in live.iterdir() if self.leads else ():
-            with suppress(OSError):
+            with ignore(OSError):
                 if folder != self._file.parent and time.time() - folder.stat().st_mtime > KEPT_SECONDS:
                     shutil.rmtree(folder)
 
-    def post(self, node: Node) -> None:
+    def post(self, node: NodeState) -> None:
         partial = self._file.with_suffix(".partial")  # not synced: it is of no use after a crash
         partial.write_text(json.dumps(asdict(node)))
         partial.replace(self._file)
 
-    def others(self, own: Node) -> list[Node]:
+    def others(self, own: NodeState) -> list[NodeState]:
         nodes, ours = [], {rank.rank for rank in own.ranks if rank.joined}
         for path in self._file.parent.glob("*.json"):
-            with suppress(OSError, ValueError, TypeError, KeyError):
+            with ignore(OSError, ValueError, TypeError, KeyError):
                 if path != self._file:
                     node = _read(path)
                     # Both times are the file server's.
@@ -87,7 +82,7 @@ class Peers:
         return tasks == 1 or len(list(self._file.parent.glob("*.json"))) >= tasks
 
     def verdict(self) -> Verdict | None:
-        with suppress(OSError, ValueError):  # absent, or half written
+        with ignore(OSError, ValueError):  # absent, or half written
             return Verdict(**json.loads(self._verdict.read_bytes()))
         return None
 
@@ -114,7 +109,7 @@ class Peers:
         return alive
 
 
-def _read(path: Path) -> Node:
+def _read(path: Path) -> NodeState:
     node = json.loads(path.read_bytes())
-    ranks, findings = [Rank.of(rank) for rank in node["ranks"]], [Verdict(**each) for each in node["findings"]]
-    return Node(**node | {"ranks": ranks, "findings": findings})
+    ranks, findings = [RankState.of(rank) for rank in node["ranks"]], [Verdict(**each) for each in node["findings"]]
+    return NodeState(**node | {"ranks": ranks, "findings": findings})

@@ -3,13 +3,13 @@
 import os
 import re
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import psutil
 
+from rankwise.errors import ignore
 from rankwise.watch.probe import board
 from rankwise.watch.probe.reporter import STACK_SIGNAL
 
@@ -33,7 +33,7 @@ class Loader(NamedTuple):
 
 
 @dataclass
-class Rank:
+class RankState:
     """Times are durations, so that nodes need not agree on the clock."""
 
     rank: int
@@ -79,7 +79,7 @@ class Rank:
 
 @dataclass
 class _Probe:
-    rank: Rank
+    rank: RankState
     process: psutil.Process | None
     beat: int
     heard: float
@@ -92,12 +92,12 @@ class Boards:
         self._folder, self._host = folder, host
         self._probes: dict[int, _Probe] = {}  # by pid, oldest first
 
-    def read(self) -> list[Rank]:
+    def read(self) -> list[RankState]:
         """For each rank the newest process that has proved to be it, else the newest that claims to."""
         for path in sorted(self._folder.glob("*.board"), key=lambda path: int(path.stem)):
-            with suppress(OSError):
+            with ignore(OSError):
                 self._update(int(path.stem), path)
-        chosen: dict[int, Rank] = {}
+        chosen: dict[int, RankState] = {}
         for rank in sorted((probe.rank for probe in self._probes.values()), key=lambda r: r.joined or r.joining):
             chosen[rank.rank] = rank
         for pid, probe in list(self._probes.items()):
@@ -113,11 +113,11 @@ class Boards:
         for probe in self._probes.values():
             probe.heard += seconds
 
-    def wake(self, ranks: list[Rank]) -> None:
+    def wake(self, ranks: list[RankState]) -> None:
         """Get the stacks of ranks whose probes are starved. This can disturb a process, so it is for a lost job."""
         silent = [rank for rank in ranks if rank.frozen and rank.pid in self._probes and rank.host == self._host]
         for rank in silent:
-            with suppress(OSError):
+            with ignore(OSError):
                 os.kill(rank.pid, STACK_SIGNAL)
         time.sleep(0.3 if silent else 0)
         for rank in silent:
@@ -129,7 +129,7 @@ class Boards:
         state, seconds = _look_at(process)  # first, so that the post of a process that has gone is its last
         if (posted := board.read(str(path))) is None:
             return
-        rank = Rank.of(posted | {"host": self._host, "pid": pid})
+        rank = RankState.of(posted | {"host": self._host, "pid": pid})
         heard = known.heard if known and known.beat == posted["beat"] else now
         self._probes[pid] = _Probe(rank, process, posted["beat"], heard)
         rank.cpu_seconds = seconds or (known.rank.cpu_seconds if known else 0)
@@ -144,9 +144,9 @@ class Boards:
             rank.frozen = reasons.get(state, "in a long call outside Python" if rank.status is None else "exiting")
             rank.quiet, rank.waited = rank.quiet + now - heard, 0
 
-    def _read_dump(self, rank: Rank) -> None:
+    def _read_dump(self, rank: RankState) -> None:
         """From faulthandler, which lists the main thread last and the innermost frame first."""
-        with suppress(OSError):
+        with ignore(OSError):
             text = Path(board.path(str(self._folder), rank.pid, "stack")).read_text(errors="replace")
             main = re.split(r"(?m)^(?:Current t|T)hread .*$", text)[-1]
             frames = re.findall(r'(?m)^  File "(.*)", line (\d+) in (.*)$', main)[::-1]
@@ -156,14 +156,14 @@ class Boards:
 
 
 def _find(pid: int) -> psutil.Process | None:
-    with suppress(psutil.Error):
+    with ignore(psutil.Error):
         return psutil.Process(pid)
     return None
 
 
 def _look_at(process: psutil.Process | None) -> tuple[str | None, float]:
     """Its state, or None if it has ended, and its CPU time."""
-    with suppress(psutil.Error):
+    with ignore(psutil.Error):
         if process and process.is_running() and (state := process.status()) != psutil.STATUS_ZOMBIE:
             return state, sum(process.cpu_times()[:2])
     return None, 0

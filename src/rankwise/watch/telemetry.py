@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rankwise import files
+from rankwise.core import files
 from rankwise.watch.gpu import Gpus
 from rankwise.watch.host import Host
-from rankwise.watch.ranks import Rank
+from rankwise.watch.ranks import RankState
 
 FORMAT = 1
 SHORTEST_SECONDS, LONGEST_SECONDS = 1, 15
@@ -18,9 +18,9 @@ class Telemetry:
     def __init__(self, folder: Path, host: Host, gpus: Gpus | None) -> None:
         self._folder, self._host, self._gpus = folder, host, gpus
         self._started = self._due = time.monotonic()
-        self._before: dict[int, tuple[float, Rank]] = {}  # by pid
+        self._before: dict[int, tuple[float, RankState]] = {}  # by pid
 
-    def add(self, ranks: list[Rank], *, last: bool = False) -> None:
+    def add(self, ranks: list[RankState], *, last: bool = False) -> None:
         now = time.monotonic()
         if now < self._due and not last:
             return
@@ -32,12 +32,12 @@ class Telemetry:
             if not rank.gone or last:
                 self._append(rank, self._row(rank, now))
 
-    def add_stacks(self, ranks: list[Rank]) -> None:
+    def add_stacks(self, ranks: list[RankState]) -> None:
         for rank in ranks:
             stack = [list(frame) for frame in rank.stack]
             self._append(rank, {"event": "stack", "stack": stack, "pending": rank.pending, "error": rank.error})
 
-    def _row(self, rank: Rank, now: float) -> dict[str, Any]:
+    def _row(self, rank: RankState, now: float) -> dict[str, Any]:
         then, before = self._before.get(rank.pid, (now, rank))
         self._before[rank.pid] = (now, replace(rank))
         batches = sum(each.batches for each in rank.loaders)
@@ -54,10 +54,10 @@ class Telemetry:
             row["gpu"] = gpu
         return row
 
-    def _append(self, rank: Rank, row: dict[str, Any]) -> None:
+    def _append(self, rank: RankState, row: dict[str, Any]) -> None:
         files.append_jsonl(self._folder / f"rank-{rank.rank}.jsonl", {"time": round(time.time(), 1), **row})
 
 
-def _is_alone(rank: Rank) -> bool:
+def _is_alone(rank: RankState) -> bool:
     """Twenty seconds without joining anybody."""
     return rank.samples > 80 and not rank.joining

@@ -8,8 +8,8 @@ from collections import deque
 from itertools import pairwise
 from typing import NamedTuple
 
-from rankwise.console import gib, roughly
-from rankwise.watch.ranks import Rank
+from rankwise.core.console import format_bytes, format_duration
+from rankwise.watch.ranks import RankState
 
 Part = tuple[int, bool]  # a rank, and whether it is its workers rather than its own process
 
@@ -48,7 +48,8 @@ class MemoryTrend:
                 if left <= min(FORESIGHT * span, self._promised / 3, _seconds_to_time_limit()):
                     self._promised = left if left > SHORTEST_SECONDS else -1
                     where = _where(lows[0], lows[-1])
-                    return f"host memory grows {gib(rate * 3600)}/h{where}; limit in about {roughly(left)}"
+                    growth = format_bytes(rate * 3600)
+                    return f"host memory grows {growth}/h{where}; limit in about {format_duration(left)}"
         return None
 
     def _steady_rise(self, now: float, span: float) -> list[_Reading] | None:
@@ -94,7 +95,7 @@ class Stragglers:
         self._history: deque[dict[int, _Counters]] = deque(maxlen=64)
         self._pids: list[int] = []
 
-    def add(self, ranks: list[Rank]) -> tuple[int, str] | None:
+    def add(self, ranks: list[RankState]) -> tuple[int, str] | None:
         if len(ranks) < 2 or any(rank.gone or not rank.enqueued for rank in ranks):
             return None
         if self._pids != (pids := [rank.pid for rank in ranks]):

@@ -4,24 +4,25 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from contextlib import ExitStack
 from typing import Self
 
-from rankwise.console import log, roughly
+from rankwise.core.console import format_duration, log, warn_signed
+from rankwise.core.processes import host_name
 from rankwise.doctor.causes import verdict
-from rankwise.errors import first_line
-from rankwise.rundir import RunDir
-from rankwise.verdict import Verdict
-from rankwise.watch import injection, places, stalls
-from rankwise.watch.family import Family
+from rankwise.errors import first_line, ignore
+from rankwise.store.events import MovingEvent, WarningEvent
+from rankwise.store.single_job import SingleJobFolder
+from rankwise.verdict import CauseId, Verdict
+from rankwise.watch import injection, stacks, stalls
 from rankwise.watch.gpu import Gpus
 from rankwise.watch.host import Host
-from rankwise.watch.options import Options
-from rankwise.watch.peers import Node, Peers, host_name
-from rankwise.watch.postmortem import HEARSAY, explain_death, explain_silence
+from rankwise.watch.options import WatchOptions
+from rankwise.watch.peers import NodeState, Peers
+from rankwise.watch.postmortem import SECONDARY, explain_death, explain_silence
 from rankwise.watch.probe.reporter import PAUSE_SECONDS
-from rankwise.watch.ranks import Boards, Rank
+from rankwise.watch.process_tree import ProcessTree
+from rankwise.watch.ranks import Boards, RankState
 from rankwise.watch.telemetry import Telemetry
 from rankwise.watch.trends import Stragglers
 
@@ -38,10 +39,10 @@ IDLE_CPU = 0.05
 class Watcher:
     """`steady` says that the program never pauses of its own accord, so that idle ranks are hung even if none waits."""
 
-    def __init__(self, run: RunDir, options: Options, *, steady: bool = False, gpus: bool = True) -> None:
+    def __init__(self, run: SingleJobFolder, options: WatchOptions, *, steady: bool = False, gpus: bool = True) -> None:
         self._run, self._options, self._steady = run, options, steady
         self._wants_gpus = gpus and options.collects_here()
-        self._node = Node(host_name(), os.getpid())
+        self._node = NodeState(host_name(), os.getpid())
         self._due: dict[str, float] = {}
         self._said: set[str] = set()
         self._suspicious = False
@@ -56,7 +57,7 @@ class Watcher:
                 folder.mkdir(parents=True, exist_ok=True)
             probes = stack.enter_context(injection.probe_folder())
             self.environment = injection.environment(probes, self._options, self._run.profiles)
-            self.family = Family(str(probes))
+            self.family = ProcessTree(str(probes))
             stack.callback(self.family.end, 0)
             self._boards = Boards(probes, self._node.host)
             self._host = Host(self._node.host, self.family, self._options.memory_limit)
@@ -78,7 +79,7 @@ class Watcher:
             self._guarded(self._post)
 
     @property
-    def ranks(self) -> list[Rank]:
+    def ranks(self) -> list[RankState]:
         return self._node.ranks
 
     def look(self) -> Verdict | None:
@@ -120,10 +121,10 @@ class Watcher:
         if not failed:
             others = self._peers.others(self._node)
             if self._peers.have_all_come() and all(node.ended and not node.failed for node in others):
-                self.has_last_word = self._peers.declare(verdict("healthy"))
+                self.has_last_word = self._peers.declare(verdict(CauseId.HEALTHY))
             return None
         self._guarded(lambda: self._telemetry.add_stacks(self.ranks))
-        ours = decided or self._guarded(self._confer) or found or verdict("unknown")
+        ours = decided or self._guarded(self._confer) or found or verdict(CauseId.UNKNOWN)
         self.has_last_word = self._peers.declare(ours)
         return ours if self.has_last_word else self._peers.verdict() or ours
 
@@ -137,12 +138,18 @@ class Watcher:
 
     def _findings(self, found: Verdict | None) -> list[Verdict]:
         faults = [
-            verdict("gpu-hardware", rank=rank, host=self._node.host, summary=f"NVML says that {text}.", evidence=[text])
+            verdict(
+                CauseId.GPU_HARDWARE,
+                rank=rank,
+                host=self._node.host,
+                summary=f"NVML says that {text}.",
+                evidence=[text],
+            )
             for rank, text in (self._gpus.faults.items() if self._gpus else ())
         ]
-        killed = found is None or found.cause == "host-oom" or found.cause in HEARSAY
+        killed = found is None or found.cause == CauseId.HOST_OOM or found.cause in SECONDARY
         memory = self._host.killed_by_kernel() if killed else None
-        if found and "host-oom" in (found.cause, *found.suspects[:1]):
+        if found and CauseId.HOST_OOM in (found.cause, *found.suspects[:1]):
             memory = memory or self._host.nearly_out()
             found = found if memory else self._host.with_memory(found)
         return [each for each in (memory, found, *faults) if each]
@@ -155,7 +162,7 @@ class Watcher:
             others = self._peers.others(self._node)
             ours = explain_death([self._node, *others])
             heard = all(node.ended or node.silent for node in others)
-            if heard or ours.cause not in HEARSAY or time.monotonic() > deadline:
+            if heard or ours.cause not in SECONDARY or time.monotonic() > deadline:
                 return ours
             time.sleep(1 + len(others) / 16)
         return declared
@@ -200,7 +207,7 @@ class Watcher:
         limit, waiting = self._options.stall_after, stalls.waiters(self.ranks)
         waited = max((rank.waited or rank.quiet for rank in waiting), default=0)
         held_up = self.ranks and (waited >= FOLLOW_SECONDS or all(rank.frozen for rank in self.ranks))
-        if held_up and (declared := self._peers.verdict()) and declared.cause != "healthy":
+        if held_up and (declared := self._peers.verdict()) and declared.cause != CauseId.HEALTHY:
             return declared
         if self._steady and (hung := self._idle()):
             return hung
@@ -208,15 +215,15 @@ class Watcher:
         quiet = min((rank.quiet for rank in self.ranks if not rank.gone), default=0)
         if self._suspicious and quiet < early:
             self._suspicious = False
-            self._run.note_attempt("moving")
+            self._run.record(MovingEvent())
         if quiet < min(limit, early) or not self._is_due("stall", self._peer_count / 4):
             return None
         if stalled := self._stall(limit, final=True):
             return stalled
         if self.leads and not self._suspicious and (suspected := self._stall(early, final=False)):
             self._suspicious = True
-            log.warning(f"rankwise: nothing has moved for {roughly(quiet)}. {suspected.summary}")
-            self._run.note_attempt("warning", message=suspected.summary, verdict=asdict(suspected))
+            warn_signed(f"nothing has moved for {format_duration(quiet)}. {suspected.summary}")
+            self._run.record(WarningEvent(message=suspected.summary, verdict=suspected))
         return None
 
     def _stall(self, seconds: float, *, final: bool) -> Verdict | None:
@@ -240,11 +247,12 @@ class Watcher:
         if any(rank.quiet < stalls.least_patience(rank) for rank in alive):
             return None
         self._boards.wake(alive)
-        summary = f"Rank {alive[0].rank} has done nothing for {roughly(seconds)}, at {places.line_of(alive[0].stack)}."
+        line = stacks.line_of(alive[0].stack)
+        summary = f"Rank {alive[0].rank} has done nothing for {format_duration(seconds)}, at {line}."
         evidence = stalls.whereabouts(alive, [])
-        return verdict("rank-stalled", rank=alive[0].rank, host=alive[0].host, summary=summary, evidence=evidence)
+        return verdict(CauseId.RANK_STALLED, rank=alive[0].rank, host=alive[0].host, summary=summary, evidence=evidence)
 
-    def _everyone(self) -> tuple[list[Node], list[Rank]]:
+    def _everyone(self) -> tuple[list[NodeState], list[RankState]]:
         nodes = [self._node, *self._peers.others(self._node)]
         self._peer_count = len(nodes) - 1
         return nodes, sorted((rank for node in nodes for rank in node.ranks), key=lambda rank: rank.rank)
@@ -261,9 +269,9 @@ class Watcher:
     def _warn(self, subject: str, text: str) -> None:
         if subject not in self._said:
             self._said.add(subject)
-            log.warning(f"rankwise: {text}{f' (on {self._node.host})' * (self._node.host not in text)}")
-            with suppress(OSError):
-                self._run.note_attempt("warning", message=text, host=self._node.host)
+            warn_signed(f"{text}{f' (on {self._node.host})' * (self._node.host not in text)}")
+            with ignore(OSError):
+                self._run.record(WarningEvent(message=text, host=self._node.host))
 
     def _guarded(self, chore: Callable[[], Verdict | None]) -> Verdict | None:
         """A full disk, or a bug of ours, must not cost the job."""
@@ -273,5 +281,5 @@ class Watcher:
             reason = error.strerror if isinstance(error, OSError) else f"{type(error).__name__}: {first_line(error)}"
             if (subject := f"trouble {type(error)}") not in self._said:
                 self._said.add(subject)
-                log.warning(f"rankwise: the job goes on, but some of the watching failed ({reason}).")
+                warn_signed(f"the job goes on, but some of the watching failed ({reason}).")
             return None

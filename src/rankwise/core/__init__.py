@@ -1,0 +1,1 @@
+"""Small tools that every package uses: files, locks, processes, the console and the device."""

@@ -1,0 +1,133 @@
+"""Notices and progress, on stderr: a bar on a terminal, plain lines in a log."""
+
+import logging
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Self
+
+from rankwise.errors import ignore
+
+log = logging.getLogger("rankwise")
+
+VERBOSE = "RANKWISE_VERBOSE"
+SECONDS_BETWEEN_LINES = 10
+
+
+class _Stderr(logging.Handler):
+    """Looks up sys.stderr each time, because a live bar replaces it to keep notices above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # a closed terminal must not end a run
+            print(self.format(record), file=sys.stderr, flush=True)
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)
+        if record.levelno == logging.DEBUG:
+            return signed(f"[{record.module}:{record.lineno}] {text}")
+        if getattr(record, "is_signed", False):
+            return signed(text)
+        if record.levelno == logging.WARNING:
+            return f"Warning: {text}"
+        return text
+
+
+def warn_signed(text: str) -> None:
+    """Give a warning that begins with our name, for a log that a job writes to as well."""
+    log.warning(text, extra={"is_signed": True})
+
+
+def be_verbose() -> None:
+    """Show the errors that rankwise ignores, here and in the processes that it starts."""
+    os.environ[VERBOSE] = "1"
+    show_notices()
+
+
+def show_notices() -> None:
+    """Print our logger's messages on stderr."""
+    log.setLevel(logging.DEBUG if os.environ.get(VERBOSE) else logging.INFO)
+    log.propagate = False
+    if not any(isinstance(handler, _Stderr) for handler in log.handlers):
+        log.addHandler(_Stderr())
+
+
+class Progress:
+    """One line of progress towards `total`."""
+
+    def __init__(self, total: int, done: int = 0) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, TextColumn
+        from rich.progress import Progress as Bar
+
+        self._bar = Bar(
+            BarColumn(bar_width=12),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True, soft_wrap=True),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            disable=not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)),
+        )
+        self._task = self._bar.add_task("starting", total=total, completed=done)
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+            self._bar.console.show_cursor()  # a killed process could not bring it back
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            with ignore(OSError):
+                self._bar.stop()
+
+    def update(self, done: int, text: str, *, keep: bool = False) -> None:
+        """Show `text`. With `keep` it stays on the screen, and is never thinned out of a log."""
+        self._bar.update(self._task, completed=done, description=text)
+        if keep or (self._bar.disable and time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES):
+            log.info(text)
+            self._last_line = time.monotonic()
+
+
+def signed(text: str) -> str:
+    """So that our lines can be told from a job's in the same log."""
+    return "\n".join(f"rankwise: {line}".rstrip() for line in text.split("\n"))
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal: no controls, bidirectional overrides or lone surrogates."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else " " if char.isspace() else "" for char in text)
+
+
+def plural(count: int, noun: str) -> str:
+    """Write a count with its noun, as in "1 rank" and "2 ranks"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def format_count(number: float) -> str:
+    """1234567 as 1.23M."""
+    for suffix in ("", "k", "M", "B"):
+        if number < 999.5:
+            return f"{number:.3g}{suffix}"
+        number /= 1000
+    return f"{number:,.1f}T"
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def format_duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def format_clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

@@ -1,0 +1,195 @@
+"""Writing files so that a kill at any moment leaves the old state or the new, and reading them back."""
+
+import codecs
+import hashlib
+import json
+import os
+import sys
+import tomllib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import orjson
+
+from rankwise.errors import UserError, ignore
+
+SMALLEST_PIECE = 1024  # of a sample: two of the longest readings, so that it holds a whole one
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(partial: Path, final: Path) -> None:
+    """Give a finished file or folder its real name."""
+    sync(partial)
+    partial.replace(final)
+    sync(final.parent)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error in writing to an open file, such as a full disk, does not say which file."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` once it is whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        publish(partial, path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        error.filename = str(path)
+        raise
+
+
+def write_atomic(path: Path, content: str | bytes) -> None:
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomic(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold a JSON object, not a {type(content).__name__}. Restore it from a copy.")
+    return content
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """As editors save it. Raises ValueError.
+
+    Comments are often in a legacy encoding, so such bytes pass, as surrogates; the caller refuses them in a value.
+    """
+    raw = path.read_bytes()
+    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    return tomllib.loads(raw.decode(encoding, "surrogateescape").replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def check_format(manifest: dict[str, Any], path: Path, newest: int) -> None:
+    found = manifest.get("format")
+    if not isinstance(found, int):
+        raise UserError(f"{path} has no format number, so rankwise did not write it. Check the path.")
+    if found > newest:
+        raise UserError(f"{path} has format {found}, and this rankwise reads up to {newest}. Upgrade rankwise.")
+
+
+def read_manifest(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON file of ours, in a format no later than `newest`."""
+    content = read_json(path)
+    check_format(content, path, newest)
+    return content
+
+
+def append_jsonl(path: Path, *records: dict[str, Any]) -> None:
+    """Add a line for each. NaN and infinity are written as null, so every line is strict JSON."""
+    lines = b"".join(orjson.dumps(record) + b"\n" for record in records)
+    with naming(path), path.open("ab+") as file:
+        size = file.tell()
+        torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write(b"\n" + lines if torn else lines)
+
+
+def read_jsonl(path: Path, from_end: int = 0) -> Iterator[dict[str, Any]]:
+    """The whole records of a file that may be absent, or torn by a kill."""
+    with ignore(FileNotFoundError), path.open("rb") as file:
+        if from_end and file.seek(max(0, file.seek(0, os.SEEK_END) - from_end - 1)):
+            file.readline()
+        yield from _records(file)
+
+
+def tail_jsonl(path: Path, size: int = 2**14) -> list[dict[str, Any]]:
+    """The whole records within a file's last `size` bytes."""
+    return list(read_jsonl(path, size))
+
+
+def sample_jsonl(path: Path, size: int, pieces: int) -> Iterator[dict[str, Any]]:
+    """The records in about `size` bytes of a file: all of a small one, else evenly spaced pieces up to its end."""
+    with ignore(FileNotFoundError), path.open("rb", buffering=0) as file:
+        length, piece = file.seek(0, os.SEEK_END), max(size // pieces, SMALLEST_PIECE)
+        count = max(2, size // piece)
+        starts = [(length - piece) * at // (count - 1) for at in range(count)] if length > count * piece else [0]
+        if sys.platform == "linux":  # all are asked for at once, since a shared disk is slow to answer each
+            for start in starts[1:]:
+                os.posix_fadvise(file.fileno(), start, piece, os.POSIX_FADV_WILLNEED)
+        for start in starts:
+            content = os.pread(file.fileno(), piece if len(starts) > 1 else length, start)
+            yield from _records(content.splitlines()[start > 0 :])
+
+
+def _records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    for line in lines:
+        try:
+            record = orjson.loads(line)
+        except orjson.JSONDecodeError:
+            continue
+        if isinstance(record, dict):
+            yield record
+
+
+def read_tail(path: Path, size: int, *, start: int = 0) -> str:
+    """Return the text in a log's last `size` bytes, but none from before `start`. A missing log is empty."""
+    with ignore(OSError), path.open("rb") as file:
+        file.seek(max(start, path.stat().st_size - size))
+        return file.read(size).decode(errors="replace")
+    return ""
+
+
+class LogFollower:
+    """Reads the lines that another process adds to a log."""
+
+    def __init__(self, path: Path, *, from_end: bool = False) -> None:
+        self._path = path
+        self._position = path.stat().st_size if from_end and path.exists() else 0
+
+    def read_new(self) -> str:
+        """Return the complete lines that were added since the last call."""
+        with ignore(OSError), self._path.open("rb") as file:
+            file.seek(self._position)
+            lines, newline, _ = file.read().rpartition(b"\n")
+            self._position += len(lines + newline)
+            return (lines + newline).decode(errors="replace")
+        return ""
+
+
+def check_page(path: Path, flag: str) -> None:
+    """A page may take the place of another, but not of a mistyped data file."""
+    if path.exists() and (path.is_dir() or path.suffix.lower() not in (".html", ".htm")):
+        raise UserError(f"{flag} {path} exists and is not a page. Give a name that ends in .html.")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def explain(error: OSError) -> str:
+    """An operating-system error as `path: reason`."""
+    return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+
+
+def user_path(path: str | Path) -> Path:
+    if path == "":  # often an unset shell variable; Path would take it for the working directory
+        raise UserError("A path is empty. Give the name of a file or folder.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on a name such as ~notes.txt)

@@ -1,0 +1,1 @@
+"""One way to run, submit, restart, stop and follow every kind of job. docs/architecture.md explains it."""

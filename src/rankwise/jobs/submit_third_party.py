@@ -1,0 +1,58 @@
+"""`rankwise submit`: queueing a third-party program, under `rankwise watch`."""
+
+from collections.abc import Sequence
+
+from rankwise.core.console import log
+from rankwise.errors import UserError
+from rankwise.jobs import launchers, roles
+from rankwise.jobs.scripts import SubmitOptions, render_job
+from rankwise.jobs.submit import JobSpec, SubmitResult, submit
+from rankwise.jobs.third_party import check_program
+from rankwise.slurm import script
+from rankwise.store.run import RunFolder
+
+
+def submit_program(
+    run: RunFolder,
+    command: Sequence[str],
+    options: SubmitOptions,
+    *,
+    ranks: int | None,
+    tasks: str | None,
+    attempts: int,
+) -> SubmitResult:
+    if attempts < 1:
+        raise UserError(f"--attempts {attempts} should be 1 or more.")
+    site = options.site
+    may_change_path = bool(site.setup) or "PATH" in site.env
+    check_program(command, must_exist=not may_change_path, through="submit")
+    ranks_of_command = launchers.own_ranks(command)
+    if ranks is None:
+        ranks = ranks_of_command or run.submitted_ranks() or 1
+    fitted, task_layout = launchers.fit(command, *script.place(site, ranks), tasks)
+    check_metrics_nodes(options, ranks)
+
+    def check() -> JobSpec:
+        if run.is_training_run():
+            raise UserError(f"{run.path} is a training run. Give another --out, or use `rankwise train --site`.")
+        watch = roles.role_command(roles.RANK, ranks, "watch", "--out", run.path, *options.watch.flags())
+        text = render_job(
+            options,
+            name=run.path.name,
+            log=run.slurm_log("%j"),
+            driver_flags=["--out", str(run.path), f"--attempts={attempts}"],
+            command=[*watch, "--", *fitted],
+            ranks=ranks,
+            tasks=task_layout,
+        )
+        return JobSpec([text], lambda: run.record_program(command), ranks)
+
+    return submit(run, options, check)
+
+
+def check_metrics_nodes(options: SubmitOptions, ranks: int) -> None:
+    """Say so if --gpu-metrics-nodes names a node that the job will not have."""
+    nodes, _ = script.place(options.site, ranks)
+    last = max(options.watch.gpu_metrics_nodes or [0])
+    if last >= nodes:
+        log.info(f"--gpu-metrics-nodes names node {last}, but the job's nodes count from 0 to {nodes - 1}.")

@@ -1,0 +1,88 @@
+"""A sweep's folder: sweep.json, and the rungs at which its trials compare themselves."""
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from rankwise.core import files
+from rankwise.errors import UserError
+from rankwise.store.folder import JobFolder
+from rankwise.store.run import RunFolder
+
+FORMAT = 1
+FILE = "sweep.json"
+SEED = "train.seed"
+RUNG_SHARES = (8, 4, 2)  # of a trial's steps
+FEWEST_RIVALS = 3
+CLEAR_GAP = 0.02  # of the best loss
+Values = dict[str, Any]
+
+
+@dataclass
+class SweepManifest:
+    base: Values = field(default_factory=dict)  # the settings that are not swept
+    trials: dict[str, Values] = field(default_factory=dict)  # by folder name, each with a value for every swept key
+    prune: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        if not (folder / FILE).is_file():
+            return None
+        content = files.read_manifest(folder / FILE, FORMAT)
+        trials = content.get("trials")
+        if not isinstance(trials, dict) or any(Path(name).name != name or name[:1] in "." for name in trials):
+            raise UserError(f"{folder / FILE} has no proper list of trials. Restore it from a copy.")
+        return cls(content.get("base", {}), trials, content.get("prune", False))
+
+    def write(self, folder: Path) -> None:
+        files.write_json(folder / FILE, {"format": FORMAT, **asdict(self)})
+
+
+class SweepFolder(JobFolder):
+    """Each trial is an ordinary run, in a folder of its own."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.script_file = path / "job.sbatch"
+
+    def is_job(self) -> bool:
+        return (self.path / FILE).is_file()
+
+    def children(self) -> list[RunFolder]:
+        manifest = SweepManifest.read(self.path) or SweepManifest()
+        trials = [RunFolder(self.path / name) for name in manifest.trials]
+        return [trial for trial in trials if trial.is_job()]
+
+    def slurm_log(self, job_id: str) -> Path:
+        return self.logs / f"slurm-{job_id}.log"
+
+
+def group_of(values: Values) -> str:
+    """Trials that differ only in their seed are one candidate."""
+    return " ".join(f"{key}={value}" for key, value in values.items() if key != SEED)
+
+
+class Rungs:
+    """Asynchronous successive halving: a trial never waits, and is judged against those that have got as far."""
+
+    def __init__(self, trial: Path, sweep: SweepManifest, steps: int, step_tokens: int, warmup: int) -> None:
+        self._trial, self._sweep = trial, sweep
+        self._folder = trial.parent / ".rungs" / f"{steps}x{step_tokens}"  # only runs of one length compare
+        self.steps = {steps // share for share in RUNG_SHARES if steps // share >= max(1, warmup)}
+
+    def has_lost(self, step: int, loss: float) -> bool:
+        """Whether its candidate, by the mean over seeds, is in the worse half and clearly behind the best."""
+        folder = self._folder / str(step)
+        folder.mkdir(parents=True, exist_ok=True)
+        files.write_atomic(folder / self._trial.name, repr(loss if math.isfinite(loss) else math.inf))
+        losses = defaultdict(list)
+        for path in folder.iterdir():
+            if path.name in self._sweep.trials:
+                losses[group_of(self._sweep.trials[path.name])].append(float(path.read_text()))
+        means = {group: statistics.fmean(values) for group, values in losses.items()}
+        ours = means[group_of(self._sweep.trials[self._trial.name])]
+        better = sum(mean < ours for mean in means.values())
+        return len(means) >= FEWEST_RIVALS and better >= len(means) / 2 and ours > (1 + CLEAR_GAP) * min(means.values())

@@ -1,0 +1,1 @@
+"""Turning documents into a token folder. Read `pipeline.py` first."""

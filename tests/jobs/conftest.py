@@ -1,0 +1,1 @@
+from tests.lens.conftest import corpus, fitted, model  # noqa: F401

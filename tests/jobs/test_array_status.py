@@ -1,0 +1,93 @@
+"""`status`, `stop` and `doctor` on a fit's folder."""
+
+import re
+import shutil
+import sys
+
+import pytest
+import torch
+
+from rankwise import api
+from rankwise.api import JobFailed, Queueing, UserError, lens
+from rankwise.lens.estimator import Estimator
+from rankwise.store.lens import LensFolder
+from tests.lens.conftest import assert_same_fit
+from tests.lens.test_fit import fit
+from tests.tiny import rankwise
+
+
+def standing(folder):
+    (status,) = api.status(folder)
+    return status.state, status.reason, status.step, status.steps
+
+
+def test_a_fit_is_followed_stopped_and_continued(model, corpus, fitted, tmp_path, monkeypatch):
+    real, seen = Estimator.__call__, []
+
+    def watched(self, window, tick):
+        seen.append(standing(tmp_path))
+        if len(seen) == 6:
+            assert api.stop(tmp_path, wait=False)
+        return real(self, window, tick)
+
+    monkeypatch.setattr(Estimator, "__call__", watched)
+    with pytest.raises(JobFailed, match="Stopped by `rankwise stop`"):
+        fit(model, corpus, tmp_path, checkpoint_every=2)
+    assert seen[-1] == ("running", "", 4, 12)
+    assert (standing(tmp_path), api.doctor(tmp_path).cause) == (("stopped", "", 5, 12), "healthy")
+    fit(model, corpus, tmp_path)
+    assert (seen[6], standing(tmp_path)) == (("running", "", 5, 12), ("finished", "", 12, 12))
+    assert not api.stop(tmp_path)
+    assert_same_fit(tmp_path, fitted)
+
+
+def test_status_finds_a_fit_without_torch(fitted):
+    program = "import sys; from rankwise.cli import main; main(sys.argv[1:]); print('torch' in sys.modules)"
+    shown = rankwise("status", fitted.parent, program=[sys.executable, "-c", program]).out
+    assert re.search(rf"^{re.escape(str(fitted))} +finished +12/12\b.*\nFalse\n\Z", shown, re.MULTILINE)
+
+
+def test_a_fit_that_runs_out_of_memory_keeps_the_cause(model, corpus, tmp_path, monkeypatch):
+    def cramped(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Estimator, "_compute", cramped)
+    with pytest.raises(UserError, match="does not fit"):
+        fit(model, corpus, tmp_path)
+    assert standing(tmp_path) == ("failed", "host-oom", 0, 12)
+    assert "--skip-longer-than" in api.doctor(tmp_path).summary
+
+
+def test_a_shard_is_judged_by_its_own_log_of_the_last_attempt(tmp_path):
+    folder = LensFolder(tmp_path)
+    (tmp_path / "logs").mkdir()
+    folder.task("1").log.write_text("slurmstepd: error: Detected 1 oom_kill event in StepId=7.batch.\n")
+    folder.record_start(10, [5, 5])
+    folder.record_saved(0, 5)
+    with folder.task("1").log.open("a") as log:
+        log.write("Traceback (most recent call last):\n")
+        log.write("RuntimeError: CUDA error: uncorrectable ECC error encountered\n")
+    found = api.doctor(tmp_path)
+    assert (found.cause, found.rank, standing(tmp_path)) == ("gpu-hardware", 1, ("failed", "killed", 5, 10))
+
+
+@pytest.mark.slow
+@pytest.mark.slurm
+def test_a_fit_and_tokenizing_leave_the_queue_but_not_through_a_copy(model, corpus, slurm, tmp_path, monkeypatch):
+    site, work = tmp_path / "site.toml", tmp_path / "work"
+    site.write_text('partition = "gpu"\ngpus_per_node = 2\ncpus_per_gpu = 1\nsbatch = "--hold"')
+    lens.submit(model, corpus, work / "lens", lens.Options(ranks=2, device="cpu"), queueing=Queueing(site))
+    api.submit_tokenizing(corpus, tokenizer="bytes", out=work / "tokens", workers=1, queueing=Queueing(site))
+    assert not any(map(api.stop, shutil.copytree(work, tmp_path / "copy").iterdir()))
+    found = [(status.kind, status.state, status.reason) for status in api.status(work)]
+    assert found == [("lens", "queued", "JobHeldUser"), ("tokens", "queued", "JobHeldUser")]
+    assert [api.doctor(work / name).summary for name in ("lens", "tokens")] == ["Its jobs are queued or running."] * 2
+    with monkeypatch.context() as elsewhere, pytest.raises(UserError, match="squeue is not on PATH"):
+        elsewhere.setenv("PATH", str(tmp_path))
+        api.stop(work / "tokens")
+
+    assert [api.stop(work / name) for name in ("lens", "tokens", "lens", "tokens")] == [True, True, False, False]
+    assert [status.state for status in api.status(work)] == ["stopped", "stopped"]
+    assert all("stopped by `rankwise stop`" in api.doctor(work / name).summary for name in ("lens", "tokens"))
+    api.tokenize(corpus, tokenizer="bytes", out=work / "tokens")
+    assert ([status.kind for status in api.status(work)], standing(work / "tokens")[0]) == (["lens"], "finished")
