@@ -47,7 +47,7 @@ def test_bad_input_gets_one_line_and_status_2(words, message, tmp_path):
 
 
 def test_help_and_the_checks_before_a_run_do_not_import_torch():
-    program = "import sys, rankwise.cli, rankwise.train.rank, rankwise.data.tokenize; print('torch' in sys.modules)"
+    program = "import sys, rankwise.cli, rankwise.train.rank, rankwise.tokenize.job; print('torch' in sys.modules)"
     assert rankwise(program=[sys.executable, "-c", program]).out == "False\n"
 
 

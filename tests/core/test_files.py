@@ -11,7 +11,7 @@ from rankwise.errors import UserError
 
 HOLD = """
 import sys, time, pathlib
-from rankwise import lock
+from rankwise.core import lock
 with lock.claim(pathlib.Path(sys.argv[1])):
     print("held", flush=True)
     time.sleep(300)

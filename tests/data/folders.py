@@ -11,7 +11,8 @@ PART_BYTES, SHARD_TOKENS = 20_000, 6000
 IN_SMALL_PARTS = (
     sys.executable,
     "-c",
-    f"import sys; from rankwise.data import plan; plan.PART_BYTES, plan.SHARD_TOKENS = {PART_BYTES}, {SHARD_TOKENS}\n"
+    "import sys; from rankwise.tokenize import plan\n"
+    f"plan.PART_BYTES, plan.SHARD_TOKENS = {PART_BYTES}, {SHARD_TOKENS}\n"
     "from rankwise.cli import main; sys.exit(main())",
 )
 

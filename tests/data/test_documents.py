@@ -16,13 +16,12 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rankwise.data.documents import Documents, TextPiece
 from rankwise.data.readers import delimited, json_array, json_lines
 from rankwise.data.readers import text as plain
 from rankwise.data.readers.base import Broken
 from rankwise.data.readers.input_file import MAX_RECORD, identify
 from rankwise.errors import UserError
-from rankwise.data.documents import Documents
-from rankwise.data.documents import TextPiece
 
 PACKERS = {
     "": bytes,

@@ -181,4 +181,4 @@ def test_plain_text_where_records_are_expected_is_named(tmp_path, caplog):
     assert "plain text" not in caplog.text
     tokenized([write_jsonl(tmp_path / "a.jsonl", ["a"]), tmp_path / "get.sh"], tmp_path / "beside")
     api.tokenize(tmp_path / "get.sh", tokenizer="bytes", out=tmp_path / "typo", text_field="bdy")
-    assert caplog.text.count("taken whole as plain text") == 2
+    assert caplog.text.count("Taken whole as plain text") == 2

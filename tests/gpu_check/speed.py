@@ -4,8 +4,8 @@ import json
 import sys
 
 from rankwise.core import gpus
-from rankwise.model.shape import resolve_shape
 from rankwise.core.hardware import Hardware
+from rankwise.model.shape import resolve_shape
 from rankwise.plan.layout import choose_layout, count_memory
 from rankwise.recipe import validate
 from tests.gpu_check.runner import Finding

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rankwise.core import device as devices
+from rankwise.core.hardware import Hardware
 from rankwise.data.batches import plan_passes
 from rankwise.model.shape import resolve_shape
-from rankwise.core.hardware import Hardware
 from rankwise.plan.launches import count_launches
 from rankwise.plan.layout import choose_layout, count_memory
 from rankwise.recipe import load_config, parse_overrides

@@ -95,7 +95,7 @@ def planted(fault):
 
 def smaller(constant, value):
     """No flag sets the size of a part or a shard, and at the real ones a second of either takes 100 MB of text."""
-    return mock.patch(f"rankwise.data.plan.{constant}", value)
+    return mock.patch(f"rankwise.tokenize.plan.{constant}", value)
 
 
 def set_partition(cluster, state):

@@ -12,9 +12,9 @@ from torch.distributed import device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rankwise.core.hardware import Hardware
 from rankwise.data.batches import plan_passes
 from rankwise.model.shape import resolve_shape
-from rankwise.core.hardware import Hardware
 from rankwise.plan.layout import choose_layout
 from rankwise.recipe import load_config
 from rankwise.train.step import Trainer

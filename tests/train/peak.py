@@ -7,10 +7,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from rankwise.core.hardware import Hardware
 from rankwise.data.batches import plan_passes
 from rankwise.model import weights
 from rankwise.model.shape import resolve_shape
-from rankwise.core.hardware import Hardware
 from rankwise.plan.layout import choose_layout, count_memory
 from rankwise.recipe import load_config
 from rankwise.train.step import Trainer

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from rankwise import api
+from rankwise.core.hardware import Hardware
 from rankwise.data.tokenizer import character_tokenizer
 from rankwise.errors import UserError
 from rankwise.model.shape import resolve_shape
-from rankwise.core.hardware import Hardware
 from rankwise.plan.layout import choose_layout
 from rankwise.recipe import load_config
 from rankwise.train.prepare import TrainRequest, prepare

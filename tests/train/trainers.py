@@ -3,9 +3,9 @@
 import torch.distributed as dist
 
 from rankwise.core import device as devices
+from rankwise.core.hardware import Hardware
 from rankwise.model import weights
 from rankwise.model.shape import resolve_shape
-from rankwise.core.hardware import Hardware
 from rankwise.plan.layout import choose_layout
 from rankwise.recipe import load_config
 from rankwise.train.step import Trainer

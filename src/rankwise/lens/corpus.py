@@ -15,11 +15,9 @@ from typing import Literal
 
 from rankwise.core.console import Progress
 from rankwise.data.chat import Example, Unusable, examples_in, reasoning_key
+from rankwise.data.documents import Documents, last_break, refuse_invalid
 from rankwise.data.records import Record, kind_of, read_records
 from rankwise.errors import UserError
-from rankwise.data.documents import Documents
-from rankwise.data.documents import last_break
-from rankwise.data.documents import refuse_invalid
 
 Kind = Literal["text", "response", "prompt"]
 SAMPLE = 1000  # records that decide what kind of corpus it is

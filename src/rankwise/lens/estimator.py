@@ -11,8 +11,8 @@ from rankwise.lens import autograd
 from rankwise.lens.decoder import Decoder
 from rankwise.lens.fast import backward, memory
 from rankwise.lens.window import Layers, Tick, Window
-from rankwise.watch.limits import find_limit
 from rankwise.verdict import CauseId
+from rankwise.watch.limits import find_limit
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}  # a real model in bf16 gives about 0.04, most of it autograd's
 CHECK_ROWS, CHECK_CONTEXT, CHECK_SCORED = 4, 16, 4

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rankwise.core.console import log
 from rankwise.data.chat import Turns, Unusable
+from rankwise.data.documents import SURROGATE
 from rankwise.errors import UserError
 from rankwise.lens import checkpoint
 from rankwise.lens.accumulator import JacobianSums, spell
@@ -18,7 +19,6 @@ from rankwise.lens.options import Options, parse_layers
 from rankwise.lens.outcomes import Reading
 from rankwise.lens.prompts import chat_text
 from rankwise.lens.source import ModelSource, pick_device, pick_dtype
-from rankwise.data.documents import SURROGATE
 
 USUAL_SKIP = 16  # for a file that does not say
 

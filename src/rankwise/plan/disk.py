@@ -1,5 +1,7 @@
 """The disk space that a run's checkpoints take."""
 
+import math
+
 from rankwise.config import Config
 from rankwise.model.shape import Shape
 

@@ -19,6 +19,7 @@ from rankwise.model.hf import open_pretrained
 from rankwise.model.shape import Shape, resolve_shape
 from rankwise.plan import advice
 from rankwise.plan import layout as layouts
+from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
 from rankwise.plan.launches import count_launches, host_seconds
 from rankwise.plan.layout import Layout
 from rankwise.plan.results import Plan, Scale
@@ -27,8 +28,6 @@ from rankwise.recipe import DEFAULT_RECIPE, load_config
 from rankwise.slurm import script
 from rankwise.slurm.site import Site
 from rankwise.store.run import RunFolder
-from rankwise.plan.disk import checkpoint_bytes
-from rankwise.plan.disk import checkpoints_at_once
 
 GIB = 2**30
 HOST_GIB, CPUS = 8, 4  # a rank: torch, CUDA's libraries and the compiler's processes

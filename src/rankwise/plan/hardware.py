@@ -1,22 +1,18 @@
 """What there is to train on."""
 
 import os
-from dataclasses import dataclass
-from typing import Literal
 
 import psutil
 
+from rankwise.core.hardware import Hardware
 from rankwise.core.processes import DRIVEN, host_name
 from rankwise.doctor.render import render
 from rankwise.errors import JobFailed, UserError
 from rankwise.verdict import CauseId, Verdict
-from rankwise.core.hardware import Hardware
 
 PROCESS_BYTES = 2**28  # Python and torch, before any tensor
 CPU_OPTION = "train.device=cpu"
 SLURM_GPU_VARIABLES = [f"SLURM_{name}" for name in ("JOB_GPUS", "STEP_GPUS", "GPUS", "GPUS_PER_NODE")]
-
-
 
 
 def find_hardware(wanted: str, ranks: int | None, tasks: int = 1, node_tasks: int = 1) -> Hardware:

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from rankwise.config import Config
 from rankwise.core.console import format_bytes, log
+from rankwise.core.hardware import Hardware
 from rankwise.data.batches import plan_passes
 from rankwise.errors import UserError
 from rankwise.model.shape import Shape
-from rankwise.core.hardware import Hardware
 from rankwise.plan.memory import Memory, Step, estimate
 
 LAYOUT_KEYS = (

@@ -14,8 +14,8 @@ from rankwise import slurm
 from rankwise.config import Count, Positive, Real, Section, Text, Whole
 from rankwise.core import gpus
 from rankwise.core.files import read_toml
-from rankwise.errors import UserError, suggest
 from rankwise.core.hardware import Hardware
+from rankwise.errors import UserError, suggest
 
 PACKAGED = Path(__file__).parent.parent / "sites"
 MAX_SITE_BYTES = 2**20

@@ -7,11 +7,11 @@ import psutil
 
 from rankwise.core import processes
 from rankwise.core.console import log
+from rankwise.core.hardware import Hardware
 from rankwise.core.processes import cpu_threads
 from rankwise.errors import UserError
 from rankwise.jobs.local import LocalJob, run_jobs
 from rankwise.jobs.status import statuses_of
-from rankwise.core.hardware import Hardware
 from rankwise.store.run import RunFolder
 from rankwise.store.single_job import SingleJobFolder
 from rankwise.store.sweep import SweepFolder

@@ -10,12 +10,12 @@ from typing import Any
 from rankwise.config import Config
 from rankwise.core import lock
 from rankwise.core.console import log
+from rankwise.core.hardware import Hardware
 from rankwise.errors import UserError
 from rankwise.jobs.scripts import SubmitOptions
 from rankwise.jobs.states import Reason
 from rankwise.jobs.status import statuses_of
 from rankwise.jobs.submit import SubmitResult
-from rankwise.core.hardware import Hardware
 from rankwise.plan.layout import LAYOUT_KEYS
 from rankwise.recipe import DEFAULT_RECIPE
 from rankwise.store.run import RunFolder

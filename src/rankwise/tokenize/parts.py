@@ -15,11 +15,10 @@ from itertools import chain, islice
 
 from rankwise.core import files, lock
 from rankwise.core.console import Progress, format_clock, log
+from rankwise.data.documents import Document, Documents
 from rankwise.data.readers.base import Broken
 from rankwise.errors import UserError
 from rankwise.jobs.task import Task
-from rankwise.data.documents import Document
-from rankwise.data.documents import Documents
 from rankwise.tokenize.engine import Disagreement, Encoded, Engine
 from rankwise.tokenize.plan import TokenizePlan, WorkFolder
 from rankwise.tokenize.shards import Receipt, ShardWriter, read_receipt

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rankwise.core import files
 from rankwise.core.console import log
+from rankwise.data.documents import Document, Documents, TextPiece
 from rankwise.data.folder import FORMAT, TokenizerIdentity, TokenManifest, read_manifest
 from rankwise.data.inputs import find_sources
 from rankwise.data.readers.base import Broken, plain_name
@@ -19,9 +20,6 @@ from rankwise.errors import UserError
 from rankwise.jobs.task import Task
 from rankwise.store.tokens import MANIFEST, TokenFolder
 from rankwise.tokenize import plan as planning
-from rankwise.data.documents import Document
-from rankwise.data.documents import Documents
-from rankwise.data.documents import TextPiece
 from rankwise.tokenize.engine import Engine
 from rankwise.tokenize.parts import hash_records, run_parts
 from rankwise.tokenize.plan import TokenizePlan, WorkFolder

@@ -13,13 +13,12 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from rankwise.core import files
+from rankwise.data.documents import Documents, TextPiece
 from rankwise.data.folder import FORMAT, Input, TokenManifest
 from rankwise.data.readers.input_file import InputFile, identify
 from rankwise.data.records import can_enter
 from rankwise.errors import UserError
 from rankwise.store.tokens import UNFINISHED, TokenFolder
-from rankwise.data.documents import Documents
-from rankwise.data.documents import TextPiece
 from rankwise.tokenize.split import Split
 
 PART_BYTES = 2**28

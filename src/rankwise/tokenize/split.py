@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from rankwise.data.documents import Document, last_break
 from rankwise.errors import UserError
-from rankwise.data.documents import Document
-from rankwise.data.documents import last_break
 
 Side = Literal["train", "val"]
 SIDES: tuple[Side, Side] = ("train", "val")

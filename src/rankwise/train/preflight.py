@@ -1,20 +1,17 @@
 """The checks of `prepare` that a login node can make, in seconds and without torch, for a job that will queue."""
 
-import math
 import operator
 import shutil
 import sys
 from dataclasses import replace
 
-from rankwise.config import Config
 from rankwise.core.console import format_bytes, log
-from rankwise.errors import UserError
-from rankwise.model.shape import Shape
 from rankwise.core.hardware import Hardware
+from rankwise.errors import UserError
+from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
 from rankwise.plan.layout import choose_layout
 from rankwise.store.run import RunFolder
 from rankwise.train.prepare import Corpora, TrainRequest, ValidatedRun, check_request
-from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
 
 
 def check(
@@ -32,10 +29,6 @@ def check(
         hardware = replace(hardware, device="cpu", memory=sys.maxsize, bf16=False)
     choose_layout(config, checked.shape, hardware)  # for what it refuses
     return checked
-
-
-
-
 
 
 def check_room(runs: list[ValidatedRun]) -> None:
