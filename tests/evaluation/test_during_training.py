@@ -9,7 +9,7 @@ from rankwise.errors import UserError
 from rankwise.store.run import RunFolder
 from rankwise.store.scores import Score
 from rankwise.sweep.grid import parse_grid
-from tests.jobs.test_recovery import Job, write_site
+from tests.jobs.queued_run import Job, write_site
 from tests.tiny import SETTINGS, curve, last_step, rankwise, train_words
 
 
@@ -26,7 +26,7 @@ def test_a_run_goes_on_while_it_is_scored_and_through_a_task_that_fails(start, t
     command.until(lambda: any("error" in row for row in RunFolder(run).scores.rows()), pause=0.2)
     step = min(scored(run))[0]
     assert last_step(run) > step
-    scorer = next(child for child in command.children() if "work" in child.cmdline())
+    scorer = next(child for child in command.children() if "scoring" in child.cmdline())
     api.stop(run)
     assert "stopped at step" in command.finish().out
     assert not scorer.is_running()

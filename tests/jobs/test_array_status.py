@@ -1,14 +1,17 @@
 """`status`, `stop` and `doctor` on a fit's folder."""
 
+import itertools
 import re
 import shutil
 import sys
+import time
 
 import pytest
 import torch
 
 from rankwise import api
 from rankwise.api import JobFailed, Queueing, UserError, lens
+from rankwise.cli import main
 from rankwise.lens.estimator import Estimator
 from rankwise.store.lens import LensFolder
 from tests.lens.conftest import assert_same_fit
@@ -16,7 +19,7 @@ from tests.lens.test_fit import fit
 from tests.tiny import rankwise
 
 
-def standing(folder):
+def progress(folder):
     (status,) = api.status(folder)
     return status.state, status.reason, status.step, status.steps
 
@@ -25,19 +28,38 @@ def test_a_fit_is_followed_stopped_and_continued(model, corpus, fitted, tmp_path
     real, seen = Estimator.__call__, []
 
     def watched(self, window, tick):
-        seen.append(standing(tmp_path))
+        seen.append(progress(tmp_path))
         if len(seen) == 6:
             assert api.stop(tmp_path, wait=False)
         return real(self, window, tick)
 
     monkeypatch.setattr(Estimator, "__call__", watched)
-    with pytest.raises(JobFailed, match="Stopped by `rankwise stop`"):
-        fit(model, corpus, tmp_path, checkpoint_every=2)
+    words = ["--model", model, "--data", corpus, "--out", tmp_path, "--num-prompts", 12, "--checkpoint-every", 2]
+    assert main(["lens", "fit", "--device", "cpu", *map(str, words)]) == 0
     assert seen[-1] == ("running", "", 4, 12)
-    assert (standing(tmp_path), api.doctor(tmp_path).cause) == (("stopped", "", 5, 12), "healthy")
+    assert (progress(tmp_path), api.doctor(tmp_path).cause) == (("stopped", "", 5, 12), "healthy")
     fit(model, corpus, tmp_path)
-    assert (seen[6], standing(tmp_path)) == (("running", "", 5, 12), ("finished", "", 12, 12))
+    assert (seen[6], progress(tmp_path)) == (("running", "", 5, 12), ("finished", "", 12, 12))
     assert not api.stop(tmp_path)
+    assert_same_fit(tmp_path, fitted)
+
+
+def test_a_fit_in_the_commands_own_process_is_ended_when_it_hangs(model, corpus, fitted, tmp_path, monkeypatch):
+    real = Estimator.__call__
+    calls = itertools.count(1)
+
+    def hangs_once(self, window, tick):
+        if next(calls) == 4:
+            time.sleep(300)
+        return real(self, window, tick)
+
+    monkeypatch.setattr(Estimator, "__call__", hangs_once)
+    with pytest.raises(JobFailed) as failure:
+        fit(model, corpus, tmp_path, checkpoint_every=2, stall_after=2)
+    assert failure.value.verdict.cause == "rank-stalled"
+    assert "in hangs_once" in api.doctor(tmp_path).evidence[0]
+    assert progress(tmp_path) == ("failed", "rank-stalled", 2, 12)
+    fit(model, corpus, tmp_path)
     assert_same_fit(tmp_path, fitted)
 
 
@@ -54,7 +76,7 @@ def test_a_fit_that_runs_out_of_memory_keeps_the_cause(model, corpus, tmp_path, 
     monkeypatch.setattr(Estimator, "_compute", cramped)
     with pytest.raises(UserError, match="does not fit"):
         fit(model, corpus, tmp_path)
-    assert standing(tmp_path) == ("failed", "host-oom", 0, 12)
+    assert progress(tmp_path) == ("failed", "host-oom", 0, 12)
     assert "--skip-longer-than" in api.doctor(tmp_path).summary
 
 
@@ -68,7 +90,7 @@ def test_a_shard_is_judged_by_its_own_log_of_the_last_attempt(tmp_path):
         log.write("Traceback (most recent call last):\n")
         log.write("RuntimeError: CUDA error: uncorrectable ECC error encountered\n")
     found = api.doctor(tmp_path)
-    assert (found.cause, found.rank, standing(tmp_path)) == ("gpu-hardware", 1, ("failed", "killed", 5, 10))
+    assert (found.cause, found.rank, progress(tmp_path)) == ("gpu-hardware", 1, ("failed", "killed", 5, 10))
 
 
 @pytest.mark.slow
@@ -90,4 +112,4 @@ def test_a_fit_and_tokenizing_leave_the_queue_but_not_through_a_copy(model, corp
     assert [status.state for status in api.status(work)] == ["stopped", "stopped"]
     assert all("stopped by `rankwise stop`" in api.doctor(work / name).summary for name in ("lens", "tokens"))
     api.tokenize(corpus, tokenizer="bytes", out=work / "tokens")
-    assert ([status.kind for status in api.status(work)], standing(work / "tokens")[0]) == (["lens"], "finished")
+    assert ([status.kind for status in api.status(work)], progress(work / "tokens")[0]) == (["lens"], "finished")

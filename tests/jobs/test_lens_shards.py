@@ -1,6 +1,5 @@
 """Real processes, real kills and a real Slurm."""
 
-import re
 import shutil
 import signal
 
@@ -10,12 +9,15 @@ import pytest
 from rankwise import api
 from rankwise.api import JobFailed, Queueing, UserError, lens
 from rankwise.cli import main
+from rankwise.store.lens import LensFolder
+from tests.jobs.faults import is_alive, wait_until
 from tests.lens.conftest import assert_same_fit, checkpoint
 from tests.lens.test_fit import fit
+from tests.tiny import rankwise
 
 pytestmark = pytest.mark.slow
 
-MANY = 160  # enough that a shard is still at work when it is hit
+MANY = 40
 
 
 @pytest.fixture(scope="session")
@@ -36,15 +38,27 @@ def words(model, corpus, out, *more):
     ]
 
 
-def test_a_killed_shard_is_named_and_any_rank_count_finishes_the_fit(model, corpus, fitted, whole, start, tmp_path):
+def test_a_killed_shard_and_a_hung_one_are_restarted(model, corpus, whole, faults, tmp_path):
+    faults.plant("shard-0", "hang")
+    faults.plant("shard-1", "kill")
+    rankwise(*words(model, corpus, tmp_path / "lens", "--ranks", 2, "--stall-after", 4), env=faults.env)
+    assert_same_fit(tmp_path / "lens", whole)
+    hung, killed = (task.history().attempts[0].verdict for task in map(LensFolder(tmp_path / "lens").task, "01"))
+    assert hung.cause == "rank-stalled"
+    assert "sitecustomize.py" in hung.evidence[0]
+    assert "SIGKILL" in killed.summary
+
+
+def test_a_failed_shard_is_named_and_any_rank_count_finishes_the_fit(model, corpus, fitted, whole, faults, tmp_path):
     out = shutil.copytree(fitted, tmp_path / "a b 'c' $d %e [f] é")
-    command = start(*words(model, corpus, out, "--ranks", 2, "--num-prompts", MANY - 20))
-    command.until((out / "shard-1/fit-checkpoint-fp32.pt").exists)
-    next(child for child in psutil.Process(command.process.pid).children() if child.cmdline()[-1] == "1").kill()
-    assert re.search(r"Shard 1 has \d+ of its 64 prompts left. It was killed by SIGKILL", command.finish(1).err)
+    faults.plant("shard-1", "raise")
+    command = rankwise(*words(model, corpus, out, "--ranks", 2, "--num-prompts", MANY - 8), env=faults.env, status=1)
+    assert "Shard 1 has 8 of its 10 prompts left. ZeroDivisionError" in command.err
     assert "Shard 0" not in command.err
-    assert (api.status(out)[0].state, api.doctor(out).rank) == ("failed", 1)
-    assert checkpoint(out / "shard-0")["n_done"] == 12 + 64
+    assert api.status(out)[0].state == "failed"
+    assert api.doctor(out).rank == 1
+    assert str(out / "logs/shard-1.log") in api.doctor(out).evidence[-1]
+    assert checkpoint(out / "shard-0")["n_done"] == 12 + 10
     assert fit(model, corpus, out, num_prompts=MANY).prompts == MANY
     assert_same_fit(out, whole)
 
@@ -55,13 +69,13 @@ def test_a_killed_shard_is_named_and_any_rank_count_finishes_the_fit(model, corp
     assert fit(model, corpus, out, num_prompts=MANY + 1).prompts == MANY + 1
 
 
-def test_shards_save_and_end_when_their_launcher_is_killed(model, corpus, whole, start, tmp_path):
-    command = start(*words(model, corpus, tmp_path, "--ranks", 2))
-    command.until((tmp_path / "shard-0/fit-checkpoint-fp32.pt").exists)
-    shards = psutil.Process(command.process.pid).children()
+def test_shards_save_and_end_when_their_launcher_is_killed(model, corpus, whole, start, faults, tmp_path):
+    faults.plant("shard-0", "dawdle")
+    command = start(*words(model, corpus, tmp_path, "--ranks", 2), env=faults.env)
+    command.until(lambda: faults.has_struck("shard-0"))
+    shards = psutil.Process(command.process.pid).children(recursive=True)
     command.process.send_signal(signal.SIGKILL)
-    psutil.wait_procs(shards, 60)
-    assert not any(shard.is_running() and shard.status() != "zombie" for shard in shards)
+    wait_until(lambda: not any(map(is_alive, shards)))
     assert checkpoint(tmp_path / "shard-0")["n_done"] < MANY / 2
     fit(model, corpus, tmp_path, num_prompts=MANY)
     assert_same_fit(tmp_path, whole)
@@ -82,25 +96,32 @@ def test_a_dry_run_prints_both_scripts_and_writes_nothing(model, corpus, site, t
 
 
 @pytest.mark.slurm
-def test_an_array_outlives_its_time_limit_and_names_a_cancelled_shard(model, corpus, whole, site, slurm, tmp_path):
-    out, options = tmp_path / "a b 'c' $d %a", lens.Options(num_prompts=MANY, ranks=2, device="cpu", checkpoint_every=2)
-    array, merge = lens.submit(model, corpus, out, options, queueing=Queueing(site, time="10:00")).job_ids
+def test_a_fit_outlives_its_time_limit_without_requeue_and_names_a_cancelled_shard(
+    model, corpus, whole, site, slurm, faults, tmp_path, monkeypatch
+):
+    faults.plant("shard-0", "dawdle")
+    faults.export(monkeypatch)
+    site.write_text(site.read_text() + "\nrequeue = false")
+    out = tmp_path / "a b 'c' $d %a"
+    options = lens.Options(num_prompts=MANY, ranks=2, device="cpu", checkpoint_every=2)
+    array, _ = lens.submit(model, corpus, out, options, queueing=Queueing(site, time="10:00")).job_ids
     slurm.run("scancel", f"{array}_1")
-    slurm_knew = "CANCELLED" in slurm.run("scontrol", "show", "job", array)
-    with pytest.raises(UserError, match=f"scancel {array} {merge}"):
+    with pytest.raises(UserError, match=f"already (queued|running), as job {array}"):
         fit(model, corpus, out, num_prompts=MANY)
-    slurm.until((out / "shard-0/fit-checkpoint-fp32.pt").exists, 200)
+
+    slurm.until(lambda: faults.has_struck("shard-0"), 200)
+    assert api.status(out)[0].state == "running"
     slurm.run("scancel", "--batch", "--signal=USR1", f"{array}_0")
-    slurm.wait(f"{array}_0", "PENDING")
-    assert slurm.field(merge, "State") == "PENDING"
-    slurm.hurry(f"{array}_0")
-    with pytest.raises(JobFailed, match=r"^Shard 1 has 80 of its 80 prompts left.*\n80 prompts are saved"):
+    with pytest.raises(JobFailed, match=r"^Shard 1 has 20 of its 20 prompts left.*\n20 prompts are saved"):
         lens.wait(out)
-    assert "Shard 1 has 80" in (out / "logs/merge.log").read_text()
-    (status,) = api.status(out)
-    assert (status.state, status.step, api.doctor(out).rank) == ("failed", 80, 1)
-    # Slurm keeps no record of a task that was cancelled before it was split off its array.
-    assert status.reason == ("cancelled" if slurm_knew else "unknown")
+    first, second = LensFolder(out).task("0").history().attempts
+    assert first.cause == "time-limit"
+    assert second.job_id == first.recovery.successor != f"{array}_0"
+    assert "will merge after them" in (out / "logs/merge.log").read_text()
+    assert "Shard 1 has 20" in (out / "logs/merge.log").read_text()
+    assert api.status(out)[0].state == "failed"
+    assert api.status(out)[0].step == 20
+    assert api.doctor(out).rank == 1
 
     assert main(words(model, corpus, out, "--site", site, "--wait")) == 0
     assert f"a lens of {MANY} prompts" in (out / "logs/merge.log").read_text()

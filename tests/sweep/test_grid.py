@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from rankwise import api
 from rankwise.report.sweep import ranking_csv
 from rankwise.store.sweep import Rungs, SweepManifest
-from rankwise.sweep.grid import enrol, expand, parse_grid
+from rankwise.sweep.grid import add_trials, expand, parse_grid
 from tests.tiny import rankwise
 
 
 def names(sweep, *words):
-    return enrol(sweep, expand("tiny", *parse_grid(words)))
+    return add_trials(sweep, expand("tiny", *parse_grid(words)))
 
 
 def test_a_trial_is_known_by_its_values_however_they_are_spelled_or_extended():
@@ -36,7 +36,7 @@ def test_commas_in_a_list_of_files_or_in_a_name_are_no_sweep(tmp_path):
 
 @given(st.lists(st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]), min_size=1), min_size=1))
 def test_any_values_give_distinct_plain_folder_names(values):
-    found = enrol(SweepManifest(), expand("tiny", {}, {"data.path": values}))
+    found = add_trials(SweepManifest(), expand("tiny", {}, {"data.path": values}))
     assert len(set(found)) == len(set(values))
     assert all(re.fullmatch(r"[a-z][\w.+-]{0,160}", name, re.ASCII) for name in found)
 

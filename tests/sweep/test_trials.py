@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rankwise import api
-from tests.jobs.test_recovery import Job, write_site
+from tests.jobs.queued_run import Job, write_site
 from tests.slurm import Cluster
 from tests.tiny import last_step, metrics, rankwise, saved_steps, snapshot, train_words
 
@@ -50,6 +50,7 @@ def test_a_loser_is_pruned_with_its_checkpoint_and_can_go_on(tokens, tmp_path):
     assert (loser.name, loser.state, loser.reason) == ("lr-1e-06", "stopped", "pruned")
     assert saved_steps(loser.path)[-1] == loser.step < 40
     assert "none of them to run" in rankwise(*words, "--prune").err
+    assert api.doctor(tmp_path).cause == "healthy"
     assert "finished at step 40" in rankwise("train", "--out", loser.path).out
 
 
@@ -94,6 +95,9 @@ def test_a_job_array_with_one_task_requeued_and_one_diverging(tokens, tmp_path, 
         }
         assert (ranking.state, ranking.best, ranking.trials[-1].step < 50) == ("finished", "lr-0.01", True)
         assert len({trial.job_id.partition("_")[0] for trial in ranking.trials}) == 2
+        found = api.doctor(out)
+        assert found.cause == "loss-diverged"
+        assert found.summary.startswith("Trial lr-1000:")
         assert job.log.count("rankwise: attempt") == 2
         assert [row["step"] for row in metrics(job.run)] == list(range(1, 401))
         assert "none of them to queue" in rankwise(*words).err

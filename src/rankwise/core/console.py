@@ -16,7 +16,7 @@ SECONDS_BETWEEN_LINES = 10
 
 
 class _Stderr(logging.Handler):
-    """Looks up sys.stderr each time, because a live bar replaces it to keep notices above itself."""
+    """It looks up sys.stderr each time, because a progress bar replaces that to keep notices above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a closed terminal must not end a run
@@ -92,15 +92,21 @@ class Progress:
 
 
 def signed(text: str) -> str:
-    """So that our lines can be told from a job's in the same log."""
+    """Put our name before each line, so that it can be told from a job's own lines in the same log."""
     return "\n".join(f"rankwise: {line}".rstrip() for line in text.split("\n"))
 
 
 def printable(text: str) -> str:
-    """One line that cannot steer a terminal: no controls, bidirectional overrides or lone surrogates."""
+    """Return one line that cannot steer a terminal: no control characters, bidirectional overrides or surrogates."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else " " if char.isspace() else "" for char in text)
+    kept = []
+    for char in text:
+        if char.isprintable():
+            kept.append(char)
+        elif char.isspace():
+            kept.append(" ")
+    return "".join(kept)
 
 
 def plural(count: int, noun: str) -> str:
@@ -109,7 +115,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def format_count(number: float) -> str:
-    """1234567 as 1.23M."""
+    """Write 1234567 as 1.23M."""
     for suffix in ("", "k", "M", "B"):
         if number < 999.5:
             return f"{number:.3g}{suffix}"
@@ -118,10 +124,14 @@ def format_count(number: float) -> str:
 
 
 def format_bytes(size: float) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+    """Write a size in GiB, or in MiB if it is smaller than that."""
+    if size >= 2**30:
+        return f"{size / 2**30:,.1f} GiB"
+    return f"{size / 2**20:.0f} MiB"
 
 
 def format_duration(seconds: float) -> str:
+    """Write a time roughly, as in "5 min"."""
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
@@ -129,5 +139,6 @@ def format_duration(seconds: float) -> str:
 
 
 def format_clock(seconds: float) -> str:
+    """Write a time as in 1:05:09."""
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

@@ -1,7 +1,7 @@
 """Writing files so that a kill at any moment leaves the old state or the new, and reading them back."""
 
-import codecs
 import hashlib
+import io
 import json
 import os
 import sys
@@ -13,9 +13,10 @@ from typing import Any, BinaryIO
 
 import orjson
 
+from rankwise.core.text_files import detect_encoding
 from rankwise.errors import UserError, ignore
 
-SMALLEST_PIECE = 1024  # of a sample: two of the longest readings, so that it holds a whole one
+MIN_PIECE_BYTES = 1024  # of a sample: two of the longest readings, so that it holds a whole one
 
 
 def sync(path: Path) -> None:
@@ -36,7 +37,7 @@ def publish(partial: Path, final: Path) -> None:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """An error in writing to an open file, such as a full disk, does not say which file."""
+    """Add the path to an OSError from the block. An error in writing, such as a full disk, does not name the file."""
     try:
         yield
     except OSError as error:
@@ -46,7 +47,7 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` once it is whole."""
+    """Yield a file to write, which takes the place of `path` once it is complete."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -59,8 +60,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:
+    """Replace a file's content, so that a kill leaves either the old content or the new."""
+    if isinstance(content, str):
+        content = content.encode()
     with replacing(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+        file.write(content)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -78,16 +82,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """As editors save it. Raises ValueError.
+    """Read a TOML file as editors save it. Raises ValueError.
 
     Comments are often in a legacy encoding, so such bytes pass, as surrogates; the caller refuses them in a value.
     """
     raw = path.read_bytes()
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return tomllib.loads(raw.decode(encoding, "surrogateescape").replace("\r\n", "\n").replace("\r", "\n"))
+    return tomllib.loads(io.TextIOWrapper(io.BytesIO(raw), detect_encoding(raw), "surrogateescape").read())
 
 
 def check_format(manifest: dict[str, Any], path: Path, newest: int) -> None:
+    """Refuse a manifest that has no format number, or one later than `newest`."""
     found = manifest.get("format")
     if not isinstance(found, int):
         raise UserError(f"{path} has no format number, so rankwise did not write it. Check the path.")
@@ -96,7 +100,7 @@ def check_format(manifest: dict[str, Any], path: Path, newest: int) -> None:
 
 
 def read_manifest(path: Path, newest: int) -> dict[str, Any]:
-    """A JSON file of ours, in a format no later than `newest`."""
+    """Read a JSON file of ours, and refuse one whose format is later than `newest`."""
     content = read_json(path)
     check_format(content, path, newest)
     return content
@@ -108,34 +112,44 @@ def append_jsonl(path: Path, *records: dict[str, Any]) -> None:
     with naming(path), path.open("ab+") as file:
         size = file.tell()
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        file.write(b"\n" + lines if torn else lines)
+        if torn:  # a kill cut the last line short
+            lines = b"\n" + lines
+        file.write(lines)
 
 
 def read_jsonl(path: Path, from_end: int = 0) -> Iterator[dict[str, Any]]:
-    """The whole records of a file that may be absent, or torn by a kill."""
+    """Yield the complete records of a file, or of its last `from_end` bytes. The file may be absent, or torn."""
     with ignore(FileNotFoundError), path.open("rb") as file:
-        if from_end and file.seek(max(0, file.seek(0, os.SEEK_END) - from_end - 1)):
-            file.readline()
+        start = os.fstat(file.fileno()).st_size - from_end - 1
+        if from_end and start > 0:
+            file.seek(start)
+            file.readline()  # the rest of a line
         yield from _records(file)
 
 
 def tail_jsonl(path: Path, size: int = 2**14) -> list[dict[str, Any]]:
-    """The whole records within a file's last `size` bytes."""
+    """Return the complete records within a file's last `size` bytes."""
     return list(read_jsonl(path, size))
 
 
 def sample_jsonl(path: Path, size: int, pieces: int) -> Iterator[dict[str, Any]]:
-    """The records in about `size` bytes of a file: all of a small one, else evenly spaced pieces up to its end."""
+    """Yield the records in about `size` bytes of a file: all of a small file, or else evenly spaced pieces."""
     with ignore(FileNotFoundError), path.open("rb", buffering=0) as file:
-        length, piece = file.seek(0, os.SEEK_END), max(size // pieces, SMALLEST_PIECE)
+        length = file.seek(0, os.SEEK_END)
+        piece = max(size // pieces, MIN_PIECE_BYTES)
         count = max(2, size // piece)
-        starts = [(length - piece) * at // (count - 1) for at in range(count)] if length > count * piece else [0]
-        if sys.platform == "linux":  # all are asked for at once, since a shared disk is slow to answer each
+        if length <= count * piece:
+            yield from _records(os.pread(file.fileno(), length, 0).splitlines())
+            return
+        starts = [(length - piece) * number // (count - 1) for number in range(count)]
+        if sys.platform == "linux":  # ask for all pieces at once, since a shared disk is slow to answer each
             for start in starts[1:]:
                 os.posix_fadvise(file.fileno(), start, piece, os.POSIX_FADV_WILLNEED)
         for start in starts:
-            content = os.pread(file.fileno(), piece if len(starts) > 1 else length, start)
-            yield from _records(content.splitlines()[start > 0 :])
+            lines = os.pread(file.fileno(), piece, start).splitlines()
+            if start > 0:
+                del lines[:1]  # the rest of a line
+            yield from _records(lines)
 
 
 def _records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
@@ -174,7 +188,7 @@ class LogFollower:
 
 
 def check_page(path: Path, flag: str) -> None:
-    """A page may take the place of another, but not of a mistyped data file."""
+    """Refuse a path for a page that would overwrite something other than a page."""
     if path.exists() and (path.is_dir() or path.suffix.lower() not in (".html", ".htm")):
         raise UserError(f"{flag} {path} exists and is not a page. Give a name that ends in .html.")
 
@@ -185,11 +199,14 @@ def sha256(path: Path) -> str:
 
 
 def explain(error: OSError) -> str:
-    """An operating-system error as `path: reason`."""
-    return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+    """Write an error of the operating system as `path: reason`."""
+    if error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
 
 
 def user_path(path: str | Path) -> Path:
+    """Turn a path that a user gave into a Path, with ~ expanded."""
     if path == "":  # often an unset shell variable; Path would take it for the working directory
         raise UserError("A path is empty. Give the name of a file or folder.")
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on a name such as ~notes.txt)

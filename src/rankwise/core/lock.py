@@ -26,13 +26,13 @@ _held_here: set[Path] = set()
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """Be the only writer of `folder`. It is made if need be, and removed again if nothing was put in it."""
+    """Lock `folder` during the block. A missing folder is made, and removed again if nothing was put in it."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give a folder for --out.")
     is_new = not folder.exists()
     path = folder.resolve() / LOCK_FILE
     if path in _held_here:
-        raise UserError(f"{folder} is in use by this very process. Wait for it, or give another --out.")
+        raise UserError(f"{folder} is in use by this process. Wait for it, or give another --out.")
     descriptor = _acquire(path, folder)
     _held_here.add(path)
     try:
@@ -51,6 +51,7 @@ def claim(folder: Path) -> Iterator[None]:
 
 
 def is_claimed(folder: Path) -> bool:
+    """Tell whether a process, on any machine, holds the folder's lock."""
     path = folder.resolve() / LOCK_FILE
     if path in _held_here:
         return True

@@ -47,7 +47,9 @@ def diagnose_task(task: TaskFolder, *, ask_slurm: bool = True) -> Verdict:
 def adapt_advice(task: TaskFolder, found: Verdict) -> Verdict:
     """Replace the table's fix and symptoms, which are those of training, by the advice for this kind of job."""
     owner = task.owner
-    found = replace(found, rank=task.index, symptoms="")
+    found = replace(found, symptoms="")
+    if task.index is not None:
+        found = replace(found, rank=task.index)
     if not found.fix:  # the summary is a message of ours, which gives the fix
         return replace(found, fix=owner.resume_advice)
     if found.fix != CAUSES[found.cause].fix or found.cause is CauseId.HEALTHY:
@@ -81,11 +83,15 @@ def _diagnose_array(folder: ArrayFolder) -> Verdict:
     if attempt and attempt.ending:
         summary = f"{folder.activity} was running normally when a signal stopped it."
         return Verdict(CauseId.CANCELLED, summary, folder.resume_advice)
+    return _diagnose_array_without_end(folder, attempt)
 
+
+def _diagnose_array_without_end(folder: ArrayFolder, attempt: ArrayAttempt | None) -> Verdict:
     merge = folder.task(MERGE)
     if folder.submitted_jobs():
         slurm_says = _slurm_state(merge)
-        merge_has_ended = merge.history().last is not None and not merge.history().awaits_attempt
+        last = merge.history().last
+        merge_has_ended = last is not None and last.state is not None and not merge.history().awaits_attempt
         if slurm_says and slurm_says.cause is CauseId.HEALTHY and not merge_has_ended:
             return replace(slurm_says, summary="Its jobs are queued or running.")
         return diagnose_task(_first_unfinished(folder, attempt) or merge)

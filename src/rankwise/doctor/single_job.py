@@ -33,8 +33,13 @@ def _diagnose_last_attempt(folder: SingleJobFolder, history: History) -> Verdict
     last = history.last
     if last is None or (history.awaits_attempt and not last.recovery):
         return slurm_says or Verdict(CauseId.UNKNOWN, "No attempt has begun.", f"Read the logs in {folder.logs}.")
+    return _diagnose_attempt(folder, last, slurm_says)
+
+
+def _diagnose_attempt(folder: SingleJobFolder, last: Attempt, slurm_says: Verdict | None) -> Verdict:
     if last.verdict:
         return last.verdict
+    slurm_sees_fault = slurm_says is not None and slurm_says.cause is not CauseId.HEALTHY
     if last.state is None and folder.is_running() and not slurm_sees_fault:
         return last.suspected_hang or verdict(CauseId.HEALTHY, summary="The job is running.")
     if slurm_says and slurm_says.cause in NO_FAULT_FOUND:

@@ -14,7 +14,7 @@ from rankwise.verdict import CauseId
 
 
 def status(folder: ArrayFolder, queue: Queue | None) -> Status:
-    """`queue` is None if Slurm has not answered."""
+    """Return the job's status. `queue` is None if Slurm has not answered."""
     jobs = folder.submitted_jobs()
     entries = [entry for entry in entries_of(folder.job_ids(), queue or {}) if entry.state != "COMPLETING"]
     is_running = folder.is_running()  # before the attempt is read: a job records its end, and then unlocks
@@ -60,13 +60,17 @@ def _state_without_end(
         return "queued", Reason.UNCONFIRMED
     if any(entry.state == "RUNNING" for entry in entries):
         return "running", _suspected_hang(folder)
-    merge = folder.task(MERGE)
-    merge_history = merge.history()
     if entries:
-        merge_id = merge_history.job_id or jobs[-1]
+        merge_id = folder.task(MERGE).history().job_id or jobs[-1]
         first = min(entries, key=lambda entry: entry.id == merge_id)  # the merge only waits for the others
         return "queued", first.reason or first.state.lower()
-    last = merge_history.last
+    return _state_after_queue(folder)
+
+
+def _state_after_queue(folder: ArrayFolder) -> tuple[State, str]:
+    """Return the state of a job whose Slurm jobs have all ended. The merge was the last of them."""
+    merge = folder.task(MERGE)
+    last = merge.history().last
     if last and last.state is EndState.STOPPED:
         return "stopped", last.cause or ""
     if last and last.cause:

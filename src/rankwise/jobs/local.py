@@ -43,6 +43,11 @@ class LocalJob:
             return processes.start(self.command, variables, end_with_parent=is_task, stdout=output, stderr=output)
 
 
+def thread_limit(sharers: int) -> Slot:
+    """Return the slot of one of so many processes that share the cores. The user's own setting wins."""
+    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(processes.cpu_threads(sharers)))}
+
+
 def local_task(task: TaskFolder, options: WatchOptions) -> LocalJob:
     return LocalJob(task, [*roles.command(roles.TASK, task), *options.flags()], task.log)
 
@@ -102,9 +107,8 @@ def run_array(folder: ArrayFolder, options: WatchOptions, show: Callable[[float]
                     log.info(f"{task.name}: {line}")
         show(sum(task.read_progress() for task in tasks))
 
-    slot = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(processes.cpu_threads(len(tasks))))}
     jobs = [local_task(task, options) for task in tasks]
-    signals = run_jobs(folder, jobs, [slot] * len(jobs), on_poll=show_news)
+    signals = run_jobs(folder, jobs, [thread_limit(len(jobs))] * len(jobs), on_poll=show_news)
     if signals or folder.stop_file.exists():
         raise stopped(folder, signals)
 

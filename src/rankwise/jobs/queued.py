@@ -48,7 +48,7 @@ def ensure_not_queued(folder: SingleJobFolder | ArrayFolder, queue: Queue | None
 
 @contextmanager
 def claim(folder: ArrayFolder) -> Iterator[None]:
-    """Be the only one to start or run this job during the block."""
+    """Lock the job's folder during the block, and refuse a job that is queued."""
     ensure_not_queued(folder)  # first, since the message about a lock would not name the job
     known = folder.submitted_jobs()
     with lock.claim(folder.path):

@@ -18,7 +18,7 @@ from rankwise.store.single_job import SingleJobFolder
 
 
 def status(folder: SingleJobFolder, queue: Queue | None) -> Status:
-    """`queue` is None if Slurm has not answered."""
+    """Return the job's status. `queue` is None if Slurm has not answered."""
     history = folder.history()
     state, reason = _state(folder, history, queue)
     attempts = [str(attempt.cause or attempt.state or Reason.KILLED) for attempt in history.attempts]

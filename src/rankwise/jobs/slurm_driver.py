@@ -251,7 +251,7 @@ class Driver:
         return signal.SIGUSR1 in self._signals or self._deadline.is_near()
 
     def _on_sigterm(self) -> None:
-        """SIGKILL follows within seconds, so this cannot wait for the tasks."""
+        """Handle SIGTERM. SIGKILL follows within seconds, so this cannot wait for the tasks."""
         job = self._own_job()
         if job is None:
             return

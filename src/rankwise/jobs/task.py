@@ -67,7 +67,7 @@ class Task:
 
     @contextmanager
     def defer_stop(self) -> Iterator[None]:
-        """During the block, a stop signal waits for the next `report`. Elsewhere it ends the task at once."""
+        """Make a stop signal wait for the next `report` during the block. Elsewhere it ends the task at once."""
         self._defers_stop = True
         try:
             yield

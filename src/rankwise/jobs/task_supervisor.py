@@ -44,7 +44,8 @@ def _attempt(folder: TaskFolder, options: WatchOptions, signals: StopSignals) ->
     shutil.rmtree(folder.live, ignore_errors=True)
     folder.progress_file.unlink(missing_ok=True)
     folder.record(StartEvent(job_id=env.job_id(), host=processes.host_name()))
-    with Watcher(folder, options, gpus=folder.owner.uses_gpus) as watcher:
+    has_gpus = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    with Watcher(folder, options, gpus=has_gpus) as watcher:
         worker = processes.start(roles.command(roles.WORK, folder), watcher.environment, end_with_parent=True)
         watcher.family.adopt(worker.pid)
         decided = _follow(worker, folder, watcher, options, signals)

@@ -1,6 +1,7 @@
 """Ending a fit or a merge: checking that nothing is missing, writing the lens, and what to tell the user."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rankwise.core.console import log
@@ -57,8 +58,8 @@ def _unfinished(folder: FitFolder, plan: FitPlan, missing: Mapping[int, int], sa
             continue
         task = folder.task(str(number))
         found = diagnose_task(task, ask_slurm=len(lines) < ASKED)
-        verdicts.append(found)
         line = f"Shard {number} has {count} of its {len(plan.shards[number])} prompts left. {found.summary}"
+        verdicts.append(replace(found, summary=line))
         if found.cause is not CauseId.UNKNOWN:
             line += f" Cause: {found.cause}."
         lines.append(line)

@@ -16,7 +16,7 @@ FORMAT = 1
 FILE = "sweep.json"
 SEED = "train.seed"
 RUNG_SHARES = (8, 4, 2)  # of a trial's steps
-FEWEST_RIVALS = 3
+MIN_CANDIDATES = 3
 CLEAR_GAP = 0.02  # of the best loss
 Values = dict[str, Any]
 
@@ -29,13 +29,17 @@ class SweepManifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
+        """Read the folder's sweep.json, if it has one."""
         if not (folder / FILE).is_file():
             return None
         content = files.read_manifest(folder / FILE, FORMAT)
         trials = content.get("trials")
-        if not isinstance(trials, dict) or any(Path(name).name != name or name[:1] in "." for name in trials):
+        if not isinstance(trials, dict) or not all(map(_is_folder_name, trials)):
             raise UserError(f"{folder / FILE} has no proper list of trials. Restore it from a copy.")
         return cls(content.get("base", {}), trials, content.get("prune", False))
+
+    def swept_keys(self) -> list[str]:
+        return list(next(iter(self.trials.values()), {}))
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / FILE, {"format": FORMAT, **asdict(self)})
@@ -60,8 +64,12 @@ class SweepFolder(JobFolder):
         return self.logs / f"slurm-{job_id}.log"
 
 
+def _is_folder_name(name: str) -> bool:
+    return name != "" and not name.startswith(".") and Path(name).name == name
+
+
 def group_of(values: Values) -> str:
-    """Trials that differ only in their seed are one candidate."""
+    """Return the name of a trial's candidate. Trials that differ only in their seed are one candidate."""
     return " ".join(f"{key}={value}" for key, value in values.items() if key != SEED)
 
 
@@ -69,20 +77,25 @@ class Rungs:
     """Asynchronous successive halving: a trial never waits, and is judged against those that have got as far."""
 
     def __init__(self, trial: Path, sweep: SweepManifest, steps: int, step_tokens: int, warmup: int) -> None:
-        self._trial, self._sweep = trial, sweep
+        self._trial = trial
+        self._sweep = sweep
         self._folder = trial.parent / ".rungs" / f"{steps}x{step_tokens}"  # only runs of one length compare
         self.steps = {steps // share for share in RUNG_SHARES if steps // share >= max(1, warmup)}
 
     def has_lost(self, step: int, loss: float) -> bool:
-        """Whether its candidate, by the mean over seeds, is in the worse half and clearly behind the best."""
+        """Store the trial's loss, and tell whether its candidate is in the worse half and clearly behind the best."""
         folder = self._folder / str(step)
         folder.mkdir(parents=True, exist_ok=True)
-        files.write_atomic(folder / self._trial.name, repr(loss if math.isfinite(loss) else math.inf))
+        if not math.isfinite(loss):
+            loss = math.inf
+        files.write_atomic(folder / self._trial.name, repr(loss))
         losses = defaultdict(list)
         for path in folder.iterdir():
             if path.name in self._sweep.trials:
                 losses[group_of(self._sweep.trials[path.name])].append(float(path.read_text()))
         means = {group: statistics.fmean(values) for group, values in losses.items()}
         ours = means[group_of(self._sweep.trials[self._trial.name])]
-        better = sum(mean < ours for mean in means.values())
-        return len(means) >= FEWEST_RIVALS and better >= len(means) / 2 and ours > (1 + CLEAR_GAP) * min(means.values())
+        better = [mean for mean in means.values() if mean < ours]
+        is_in_worse_half = len(better) >= len(means) / 2
+        is_clearly_behind = ours > (1 + CLEAR_GAP) * min(means.values())
+        return len(means) >= MIN_CANDIDATES and is_in_worse_half and is_clearly_behind

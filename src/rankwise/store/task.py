@@ -18,7 +18,6 @@ class TaskOwner(JobFolder):
 
     worker: ClassVar[str]  # the module whose `run_task(task)` does the work
     unit: ClassVar[str]  # of the work that a task reports, such as "prompts"
-    uses_gpus: ClassVar[bool] = True
     fixes: ClassVar[Mapping[CauseId, str]] = {}  # advice in place of doctor's usual, which is for training
     resume_advice: ClassVar[str] = "Run the same command to resume."
 

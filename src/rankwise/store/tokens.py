@@ -16,7 +16,6 @@ class TokenFolder(ArrayFolder):
     activity = "Tokenizing"
     worker = "rankwise.tokenize.job"
     unit = "MB"
-    uses_gpus = False
     merge_repairs = True
     resume_advice = "Run the same command to resume from the last complete shard."
     fixes: ClassVar[Mapping[CauseId, str]] = {

@@ -1,34 +1,43 @@
-"""A sweep on this machine: each trial is a `rankwise train` on GPUs that nobody else is using."""
+"""A local sweep: each trial is a `rankwise train` on GPUs that nobody else is using."""
 
 import itertools
-import os
 
 import psutil
 
 from rankwise.core import processes
 from rankwise.core.console import log
 from rankwise.core.hardware import Hardware
-from rankwise.core.processes import cpu_threads
 from rankwise.errors import UserError
-from rankwise.jobs.local import LocalJob, run_jobs
+from rankwise.jobs.local import LocalJob, Slot, run_jobs, thread_limit
 from rankwise.jobs.status import statuses_of
 from rankwise.store.run import RunFolder
 from rankwise.store.single_job import SingleJobFolder
 from rankwise.store.sweep import SweepFolder
-from rankwise.sweep.visible import visible_devices
+from rankwise.sweep.visible import Device, visible_devices
 from rankwise.watch.options import WatchOptions
 
-Slot = dict[str, str]  # the variables that give a trial its share of the machine
 IDLE_BYTES = 2**30  # what a desktop, or the driver itself, may hold of a free GPU
 
 
-def find_slots(ranks: int, most: int | None, *, on_cpu: bool) -> tuple[Hardware, list[Slot]]:
+def find_slots(ranks: int, max_parallel: int | None, *, on_cpu: bool) -> tuple[Hardware, list[Slot]]:
+    """Share this machine among trials of `ranks` ranks. Return what one trial gets, and a slot for each."""
     gpus = [] if on_cpu else visible_devices()
     if not gpus:
-        count = most or 1
-        threads = os.environ.get("OMP_NUM_THREADS", str(cpu_threads(count * ranks)))
+        count = max_parallel or 1
         memory = psutil.virtual_memory().total // (count * ranks)
-        return Hardware("cpu", ranks, ranks, memory), [{"OMP_NUM_THREADS": threads}] * count
+        return Hardware("cpu", ranks, ranks, memory), [thread_limit(count * ranks)] * count
+
+    free = _free_gpus(gpus, ranks)
+    groups = [free[first : first + ranks] for first in range(0, len(free) - ranks + 1, ranks)][:max_parallel]
+    slots: list[Slot] = []
+    for group in groups:
+        uuids = ",".join(gpu.uuid for gpu in group)
+        slots.append({"CUDA_VISIBLE_DEVICES": uuids, **thread_limit(len(groups) * ranks)})
+    memory = min(gpu.memory for gpu in free)
+    return Hardware("cuda", ranks, ranks, memory, bf16=all(gpu.bf16 for gpu in free)), slots
+
+
+def _free_gpus(gpus: list[Device], ranks: int) -> list[Device]:
     if ranks > 1:
         gpus = [gpu for gpu in gpus if not gpu.is_mig]
         if not gpus:
@@ -39,12 +48,7 @@ def find_slots(ranks: int, most: int | None, *, on_cpu: bool) -> tuple[Hardware,
             f"A trial needs {ranks} of this machine's {len(gpus)} GPUs, and {len(free)} are free. "
             "Wait, lower --ranks, or add --site."
         )
-    groups = [free[first : first + ranks] for first in range(0, len(free) - ranks + 1, ranks)][:most]
-    threads = os.environ.get("OMP_NUM_THREADS", str(cpu_threads(len(groups) * ranks)))
-    slots = [
-        {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in group), "OMP_NUM_THREADS": threads} for group in groups
-    ]
-    return Hardware("cuda", ranks, ranks, min(gpu.memory for gpu in free), all(gpu.bf16 for gpu in free)), slots
+    return free
 
 
 def run_trials(
@@ -67,6 +71,9 @@ def run_trials(
 
 def _outcome(run: SingleJobFolder, exit_status: int) -> str:
     (status,) = statuses_of([run])
-    loss = "" if status.val_loss is None else f", validation loss {status.val_loss:.4f}"
-    where = f"; see {run.logs / 'sweep.log'}" if exit_status else ""
-    return f"{run.path.name}: {status.reason or status.state} at step {status.step}{loss}{where}"
+    line = f"{run.path.name}: {status.reason or status.state} at step {status.step}"
+    if status.val_loss is not None:
+        line += f", validation loss {status.val_loss:.4f}"
+    if exit_status:
+        line += f"; see {run.logs / 'sweep.log'}"
+    return line

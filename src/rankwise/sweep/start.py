@@ -2,25 +2,25 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rankwise.config import Config
 from rankwise.core import lock
-from rankwise.core.console import log
+from rankwise.core.console import log, plural
 from rankwise.core.hardware import Hardware
 from rankwise.errors import UserError
 from rankwise.jobs.scripts import SubmitOptions
-from rankwise.jobs.states import Reason
+from rankwise.jobs.states import ACTIVE, Reason
 from rankwise.jobs.status import statuses_of
 from rankwise.jobs.submit import SubmitResult
 from rankwise.plan.layout import LAYOUT_KEYS
 from rankwise.recipe import DEFAULT_RECIPE
 from rankwise.store.run import RunFolder
 from rankwise.store.sweep import SweepFolder, SweepManifest, Values
-from rankwise.sweep import grid as grids
+from rankwise.sweep.grid import add_trials, expand
 from rankwise.sweep.local import find_slots, run_trials
 from rankwise.sweep.queue import submit_trials
 from rankwise.train import preflight
@@ -41,116 +41,139 @@ class SweepSpec:
     options: WatchOptions
 
 
-def start(asked: SweepSpec, order: SubmitOptions | None) -> list[SubmitResult]:
-    """Here, this returns when the trials have ended; with an `order`, when they are queued."""
-    for flag, number in (("--ranks", asked.ranks), ("--max-parallel", asked.max_parallel)):
+def start(spec: SweepSpec, queueing: SubmitOptions | None) -> list[SubmitResult]:
+    """Run the trials locally and return when they have ended, or with `queueing` return when they are queued."""
+    for flag, number in (("--ranks", spec.ranks), ("--max-parallel", spec.max_parallel)):
         if number is not None and number < 1:
             raise UserError(f"{flag} {number} should be 1 or more.")
-    if RunFolder(asked.out).is_job():
-        raise UserError(f"{asked.out} is a run. Give a folder of its own for a sweep.")
-    recipe = asked.recipe or DEFAULT_RECIPE
-    trials = grids.expand(recipe, asked.fixed, asked.grid)
-    with ExitStack() as stack:
-        if not (order and order.dry_run):
-            stack.enter_context(lock.claim(asked.out))  # the trials' drivers wait for this too
-        earlier = SweepManifest.read(asked.out) or SweepManifest(prune=asked.prune)
-        _add_new_keys(earlier)
-        if earlier.prune and not asked.prune:
-            log.info("Without --prune, no trial of this sweep is pruned from now on, and the pruned ones go on.")
-        sweep = SweepManifest(earlier.base, _with_derived(earlier, asked), asked.prune)
-        names = grids.enrol(sweep, trials)
-        if order:
-            hardware = order.site.hardware(asked.ranks)
-        else:
-            on_cpu = all(config.train.device == "cpu" for _, config in trials)
-            hardware, slots = find_slots(asked.ranks, asked.max_parallel, on_cpu=on_cpu)
-        requests = [
-            TrainRequest(asked.out / name, recipe, {**asked.fixed, **values}, asked.ranks)
-            for name, (values, _) in zip(names, trials, strict=True)
-        ]
-        due = _check_all(asked, requests, hardware)
-        _check_alike(earlier, sweep, due)
-        log.info(f"{len(names)} trials, {len(due) or 'none'} of them to {'queue' if order else 'run'}.")
-
-        def set_up() -> None:
-            sweep.write(asked.out)
-            for checked in due:
-                with lock.claim(checked.run.path):
-                    checked.write()
-                    checked.run.attempts_file.touch()
-                    checked.run.hold_file.unlink(missing_ok=True)
-
-        runs = [checked.run for checked in due]
-        if order:
-            return (
-                submit_trials(SweepFolder(asked.out), due, asked.ranks, asked.max_parallel, order, set_up)
-                if due
-                else []
-            )
-        set_up()
-        run_trials(SweepFolder(asked.out), runs, asked.ranks, slots, asked.options)
+    if RunFolder(spec.out).is_job():
+        raise UserError(f"{spec.out} is a run. Give the sweep a folder of its own.")
+    trials = expand(spec.recipe or DEFAULT_RECIPE, spec.fixed, spec.grid)
+    if queueing and queueing.dry_run:
+        return _queue(spec, trials, queueing)
+    with lock.claim(spec.out):  # the trials' drivers wait for this lock too
+        if queueing:
+            return _queue(spec, trials, queueing)
+        _run_locally(spec, trials)
         return []
+
+
+def _queue(spec: SweepSpec, trials: list[tuple[Values, Config]], queueing: SubmitOptions) -> list[SubmitResult]:
+    sweep, due = _plan(spec, trials, queueing.site.hardware(spec.ranks), verb="queue")
+    if not due:
+        return []
+    folder = SweepFolder(spec.out)
+    return submit_trials(folder, due, spec.ranks, spec.max_parallel, queueing, lambda: _write(spec.out, sweep, due))
+
+
+def _run_locally(spec: SweepSpec, trials: list[tuple[Values, Config]]) -> None:
+    on_cpu = all(config.train.device == "cpu" for _, config in trials)
+    hardware, slots = find_slots(spec.ranks, spec.max_parallel, on_cpu=on_cpu)
+    sweep, due = _plan(spec, trials, hardware, verb="run")
+    _write(spec.out, sweep, due)
+    run_trials(SweepFolder(spec.out), [trial.run for trial in due], spec.ranks, slots, spec.options)
+
+
+def _plan(
+    spec: SweepSpec, trials: list[tuple[Values, Config]], hardware: Hardware, *, verb: str
+) -> tuple[SweepManifest, list[ValidatedRun]]:
+    """Check all trials. Return the sweep's new manifest, and the trials that are to start. Nothing is written."""
+    earlier = SweepManifest.read(spec.out) or SweepManifest(prune=spec.prune)
+    _add_new_keys(earlier)
+    if earlier.prune and not spec.prune:
+        log.info("Without --prune, no trial of this sweep is pruned from now on, and the pruned ones resume.")
+    sweep = SweepManifest(earlier.base, _with_derived_values(earlier, spec), spec.prune)
+    names = add_trials(sweep, trials)
+    requests = [
+        TrainRequest(spec.out / name, spec.recipe or DEFAULT_RECIPE, {**spec.fixed, **values}, spec.ranks)
+        for name, (values, _) in zip(names, trials, strict=True)
+    ]
+    due = _find_due(spec, requests, hardware)
+    if due:
+        _check_prunable(spec, due)
+        due[0].announce(f"{plural(spec.ranks, 'rank')} (trial {due[0].run.path.name})")
+        preflight.check_room(due)
+    _check_same_base(earlier, sweep, due)
+    log.info(f"{len(names)} trials, {len(due) or 'none'} of them to {verb}.")
+    return sweep, due
+
+
+def _write(out: Path, sweep: SweepManifest, due: list[ValidatedRun]) -> None:
+    sweep.write(out)
+    for trial in due:
+        with lock.claim(trial.run.path):
+            trial.write()
+            trial.run.attempts_file.touch()
+            trial.run.hold_file.unlink(missing_ok=True)
 
 
 def _add_new_keys(sweep: SweepManifest) -> None:
     """Give a sweep that an older version stored the default of each key that has been added since."""
     if sweep.trials:
-        swept = next(iter(sweep.trials.values()))
-        defaults = {key: value for key, value in Config().flat().items() if key not in swept}
+        defaults = {key: value for key, value in Config().flat().items() if key not in sweep.swept_keys()}
         sweep.base = defaults | sweep.base
 
 
-def _with_derived(sweep: SweepManifest, asked: SweepSpec) -> dict[str, Values]:
-    """Its trials, with the values that they worked out for themselves of keys that are swept now, such as kv_heads."""
-    keys = [key for key in asked.grid if key.startswith("model.") and sweep.base.get(key, "") is None]
+def _with_derived_values(sweep: SweepManifest, spec: SweepSpec) -> dict[str, Values]:
+    """Return the old trials, with the values that they derived for keys that are swept now, such as model.kv_heads."""
+    keys = [key for key in spec.grid if key.startswith("model.") and sweep.base.get(key, "") is None]
     trials = {}
     for name, values in sweep.trials.items():
-        run = RunFolder(asked.out / name)
-        settings = run.manifest().config.flat() if keys and run.is_training_run() else {}
+        run = RunFolder(spec.out / name)
+        settings = {}
+        if keys and run.is_training_run():
+            settings = run.manifest().config.flat()
         trials[name] = values | {key: settings.get(key) for key in keys}
     return trials
 
 
-def _check_alike(earlier: SweepManifest, sweep: SweepManifest, due: list[ValidatedRun]) -> None:
-    """A changed setting must reach every trial, or the ranking would show its effect as that of the swept ones."""
-    if not earlier.trials.keys() - {checked.run.path.name for checked in due}:
+def _check_same_base(earlier: SweepManifest, sweep: SweepManifest, due: list[ValidatedRun]) -> None:
+    """Refuse a changed setting that would not reach every trial: the ranking would credit it to the swept keys."""
+    starting = {trial.run.path.name for trial in due}
+    if earlier.trials.keys() <= starting:
         return
     for key, new in sweep.base.items():
         old = earlier.base.get(key, new)
-        if old != new and not key.startswith(FREE_SECTIONS) and key.removeprefix("train.") not in LAYOUT_KEYS:
+        may_change = key.startswith(FREE_SECTIONS) or key.removeprefix("train.") in LAYOUT_KEYS
+        if old != new and not may_change:
             raise UserError(
                 f"The sweep's other trials have {key}={old}, not {new}. Go back to that, sweep both values, "
                 "or give another --out."
             )
 
 
-def _check_all(asked: SweepSpec, requests: list[TrainRequest], hardware: Hardware) -> list[ValidatedRun]:
-    """Leaves out trials that are finished or under way, and those that would only diverge or lose again."""
-    earlier = [run for request in requests if (run := RunFolder(request.out)).is_job()]
-    standing = {status.path: status for status in statuses_of(earlier)}
-    due: list[ValidatedRun] = []
+def _find_due(spec: SweepSpec, requests: list[TrainRequest], hardware: Hardware) -> list[ValidatedRun]:
+    """Check each trial. Leave out those that are finished or active, and those that would diverge or lose again."""
+    runs = [RunFolder(request.out) for request in requests]
+    settled_reasons: list[str] = [CauseId.LOSS_DIVERGED]
+    if spec.prune:
+        settled_reasons.append(Reason.PRUNED)
+    statuses = statuses_of([run for run in runs if run.is_job()])
+    left_out = {status.path for status in statuses if status.state in ACTIVE or status.reason in settled_reasons}
+
+    due = []
     corpora: Corpora = {}
-    for request in requests:
-        status = standing.get(request.out)
+    for run, request in zip(runs, requests, strict=True):
         try:
             with _quietly():
-                checked = preflight.check(RunFolder(request.out), request, hardware, corpora)
+                validated = preflight.check(run, request, hardware, corpora)
         except UserError as error:
-            raise UserError(f"Trial {request.out.name}: {error} No trial was started.") from None
-        settled = (CauseId.LOSS_DIVERGED, *[Reason.PRUNED] * asked.prune)
-        if checked and not (status and (status.state in ("queued", "running") or status.reason in settled)):
-            due.append(checked)
-    if asked.prune and (len({each.manifest.val_data for each in due}) > 1 or any(not each.corpus.val for each in due)):
-        raise UserError("--prune compares validation losses, so all trials need the same data.val. Set it.")
-    if due:
-        due[0].announce(f"{asked.ranks} rank{'s' * (asked.ranks > 1)} (trial {due[0].run.path.name})")
-        preflight.check_room(due)
+            raise UserError(f"Trial {run.path.name}: {error} No trial was started.") from None
+        if validated and run.path not in left_out:
+            due.append(validated)
     return due
+
+
+def _check_prunable(spec: SweepSpec, due: list[ValidatedRun]) -> None:
+    have_validation = all(trial.corpus.val for trial in due)
+    have_the_same = len({trial.manifest.val_data for trial in due}) == 1
+    if spec.prune and not (have_validation and have_the_same):
+        raise UserError("--prune compares validation losses, so all trials need the same data.val. Set it.")
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """A notice about one trial would be printed for each."""
+    """Hide notices during the block, since each trial would repeat them."""
     level = log.level
     log.setLevel(logging.WARNING)
     try:

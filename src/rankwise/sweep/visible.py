@@ -35,6 +35,7 @@ class Device:
 
 
 def visible_devices() -> list[Device]:
+    """List the devices that CUDA_VISIBLE_DEVICES allows, in its order."""
     devices = _all_devices()
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
