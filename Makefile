@@ -12,27 +12,27 @@ USED_UNSEEN := $(USED_UNSEEN),filters,globals,outlier,picture,tips
 
 .PHONY: demo test test-torch test-null-gpu quick lint bench gpu-check gpu-wheels
 
-demo: .venv/ready
-	$(BIN)/rankwise demo
+demo: .venv-demo/ready
+	.venv-demo/bin/rankwise demo
 
 # The tests start hundreds of processes, which may not be allowed to cache their bytecode.
 test: .venv/ready .venv/olmo-core/ready
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest $(WORKERS) -m "not exhaustive and not null_gpu"
+	$(BIN)/pytest $(WORKERS) -m "not null_gpu"
 
 # The same tests on another torch, since we lean on private calls: make test-torch TORCH=2.11.0
 test-torch: .venv/torch-$(TORCH)/ready .venv/olmo-core/ready
 	$(<D)/bin/python -m compileall -q src
-	$(<D)/bin/pytest $(WORKERS) -m "not exhaustive and not null_gpu"
+	$(<D)/bin/pytest $(WORKERS) -m "not null_gpu"
 
 # pytest runs in .venv, and the processes that the tests start on the null GPU run in .venv-cuda.
 test-null-gpu: .venv/ready .venv-cuda/ready
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest $(WORKERS) -m "null_gpu and not exhaustive" tests/null_gpu
+	$(BIN)/pytest $(WORKERS) -m null_gpu tests/null_gpu
 
 quick: .venv/ready
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest $(WORKERS) -m "not slow and not null_gpu"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not (slow or slurm or browser or hub or null_gpu)"
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -71,6 +71,12 @@ gpu-wheels:
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+# Only rankwise and its dependencies, without the tools for tests.
+.venv-demo/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -c constraints.txt -e .
 	touch $@
 
 .venv/torch-$(TORCH)/ready: pyproject.toml constraints.txt
