@@ -1,7 +1,8 @@
+"""The compile caches of a Slurm job."""
+
 import os
 import socket
 import stat
-import sys
 import tempfile
 from pathlib import Path
 
@@ -22,19 +23,20 @@ def in_a_job(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def under(folder):
+def variables_for(folder):
     return {INDUCTOR: str(folder / "inductor"), TRITON: str(folder / "triton")}
 
 
 def test_the_caches_are_private_and_the_next_job_finds_them(tmp_path):
-    assert caches.on_this_node() == caches.on_this_node() == under(tmp_path / NAME)
+    assert caches.on_this_node() == variables_for(tmp_path / NAME)
     assert stat.S_IMODE((tmp_path / NAME).stat().st_mode) == 0o700
+    assert caches.on_this_node() == variables_for(tmp_path / NAME)
 
 
 def test_nodes_that_share_the_sites_scratch_do_not_share_a_cache(tmp_path, monkeypatch):
     monkeypatch.setenv(caches.SCRATCH, str(tmp_path / "new/scratch"))
     monkeypatch.setattr(socket, "gethostname", lambda: "n2")
-    assert caches.on_this_node() == under(tmp_path / f"new/scratch/rankwise-cache-{os.getuid()}-n2")
+    assert caches.on_this_node() == variables_for(tmp_path / f"new/scratch/rankwise-cache-{os.getuid()}-n2")
 
 
 def test_a_users_own_setting_wins(tmp_path, monkeypatch):
@@ -43,16 +45,16 @@ def test_a_users_own_setting_wins(tmp_path, monkeypatch):
 
 
 def test_a_script_of_the_first_release_gets_a_folder_for_each_node_too(tmp_path, monkeypatch):
-    for name, value in under(tmp_path / "scratch/rankwise-cache").items():
+    for name, value in variables_for(tmp_path / "scratch/rankwise-cache").items():
         monkeypatch.setenv(name, value)
-    assert caches.on_this_node() == under(tmp_path / "scratch" / NAME)
+    assert caches.on_this_node() == variables_for(tmp_path / "scratch" / NAME)
 
 
 @pytest.mark.parametrize("taken_by", ["a link", "a file", "an open folder", "another user"])
 def test_a_name_that_is_not_ours_alone_is_avoided(taken_by, tmp_path, monkeypatch):
     if taken_by == "another user":
         other = os.getuid() + 1
-        monkeypatch.setattr(os, "getuid", lambda: other)  # so that the folder's owner is not we
+        monkeypatch.setattr(os, "getuid", lambda: other)  # so that the folder seems to belong to somebody else
     taken = tmp_path / f"rankwise-cache-{os.getuid()}-{socket.gethostname()}"
     if taken_by == "a link":
         taken.symlink_to(tmp_path)
@@ -63,7 +65,8 @@ def test_a_name_that_is_not_ours_alone_is_avoided(taken_by, tmp_path, monkeypatc
         taken.chmod(0o777 if taken_by == "an open folder" else 0o700)
     folder = Path(caches.on_this_node()[TRITON]).parent
     assert folder != taken
-    assert (folder.parent, stat.S_IMODE(folder.lstat().st_mode)) == (tmp_path, 0o700)
+    assert folder.parent == tmp_path
+    assert stat.S_IMODE(folder.lstat().st_mode) == 0o700
 
 
 def test_nothing_is_set_outside_a_job_or_where_no_folder_can_be_made(tmp_path, monkeypatch):
@@ -77,17 +80,24 @@ def test_nothing_is_set_outside_a_job_or_where_no_folder_can_be_made(tmp_path, m
 
 @pytest.mark.slow
 def test_a_submitted_program_is_given_them(tmp_path):
-    place = {f"SLURM_{name}": "0" for name in ("NODEID", "PROCID", "LOCALID")}
-    place |= {"SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NUM_TASKS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
-    words = [1, "watch", "--out", tmp_path / "run", "--", "printenv", INDUCTOR, TRITON]
-    program = [sys.executable, "-m", "rankwise.cluster.task"]
-    done = rankwise(*words, program=program, env=place | {caches.SCRATCH: str(tmp_path)})
-    assert done.out.splitlines() == list(under(tmp_path / NAME).values())
+    variables = {
+        "SLURM_NODEID": "0",
+        "SLURM_PROCID": "0",
+        "SLURM_LOCALID": "0",
+        "SLURM_STEP_NUM_NODES": "1",
+        "SLURM_STEP_NUM_TASKS": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "1",
+        caches.SCRATCH: str(tmp_path),
+    }
+    words = ["_job", "rank", 1, "watch", "--out", tmp_path / "run", "--", "printenv", INDUCTOR, TRITON]
+    done = rankwise(*words, env=variables)
+    assert done.out.splitlines() == list(variables_for(tmp_path / NAME).values())
 
 
 @pytest.mark.slow
 def test_torch_in_our_own_ranks_uses_them(tokens, tmp_path):
-    """Ranks of DDP import torch's compiler, which makes its cache's folder."""
+    # DDP's ranks import torch's compiler, which creates its cache folder.
     words = train_words(tokens, tmp_path / "run", "train.steps=1", "--ranks", 2)
     rankwise(*words, env={caches.SCRATCH: str(tmp_path)})
     assert (tmp_path / NAME / "inductor").is_dir()

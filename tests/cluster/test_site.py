@@ -1,20 +1,22 @@
+"""Site files, and `rankwise site`."""
+
 import dataclasses
 import tomllib
 
 import pytest
 
-from rankwise import slurm as client
 from rankwise.cli import main
 from rankwise.errors import UserError
+from rankwise.slurm import Partition, SlurmNode, client
 from rankwise.slurm.script import SbatchSpec, render
 from rankwise.slurm.site import load_site, packaged_sites, validate_site
 from rankwise.slurm.site_init import draft
 
-LEAST = 'partition = "gpu"\ngpus_per_node = 4\n'
+REQUIRED_KEYS = 'partition = "gpu"\ngpus_per_node = 4\n'
 
 
-def load(tmp_path, text):
-    (tmp_path / "site.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+def load(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "site.toml").write_bytes(text.encode(encoding))
     return load_site(tmp_path / "site.toml")
 
 
@@ -26,23 +28,25 @@ def test_show_prints_a_site_file(name, tmp_path, capsys):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_files_as_editors_save_them(tmp_path, encoding):
-    text = f'# café\n{LEAST}account = 1234\nsetup = """\na\nb\n"""\n[env]\nNCCL_IB_DISABLE = 1\n'
-    site = load(tmp_path, text.replace("\n", "\r\n").encode(encoding))
-    assert (site.account, site.setup, site.env) == ("1234", ["a\nb\n"], {"NCCL_IB_DISABLE": "1"})
+    text = f'# café\n{REQUIRED_KEYS}account = 1234\nsetup = """\na\nb\n"""\n[env]\nNCCL_IB_DISABLE = 1\n'
+    site = load(tmp_path, text.replace("\n", "\r\n"), encoding)
+    assert site.account == "1234"
+    assert site.setup == ["a\nb\n"]
+    assert site.env == {"NCCL_IB_DISABLE": "1"}
 
 
 @pytest.mark.parametrize(
     ("written", "kept"),
-    {
-        "gpu": "gpu",
-        "gpu:4": "gpu",
-        "gpu:a6000": "gpu:a6000",
-        "gpu:a6000:1": "gpu:a6000",
-        "gpu:3090": "gpu:3090",
-    }.items(),
+    [
+        ("gpu", "gpu"),
+        ("gpu:4", "gpu"),
+        ("gpu:a6000", "gpu:a6000"),
+        ("gpu:a6000:1", "gpu:a6000"),
+        ("gpu:3090", "gpu:3090"),
+    ],
 )
 def test_gres_loses_its_count(tmp_path, written, kept):
-    assert load(tmp_path, f'{LEAST}gres = "{written}"').gres == kept
+    assert load(tmp_path, f'{REQUIRED_KEYS}gres = "{written}"').gres == kept
 
 
 @pytest.mark.parametrize(
@@ -59,17 +63,18 @@ def test_gres_loses_its_count(tmp_path, written, kept):
         ('account = "a\\n#SBATCH -x"', "should be a name"),
         ('scratch = "tmp"', "should be an absolute path"),
         ('sbatch = ["--exclusive\\nrm x"]', "should be one line"),
-        ('sbatch = ["--exclusive -N2"]', "has -N, which rankwise decides; use --ranks"),
+        ('sbatch = ["--exclusive -N2"]', "has -N, which rankwise sets itself; use --ranks"),
         ('sbatch = "--no-requeue"', "use the key requeue"),
-        ("ranks_per_node = 2", "is for gpus_per_node=0"),
+        ("ranks_per_node = 2", "is only for gpus_per_node=0"),
         ('[env]\n"A B" = "c"', "should be a variable's name"),
-        ('[env]\nA = "b"\nmax_time = "1h"', "max_time stands below [env]"),
+        ('[env]\nA = "b"\nmax_time = "1h"', "max_time is below [env]"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
     with pytest.raises(UserError) as refusal:
-        load(tmp_path, LEAST + line)
-    assert message in str(refusal.value) and "site.toml" in str(refusal.value)
+        load(tmp_path, REQUIRED_KEYS + line)
+    assert message in str(refusal.value)
+    assert "site.toml" in str(refusal.value)
 
 
 def test_missing_keys_and_sites(tmp_path):
@@ -84,8 +89,13 @@ def test_init_drafts_a_site_that_the_cluster_accepts_and_overwrites_nothing(slur
     monkeypatch.chdir(tmp_path)
     assert main(["site", "init"]) == 0
     site = load_site("site.toml")
-    assert (site.partition, site.gres, site.gpus_per_node, site.cpus_per_gpu) == ("gpu", "gpu:a6000", 4, 16)
-    assert (site.memory_per_gpu, site.max_time, site.requeue) == (65536, 5 * 86400, True)
+    assert site.partition == "gpu"
+    assert site.gres == "gpu:a6000"
+    assert site.gpus_per_node == 4
+    assert site.cpus_per_gpu == 16
+    assert site.memory_per_gpu == 65536
+    assert site.max_time == 5 * 86400
+    assert site.requeue
     (tmp_path / "job").write_text(render(site, SbatchSpec("all", 12, tmp_path / "log", tmp_path, ["true"])))
     client.check(tmp_path / "job")
 
@@ -97,18 +107,41 @@ def test_init_drafts_a_site_that_the_cluster_accepts_and_overwrites_nothing(slur
     assert load_site("other.toml").max_time is None
 
 
-def test_a_draft_for_mixed_nodes_and_for_none_with_gpus():
-    cpu = client.Partition("cpu", True, True, 3600, None, [], [])
-    partitions = {"cpu": cpu, "mixed": client.Partition("mixed", False, True, None, 2000, ["lab"], [])}
-    node = client.SlurmNode("", ["IDLE"], "", ["mixed"], 32, 500_000, {"rtx_a6000": 8})
-    nodes = [node, node, dataclasses.replace(node, gpus={"": 2}), client.SlurmNode("", [], "", ["cpu"], 16, 1, {})]
-    facts = partitions, dict(enumerate(nodes)), {"JobRequeue": "0", "SelectTypeParameters": "CR_CORE_MEMORY"}
+def draft_for_mixed_cluster(partition=None):
+    """Draft a site for a cluster with a default CPU partition, and a GPU partition with two types of node."""
+    partitions = {
+        "cpu": Partition("cpu", True, True, 3600, max_memory_per_cpu_mib=None, accounts=[], qos=[]),
+        "mixed": Partition("mixed", False, True, None, max_memory_per_cpu_mib=2000, accounts=["lab"], qos=[]),
+    }
+    large = SlurmNode("", ["IDLE"], "", ["mixed"], cpus=32, memory_mib=500_000, gpus={"rtx_a6000": 8})
+    nodes = {
+        "large1": large,
+        "large2": large,
+        "small": dataclasses.replace(large, gpus={"": 2}),
+        "cpu": SlurmNode("", [], "", ["cpu"], cpus=16, memory_mib=1, gpus={}),
+    }
+    settings = {"JobRequeue": "0", "SelectTypeParameters": "CR_CORE_MEMORY"}
+    return draft(partitions, nodes, settings, partition)
 
-    text = draft(*facts)
+
+def test_a_draft_describes_the_most_common_gpu_node():
+    text = draft_for_mixed_cluster()
+    assert "This file describes 2 of 3 nodes" in text
+    assert "allows: lab" in text
     site = validate_site(tomllib.loads(text), "draft")
-    assert (site.partition, site.cpu_partition, site.gpu, site.gres) == ("mixed", "cpu", "RTX A6000", "gpu:rtx_a6000")
-    assert (site.gpus_per_node, site.cpus_per_gpu, site.memory_per_gpu, site.requeue) == (8, 4, 7 * 1024, False)
-    assert "This describes 2 of 3" in text and "allows: lab" in text
+    assert site.partition == "mixed"
+    assert site.cpu_partition == "cpu"
+    assert site.gpu == "RTX A6000"
+    assert site.gres == "gpu:rtx_a6000"
+    assert site.gpus_per_node == 8
+    assert site.cpus_per_gpu == 4
+    assert site.memory_per_gpu == 7 * 1024
+    assert not site.requeue
 
-    site = validate_site(tomllib.loads(draft(*facts, "cpu")), "draft")
-    assert (site.gpus_per_node, site.ranks_per_node, site.memory_per_gpu, site.max_time) == (0, 4, None, 3600)
+
+def test_a_draft_for_a_partition_without_gpus():
+    site = validate_site(tomllib.loads(draft_for_mixed_cluster("cpu")), "draft")
+    assert site.gpus_per_node == 0
+    assert site.ranks_per_node == 4
+    assert site.memory_per_gpu is None
+    assert site.max_time == 3600

@@ -1,6 +1,6 @@
-"""Where a Slurm job's ranks keep what Inductor and Triton have compiled: in a folder of this user and this node.
+"""Where the ranks of a Slurm job keep what Inductor and Triton compile: in a folder for this user and this node.
 
-Triton's cache is not safe for writers on several nodes, and by default it lies in the home folder, which they share.
+Triton's cache is not safe when several nodes write to it. By default it is in the home folder, which all nodes share.
 """
 
 import os
@@ -9,42 +9,46 @@ import stat
 import tempfile
 from pathlib import Path
 
+from rankwise.core.console import log
 from rankwise.errors import ignore
+from rankwise.slurm import env
 
-SCRATCH = "RANKWISE_SCRATCH"  # the site's `scratch`, from the job's script
+SCRATCH = "RANKWISE_SCRATCH"  # the job's script sets this variable to the site's `scratch`
 FOLDERS = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
 
 
 def on_this_node() -> dict[str, str]:
     """Return the variables to set before torch compiles. Those that the user has set are left out."""
-    if "SLURM_JOB_ID" not in os.environ:
+    if env.job_id() is None:
         return {}
     parent = Path(os.environ.get(SCRATCH) or tempfile.gettempdir())
-    unset = {}
+    variables = []
     for variable, name in FOLDERS.items():
         value = os.environ.get(variable, "")
-        if value.endswith(f"/rankwise-cache/{name}"):  # a script of version 0.1.0 names one folder for all nodes
+        if not value:
+            variables.append(variable)
+        elif value.endswith(f"/rankwise-cache/{name}"):  # a script of version 0.1.0 names one folder for all nodes
+            variables.append(variable)
             parent = Path(value).parent.parent
-        elif value:
-            continue
-        unset[variable] = name
-    if not unset:
+    if not variables:
         return {}
     try:
-        folder = _private_folder(parent)
-    except OSError:  # a job that compiles nothing must not fail for this
+        folder = _make_private_folder(parent)
+    except OSError as error:  # the job may compile nothing, so this must not end it
+        log.debug("Cannot create a compile cache in %s: %s", parent, error)
         return {}
-    return {variable: str(folder / name) for variable, name in unset.items()}
+    return {variable: str(folder / FOLDERS[variable]) for variable in variables}
 
 
-def _private_folder(parent: Path) -> Path:
-    """Make a folder that nobody else can write to, since the ranks run the code that they find in it."""
+def _make_private_folder(parent: Path) -> Path:
+    """Make a folder that nobody else can write to, because the ranks run the code that they find in it."""
     folder = parent / f"rankwise-cache-{os.getuid()}-{socket.gethostname()}"
     parent.mkdir(parents=True, exist_ok=True)
     with ignore(FileExistsError):
         folder.mkdir(mode=0o700)
-    found = folder.lstat()
-    others_may_write = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not others_may_write:
+    info = folder.lstat()
+    is_our_folder = stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid()
+    others_can_write = info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if is_our_folder and not others_can_write:
         return folder
     return Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=parent))

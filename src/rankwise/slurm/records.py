@@ -1,4 +1,7 @@
-"""Reading what Slurm's programs print. Their plain text has kept its form from 22.05 to 25, and `--json` has not."""
+"""Parsing what Slurm's programs print.
+
+We read their plain text, because it has kept its format from version 22.05 to 25, and `--json` has not.
+"""
 
 import re
 from dataclasses import dataclass
@@ -9,22 +12,34 @@ from rankwise.slurm.parse import expand, parse_time
 ENDED = frozenset(
     {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
 )
-# scontrol prints `Key=value` words, but these values are free text and run to the end of their line.
-FREE_TEXT = re.compile(
-    r"(?:^\s*(?=(?:Command|WorkDir|Std\w+|\w*Comment|Extra|SubmitLine|OS|Reason)=)|\s(?=JobName=))(\w+)=(.*)", re.DOTALL
+UNUSABLE_NODE_STATES = frozenset({"DOWN", "DRAIN", "FAIL", "NOT_RESPONDING", "INVALID_REG", "FUTURE"})
+UNSET_VALUES = ("", "(null)", "None", "None assigned", "N/A", "n/a", "ALL")
+
+# scontrol prints `Key=value` words. The values of some keys are free text, which runs to the end of the line.
+KEY_AND_VALUE = re.compile(r"([^\s=]+)=(\S*)")
+KEY_AND_FREE_TEXT = re.compile(
+    r"(?:^\s*(?=(?:Command|WorkDir|Std\w+|\w*Comment|Extra|SubmitLine|OS|Reason)=)"  # these keys start a line
+    r"|\s(?=JobName=))"  # this key follows other keys
+    r"(\w+)=(.*)",
+    re.DOTALL,
 )
-QUEUE_FORMAT = "%i|%A|%T|%L|%N|%r"
-ACCOUNTING_FIELDS = (
+
+QUEUE_FORMAT = "%i|%A|%T|%L|%N|%r"  # id, number, state, time left, nodes and reason
+QUEUE_COLUMNS = len(QUEUE_FORMAT.split("|"))
+
+BASIC_ACCOUNTING_FIELDS = (
     "JobID", "JobIDRaw", "State", "ExitCode", "Reason", "End", "NodeList", "User", "JobName", "WorkDir",
 )  # fmt: skip
-ACCOUNTING_FIELDS_24 = ("StdOut", "StdErr", "FailedNode")
-SEPARATOR = "\x1f"  # names and paths may hold sacct's usual |
+ALL_ACCOUNTING_FIELDS = (*BASIC_ACCOUNTING_FIELDS, "StdOut", "StdErr", "FailedNode")  # from Slurm 24.05
+SEPARATOR = "\x1f"  # sacct's usual separator is |, which names and paths may contain
 
 
 @dataclass(frozen=True)
 class QueueEntry:
+    """A job as squeue shows it."""
+
     id: str  # 12, or 12_3 for a task of an array
-    number: str  # SLURM_JOB_ID, which a task of an array gets when it starts
+    number: str  # SLURM_JOB_ID; a task of an array gets its own when it starts
     state: str
     reason: str  # empty if there is none
     seconds_left: int | None
@@ -33,17 +48,19 @@ class QueueEntry:
 
 @dataclass(frozen=True)
 class SlurmJob:
-    id: str
-    number: str
+    """A job as scontrol or sacct shows it."""
+
+    id: str  # 12, or 12_3 for a task of an array
+    number: str  # SLURM_JOB_ID
     name: str
     user: str
-    state: str  # COMPLETING hides how it ended until its last process is gone
+    state: str  # until its last process is gone, this is COMPLETING and does not say how the job ended
     reason: str
     exit_status: int
     exit_signal: int
-    end_time: float | None  # seconds since the epoch; while it runs, its time limit
+    end_time: float | None  # in seconds since the epoch; for a running job, when it reaches its time limit
     nodes: list[str]
-    failed_node: str | None  # from 23.02
+    failed_node: str | None  # from Slurm 23.02
     workdir: Path | None
     stdout: str | None  # as Slurm shows it, with some patterns such as %N left in
     stderr: str | None
@@ -51,7 +68,7 @@ class SlurmJob:
     command: str | None
     requeue: bool
     restarts: int
-    preempted: bool  # it is in its grace time, or ended after it
+    preempted: bool  # the job is in its grace time, or ended after it
     excluded: list[str]
     # Only the accounting database knows these.
     cancelled_by: str | None
@@ -60,155 +77,213 @@ class SlurmJob:
 
 @dataclass(frozen=True)
 class SlurmNode:
+    """A node as scontrol shows it."""
+
     name: str
     state: list[str]  # such as IDLE and DRAIN
     reason: str
     partitions: list[str]
-    cpus: int  # these two leave out what is reserved for the system
-    memory_mib: int
-    gpus: dict[str, int]  # by type, which is empty if the site gives none
+    cpus: int  # without those that are reserved for the system
+    memory_mib: int  # without what is reserved for the system
+    gpus: dict[str, int]  # the count of each type; the type is "" if the site gives none
 
     @property
     def usable(self) -> bool:
-        return not {"DOWN", "DRAIN", "FAIL", "NOT_RESPONDING", "INVALID_REG", "FUTURE"} & set(self.state)
+        """Whether a new job can start on the node."""
+        return UNUSABLE_NODE_STATES.isdisjoint(self.state)
 
 
 @dataclass(frozen=True)
 class Partition:
+    """A partition as scontrol shows it."""
+
     name: str
     default: bool
     up: bool
     max_seconds: int | None
     max_memory_per_cpu_mib: int | None
     accounts: list[str]  # empty if all are allowed
-    qos: list[str]
+    qos: list[str]  # empty if all are allowed
 
 
 def parse_queue(text: str) -> dict[str, QueueEntry]:
-    rows = (line.split("|", 5) for line in text.split("\n") if line.count("|") >= 5)
-    return {
-        job_id: QueueEntry(job_id, number, state, _given(reason) or "", _limit(left), _node_list(node_list))
-        for job_id, number, state, left, node_list, reason in rows
-    }
+    """Parse squeue's output in QUEUE_FORMAT, and return the jobs by id."""
+    entries = {}
+    for line in text.split("\n"):
+        columns = line.split("|", QUEUE_COLUMNS - 1)  # the last column may contain a |
+        if len(columns) < QUEUE_COLUMNS:
+            continue
+        job_id, number, state, time_left, node_list, reason = columns
+        entries[job_id] = QueueEntry(
+            id=job_id,
+            number=number,
+            state=state,
+            reason=_text(reason) or "",
+            seconds_left=_seconds(time_left),
+            nodes=_node_names(node_list),
+        )
+    return entries
 
 
 def parse_jobs(text: str) -> list[SlurmJob]:
-    found = []
-    for record in _records(text, "JobId"):
-        task = "ArrayTaskId" in record and f"{record['ArrayJobId']}_{record['ArrayTaskId']}"
-        found.append(_job(task or record["JobId"], record, []))
-    return found
+    """Parse the output of `scontrol show job`."""
+    jobs = []
+    for record in _parse_records(text, first_key="JobId"):
+        if "ArrayTaskId" in record:
+            job_id = f"{record['ArrayJobId']}_{record['ArrayTaskId']}"
+        else:
+            job_id = record["JobId"]
+        jobs.append(_build_job(job_id, record, step_states=[]))
+    return jobs
 
 
 def parse_accounting(text: str) -> list[SlurmJob]:
-    """A row for each job, followed by rows such as 12.batch and 12.0 for its steps."""
-    names = ACCOUNTING_FIELDS + ACCOUNTING_FIELDS_24
-    rows = [dict(zip(names, line.split(SEPARATOR), strict=False)) for line in text.split("\n")]
-    rows = [row for row in rows if len(row) >= len(ACCOUNTING_FIELDS)]
-    return [
-        _job(
-            row["JobID"],
-            row | {"JobId": row["JobIDRaw"], "JobState": row["State"], "UserId": row["User"], "EndTime": row["End"]},
-            [step["State"].partition(" ")[0] for step in rows if step["JobID"].startswith(f"{row['JobID']}.")],
-        )
-        for row in rows
-        if "." not in row["JobID"]
-    ]
+    """Parse sacct's output. It has a row for each job, and rows such as 12.batch and 12.0 for the job's steps."""
+    job_rows = []
+    step_states: dict[str, list[str]] = {}
+    for line in text.split("\n"):
+        values = line.split(SEPARATOR)
+        if len(values) < len(BASIC_ACCOUNTING_FIELDS):
+            continue
+        row = dict(zip(ALL_ACCOUNTING_FIELDS, values, strict=False))
+        job_id, is_step, _ = row["JobID"].partition(".")
+        if is_step:
+            state = row["State"].partition(" ")[0]
+            step_states.setdefault(job_id, []).append(state)
+        else:
+            job_rows.append(row)
+
+    jobs = []
+    for row in job_rows:
+        # scontrol has other names for these fields.
+        renamed = {"JobId": row["JobIDRaw"], "JobState": row["State"], "UserId": row["User"], "EndTime": row["End"]}
+        jobs.append(_build_job(row["JobID"], row | renamed, step_states.get(row["JobID"], [])))
+    return jobs
 
 
 def parse_nodes(text: str) -> dict[str, SlurmNode]:
-    found = {}
-    for record in _records(text, "NodeName"):
-        gpus: dict[str, int] = {}
-        gres = re.sub(r"\(.*?\)|:no_consume", "", record.get("Gres", ""))  # as in gpu:a100:4(S:0,1),shard:8
-        for kind, count in re.findall(r"(?:^|,)gpu:(?:([^:,]*):)?([0-9]+)(?=,|$)", gres):
-            gpus[kind] = gpus.get(kind, 0) + int(count)
-        found[record["NodeName"]] = SlurmNode(
+    """Parse the output of `scontrol show nodes`, and return the nodes by name."""
+    nodes = {}
+    for record in _parse_records(text, first_key="NodeName"):
+        state = record.get("State", "").replace("*", "+NOT_RESPONDING")
+        nodes[record["NodeName"]] = SlurmNode(
             name=record["NodeName"],
-            state=re.findall(r"[A-Z_]+", record.get("State", "").replace("*", "+NOT_RESPONDING")),
+            state=re.findall(r"[A-Z_]+", state),
             reason=record.get("Reason", ""),
-            partitions=_words(record.get("Partitions")),
+            partitions=_names(record.get("Partitions")),
             cpus=int(record.get("CPUEfctv") or record["CPUTot"]),
             memory_mib=int(record["RealMemory"]) - int(record.get("MemSpecLimit", 0)),
-            gpus=gpus,
+            gpus=_count_gpus(record.get("Gres", "")),
         )
-    return found
+    return nodes
 
 
 def parse_partitions(text: str) -> dict[str, Partition]:
-    return {
-        record["PartitionName"]: Partition(
+    """Parse the output of `scontrol show partitions`, and return the partitions by name."""
+    partitions = {}
+    for record in _parse_records(text, first_key="PartitionName"):
+        partitions[record["PartitionName"]] = Partition(
             name=record["PartitionName"],
             default=record.get("Default") == "YES",
             up=record.get("State") == "UP",
-            max_seconds=_limit(record.get("MaxTime", "")),
+            max_seconds=_seconds(record.get("MaxTime", "")),
             max_memory_per_cpu_mib=_number(record.get("MaxMemPerCPU")),
-            accounts=_words(record.get("AllowAccounts")),
-            qos=_words(record.get("AllowQos")),
+            accounts=_names(record.get("AllowAccounts")),
+            qos=_names(record.get("AllowQos")),
         )
-        for record in _records(text, "PartitionName")
-    }
+    return partitions
 
 
-def _records(text: str, first_key: str) -> list[dict[str, str]]:
+def parse_settings(text: str) -> dict[str, str]:
+    """Parse the output of `scontrol show config`."""
+    return dict(re.findall(r"^(\w+) += (.*)$", text, re.MULTILINE))
+
+
+def _parse_records(text: str, first_key: str) -> list[dict[str, str]]:
+    """Split scontrol's output into records. If a key occurs on several lines of a record, the first line counts."""
     records: list[dict[str, str]] = []
     for line in text.split("\n"):
         if line.startswith(f"{first_key}="):
             records.append({})
         if records:
-            free = FREE_TEXT.search(line)
-            pairs = re.findall(r"([^\s=]+)=(\S*)", line[: free.start()] if free else line)
-            records[-1] = dict(pairs) | ({free[1]: free[2]} if free else {}) | records[-1]
+            for key, value in _parse_line(line).items():
+                records[-1].setdefault(key, value)
     return records
 
 
-def _job(job_id: str, record: dict[str, str], step_states: list[str]) -> SlurmJob:
+def _parse_line(line: str) -> dict[str, str]:
+    free_text = KEY_AND_FREE_TEXT.search(line)
+    if free_text is None:
+        return dict(KEY_AND_VALUE.findall(line))
+    fields = dict(KEY_AND_VALUE.findall(line[: free_text.start()]))
+    fields[free_text[1]] = free_text[2]
+    return fields
+
+
+def _build_job(job_id: str, record: dict[str, str], step_states: list[str]) -> SlurmJob:
     state, _, cancelled_by = record["JobState"].partition(" by ")
-    status, _, signal_number = record.get("ExitCode", "").partition(":")
-    workdir = _given(record.get("WorkDir"))
+    exit_status, _, exit_signal = record.get("ExitCode", "").partition(":")
+    workdir = _text(record.get("WorkDir"))
     return SlurmJob(
         id=job_id,
         number=record["JobId"],
         name=record.get("JobName", ""),
         user=record.get("UserId", "").partition("(")[0],
         state=state,
-        reason=_given(record.get("Reason")) or "",
-        exit_status=_number(status) or 0,
-        exit_signal=_number(signal_number) or 0,
+        reason=_text(record.get("Reason")) or "",
+        exit_status=_number(exit_status) or 0,
+        exit_signal=_number(exit_signal) or 0,
         end_time=_number(record.get("EndTime")),
-        nodes=_node_list(record.get("NodeList")),
-        failed_node=_given(record.get("FailedNode")),
+        nodes=_node_names(record.get("NodeList")),
+        failed_node=_text(record.get("FailedNode")),
         workdir=Path(workdir) if workdir else None,
-        stdout=_given(record.get("StdOut")),
-        stderr=_given(record.get("StdErr")),
-        command=_given(record.get("Command")),
+        stdout=_text(record.get("StdOut")),
+        stderr=_text(record.get("StdErr")),
+        command=_text(record.get("Command")),
         requeue=record.get("Requeue") == "1",
         restarts=_number(record.get("Restarts")) or 0,
-        preempted=bool(_given(record.get("PreemptTime"))),
-        excluded=_node_list(record.get("ExcNodeList")),
+        preempted=_text(record.get("PreemptTime")) is not None,
+        excluded=_node_names(record.get("ExcNodeList")),
         cancelled_by=cancelled_by or None,
         step_states=step_states,
     )
 
 
-def _given(value: str | None) -> str | None:
-    return None if value in ("", "(null)", "None", "None assigned", "N/A", "n/a", "ALL") else value
+def _count_gpus(gres: str) -> dict[str, int]:
+    """Count the GPUs of each type in a node's Gres field, such as `gpu:a100:4(S:0,1),shard:8`."""
+    resources = re.sub(r"\(.*?\)|:no_consume", "", gres)
+    counts: dict[str, int] = {}
+    for gpu_type, count in re.findall(r"(?:^|,)gpu:(?:([^:,]*):)?([0-9]+)(?=,|$)", resources):
+        counts[gpu_type] = counts.get(gpu_type, 0) + int(count)
+    return counts
+
+
+def _text(value: str | None) -> str | None:
+    """Return the value, or None if it is one of Slurm's ways to say that there is none."""
+    if value in UNSET_VALUES:
+        return None
+    return value
 
 
 def _number(value: str | None) -> int | None:
-    return int(value) if value and value.isdecimal() else None
+    if value is None or not value.isdecimal():
+        return None
+    return int(value)
 
 
-def _words(value: str | None) -> list[str]:
-    return value.split(",") if (value := _given(value)) else []
+def _names(value: str | None) -> list[str]:
+    text = _text(value)
+    if text is None:
+        return []
+    return text.split(",")
 
 
-def _node_list(value: str | None) -> list[str]:
-    return expand(_given(value) or "")
+def _node_names(value: str | None) -> list[str]:
+    return expand(_text(value) or "")
 
 
-def _limit(text: str) -> int | None:
+def _seconds(value: str) -> int | None:
     try:
-        return parse_time(text)
-    except ValueError:  # UNLIMITED, NOT_SET, or INVALID once the limit has passed
+        return parse_time(value)
+    except ValueError:  # UNLIMITED, NOT_SET, or INVALID once the time limit has passed
         return None

@@ -1,7 +1,8 @@
-"""The sbatch script for a job: what to ask the site for, its set-up, and then one command.
+"""Writing a job's sbatch script: the directives, the site's set-up, the environment, and then one command.
 
-Three programs read its text, each with its own quoting: sbatch the directives, slurmstepd the log's name, and bash
-the rest. Nothing here reads the environment or the disk, so no secret can end up in a script.
+Three programs read the script, and each has its own quoting rules: sbatch reads the directives, slurmstepd reads the
+log's name, and bash reads the rest. This module reads neither the environment nor the disk, so it cannot put a secret
+into a script.
 """
 
 import re
@@ -12,167 +13,302 @@ from pathlib import Path
 from typing import Literal
 
 from rankwise.errors import UserError
-from rankwise.slurm import caches, format_memory, format_time, parse_time
+from rankwise.slurm import caches
+from rankwise.slurm.parse import format_memory, format_time, parse_time
 from rankwise.slurm.site import Site
 
-MAX_WARNING = 65535  # the most that --signal takes
-SCRIPT_FAILED = "the job script failed at"  # `status` and `doctor` read this back, so it is a stored format
-# Words of a command that the script fills in. No real argument can hold a null character.
-CHOSEN = "\0chosen"
-TASK_INDEX = "\0index"
-SPECIAL_WORDS = {"--": "-- \\\n   ", CHOSEN: '"$chosen"', TASK_INDEX: '"$SLURM_ARRAY_TASK_ID"'}
+MAX_WARNING_SECONDS = 65535  # the largest value that --signal accepts
+SCRIPT_FAILED = "the job script failed at"  # `status` and `doctor` read this from logs, so it is a stored format
+
+# Placeholders in a command, which the script fills in. No real argument can contain a null character.
+CHOSEN = "\0chosen"  # the folder of this task of an array
+TASK_INDEX = "\0index"  # the index of this task of an array
+SPECIAL_WORDS = {
+    CHOSEN: '"$chosen"',
+    TASK_INDEX: '"$SLURM_ARRAY_TASK_ID"',
+    "--": "-- \\\n   ",  # each nested command starts a new line
+}
+VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.ASCII)
 
 
 @dataclass(frozen=True)
 class SbatchArray:
-    """Tasks numbered from 0. With `folders`, all in one parent, each task's own stands in the command as CHOSEN."""
+    """A job array, whose tasks are numbered from 0."""
 
     tasks: int
-    most_parallel: int | None = None
-    folders: Sequence[Path] = ()
+    max_parallel: int | None = None
+    folders: Sequence[Path] = ()  # one for each task, all in the same parent; CHOSEN stands for the task's own
 
 
 @dataclass(frozen=True)
 class SbatchSpec:
+    """What a job needs and what it runs."""
+
     name: str
     ranks: int
-    log: Path  # its folder must exist at submission, and stays text; its name may hold Slurm's patterns, such as %j
+    log: Path  # its folder must exist at submission; only its last part may use Slurm's patterns, such as %j
     workdir: Path
     command: Sequence[str]
     tasks: Literal["per-node", "per-gpu"] = "per-node"
     seconds: int | None = None  # the time limit; None for the site's max_time
-    warning: int = 0  # seconds before the limit at which the command gets SIGUSR1; at most half the limit is used
-    cpu_only: bool = False  # on the site's cpu_partition, without GPUs
+    warning: int = 0  # the command gets SIGUSR1 this many seconds before the limit, but not before half of the limit
+    cpu_only: bool = False  # run on the site's cpu_partition, without GPUs
     array: SbatchArray | None = None
 
 
+@dataclass(frozen=True)
+class _Allocation:
+    """What a job asks Slurm for."""
+
+    partition: str
+    nodes: int
+    tasks_per_node: int
+    cpus_per_task: int
+    gpus_per_node: int
+    mib_per_node: int | None
+    seconds: int | None
+    warning_seconds: int
+
+
 def place(site: Site, ranks: int) -> tuple[int, int]:
-    """The fewest nodes that hold `ranks`, and the ranks on each."""
+    """Return the smallest number of nodes that holds `ranks`, and the number of ranks on each node."""
     if ranks < 1:
         raise UserError(f"--ranks is {ranks}. Give 1 or more.")
-    per_node = min(ranks, site.gpus_per_node or site.ranks_per_node or ranks)
-    nodes, over = divmod(ranks, per_node)
-    if over:
+    ranks_per_node = site.ranks_on_each_node(ranks)
+    nodes, remainder = divmod(ranks, ranks_per_node)
+    if remainder:
+        unit = "GPUs" if site.gpus_per_node else "ranks"
         raise UserError(
-            f"{ranks} ranks do not fill whole nodes of {per_node} {'GPUs' if site.gpus_per_node else 'ranks'} in "
-            f"partition {site.partition}. Give --ranks {nodes * per_node} or {(nodes + 1) * per_node}."
+            f"{ranks} ranks do not fill whole nodes of {ranks_per_node} {unit} in partition {site.partition}. "
+            f"Give --ranks {nodes * ranks_per_node} or {(nodes + 1) * ranks_per_node}."
         )
-    return nodes, per_node
+    return nodes, ranks_per_node
 
 
 def parse_limit(text: str | None) -> int | None:
+    """Return the seconds in the value of --time, or None if it was not given."""
+    if text is None:
+        return None
     try:
-        return None if text is None else parse_time(text)
+        return parse_time(text)
     except ValueError as error:
         raise UserError(f"--time {text} {error}.") from None
 
 
 def time_limit(site: Site, seconds: int | None) -> int | None:
-    """None leaves it to the partition's default."""
+    """Return the time limit to ask for, or None to get the partition's default. Refuse one that the site forbids."""
     if seconds is None:
         return site.max_time
-    if seconds < 1:  # which Slurm reads as no limit
+    if seconds < 1:  # Slurm would read this as "no limit"
         raise UserError(f"--time is {seconds}. Give a longer time, or leave it out to get the site's max_time.")
     if site.max_time and seconds > site.max_time:
         raise UserError(
             f"--time {format_time(seconds)} is above the site's max_time of {format_time(site.max_time)}. "
-            "Give a shorter time, or leave it out to get that much."
+            "Give a shorter time, or leave it out to get the maximum."
         )
     return seconds
 
 
-def render(site: Site, request: SbatchSpec) -> str:
-    nodes, per_node = (1, request.ranks) if request.cpu_only else place(site, request.ranks)
-    tasks = per_node if request.tasks == "per-gpu" else 1
-    cpus = site.cpus_per_gpu * per_node // tasks
-    gpus = 0 if request.cpu_only or not site.gpus_per_node else per_node
-    seconds = time_limit(site, request.seconds)
-    warning = min(request.warning, MAX_WARNING, seconds // 2 if seconds else MAX_WARNING)
-    # memory_per_gpu describes the GPU nodes, and is more than a CPU partition's nodes may have.
-    memory = None if request.cpu_only and site.cpu_partition else site.memory_per_gpu
-    array = request.array
-    options = {
-        "job-name": request.name,
-        "partition": (request.cpu_only and site.cpu_partition) or site.partition,
-        "array": array and f"0-{array.tasks - 1}{f'%{array.most_parallel}' if array.most_parallel else ''}",
-        "account": site.account,
-        "qos": site.qos,
-        "nodes": nodes,
-        "ntasks-per-node": tasks,
-        # Never per task: that hides the node's other GPUs from a rank, and NCCL needs to see them.
-        "gres" if site.gres else "gpus-per-node": f"{site.gres}:{gpus}" if site.gres and gpus else gpus,
-        "cpus-per-task": cpus,
-        "mem": memory and format_memory(memory * per_node),
-        "time": seconds and format_time(seconds),
-        "signal": warning > 0 and f"B:USR1@{warning}",
-        "chdir": request.workdir,
-        "output": _log_pattern(request.workdir / request.log),
-        "open-mode": "append",
-    }
-    variables = {
-        "SRUN_CPUS_PER_TASK": str(cpus),  # srun in 22.05 and 23.02 does not inherit it
-        "SLURM_EXPORT_ENV": "ALL",  # or under --export=NONE the ranks would not see the set-up
-        "OMP_NUM_THREADS": str(site.cpus_per_gpu),
-    }
-    if site.scratch:
-        variables[caches.SCRATCH] = site.scratch
+def render(site: Site, spec: SbatchSpec) -> str:
+    """Return the text of the job's sbatch script."""
+    allocation = _plan_allocation(site, spec)
     lines = [
         "#!/bin/bash",
-        *(_directive(option, str(value)) for option, value in options.items() if value),
-        "#SBATCH --requeue" if site.requeue else "#SBATCH --no-requeue",
-        *(f"#SBATCH {option}" for option in site.sbatch),
+        *_directive_lines(site, spec, allocation),
         "",
-        "set -e",
-        f"""trap 'echo "rankwise: {SCRIPT_FAILED}: $BASH_COMMAND" >&2' ERR""",
-        *(
-            ["trap '' USR1  # the warning must not kill the job before the command can handle it"]
-            if warning > 0
-            else []
-        ),
-        # `set -e` overlooks a failure to the left of &&, but not that of an eval around it.
-        *(f"eval {_word(line)}" if "&&" in line else line.rstrip("\n") for line in site.setup),
+        *_setup_lines(site, allocation),
         "",
-        *(f"export {name}={_expanding(value)}" for name, value in (variables | site.env).items()),
-        *(_choosing(array.folders) if array and array.folders else ()),
-        f"cd {_word(str(request.workdir))}",
-        "exec " + " ".join(SPECIAL_WORDS.get(word) or _word(word) for word in request.command),
+        *_environment_lines(site, allocation),
+        *_command_lines(spec),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _choosing(folders: Sequence[Path]) -> list[str]:
-    choice = f'chosen={_word(str(folders[0].parent))}/"${{folders[SLURM_ARRAY_TASK_ID]}}"'
-    return ["folders=(", *(f"    {_word(folder.name)}" for folder in folders), ")", choice]
+def _plan_allocation(site: Site, spec: SbatchSpec) -> _Allocation:
+    if spec.cpu_only:
+        nodes = 1
+        ranks_per_node = spec.ranks
+    else:
+        nodes, ranks_per_node = place(site, spec.ranks)
+
+    tasks_per_node = 1
+    if spec.tasks == "per-gpu":
+        tasks_per_node = ranks_per_node
+    gpus_per_node = 0
+    if site.gpus_per_node and not spec.cpu_only:
+        gpus_per_node = ranks_per_node
+
+    partition = site.partition
+    mib_per_node = None
+    if spec.cpu_only and site.cpu_partition:
+        # Ask for no memory: memory_per_gpu describes the GPU nodes, and may be more than a CPU node has.
+        partition = site.cpu_partition
+    elif site.memory_per_gpu:
+        mib_per_node = site.memory_per_gpu * ranks_per_node
+
+    seconds = time_limit(site, spec.seconds)
+    warning_seconds = min(spec.warning, MAX_WARNING_SECONDS)
+    if seconds:
+        warning_seconds = min(warning_seconds, seconds // 2)
+
+    return _Allocation(
+        partition=partition,
+        nodes=nodes,
+        tasks_per_node=tasks_per_node,
+        cpus_per_task=site.cpus_per_gpu * ranks_per_node // tasks_per_node,
+        gpus_per_node=gpus_per_node,
+        mib_per_node=mib_per_node,
+        seconds=seconds,
+        warning_seconds=warning_seconds,
+    )
 
 
-def _directive(option: str, value: str) -> str:
+def _directive_lines(site: Site, spec: SbatchSpec, allocation: _Allocation) -> list[str]:
+    options: dict[str, object] = {}
+    if spec.name:
+        options["job-name"] = spec.name
+    options["partition"] = allocation.partition
+    if spec.array:
+        options["array"] = _format_array(spec.array)
+    if site.account:
+        options["account"] = site.account
+    if site.qos:
+        options["qos"] = site.qos
+    options["nodes"] = allocation.nodes
+    options["ntasks-per-node"] = allocation.tasks_per_node
+    # Never ask for GPUs per task. That hides the node's other GPUs from a rank, and NCCL needs to see them.
+    if allocation.gpus_per_node and site.gres:
+        options["gres"] = f"{site.gres}:{allocation.gpus_per_node}"
+    elif allocation.gpus_per_node:
+        options["gpus-per-node"] = allocation.gpus_per_node
+    options["cpus-per-task"] = allocation.cpus_per_task
+    if allocation.mib_per_node:
+        options["mem"] = format_memory(allocation.mib_per_node)
+    if allocation.seconds:
+        options["time"] = format_time(allocation.seconds)
+    if allocation.warning_seconds > 0:
+        options["signal"] = f"B:USR1@{allocation.warning_seconds}"
+    options["chdir"] = spec.workdir
+    options["output"] = _escape_log_path(spec.workdir / spec.log)
+    options["open-mode"] = "append"
+
+    lines = [_format_directive(option, str(value)) for option, value in options.items()]
+    if site.requeue:
+        lines.append("#SBATCH --requeue")
+    else:
+        lines.append("#SBATCH --no-requeue")
+    lines += [f"#SBATCH {option}" for option in site.sbatch]
+    return lines
+
+
+def _setup_lines(site: Site, allocation: _Allocation) -> list[str]:
+    lines = ["set -e", f"""trap 'echo "rankwise: {SCRIPT_FAILED}: $BASH_COMMAND" >&2' ERR"""]
+    if allocation.warning_seconds > 0:
+        lines.append("trap '' USR1  # the warning must not kill the job before the command can handle it")
+    for command in site.setup:
+        if "&&" in command:
+            # `set -e` ignores a failure to the left of &&, but it notices when an eval around it fails.
+            lines.append(f"eval {_quote(command)}")
+        else:
+            lines.append(command.rstrip("\n"))
+    return lines
+
+
+def _environment_lines(site: Site, allocation: _Allocation) -> list[str]:
+    variables = {
+        "SRUN_CPUS_PER_TASK": str(allocation.cpus_per_task),  # in Slurm 22.05 and 23.02, srun does not inherit it
+        "SLURM_EXPORT_ENV": "ALL",  # otherwise, under --export=NONE, the ranks would not see the set-up
+        "OMP_NUM_THREADS": str(site.cpus_per_gpu),
+    }
+    if site.scratch:
+        variables[caches.SCRATCH] = site.scratch
+    variables.update(site.env)
+    return [f"export {name}={_quote_with_variables(value)}" for name, value in variables.items()]
+
+
+def _command_lines(spec: SbatchSpec) -> list[str]:
+    lines = []
+    if spec.array and spec.array.folders:
+        lines += _folder_choice_lines(spec.array.folders)
+    lines.append(f"cd {_quote(str(spec.workdir))}")
+    words = [SPECIAL_WORDS.get(word) or _quote(word) for word in spec.command]
+    lines.append("exec " + " ".join(words))
+    return lines
+
+
+def _folder_choice_lines(folders: Sequence[Path]) -> list[str]:
+    """Return the lines that set $chosen to the folder of this task of the array."""
+    parent = _quote(str(folders[0].parent))
+    return [
+        "folders=(",
+        *(f"    {_quote(folder.name)}" for folder in folders),
+        ")",
+        f'chosen={parent}/"${{folders[SLURM_ARRAY_TASK_ID]}}"',
+    ]
+
+
+def _format_array(array: SbatchArray) -> str:
+    indices = f"0-{array.tasks - 1}"
+    if array.max_parallel:
+        return f"{indices}%{array.max_parallel}"
+    return indices
+
+
+def _format_directive(option: str, value: str) -> str:
+    """Return an #SBATCH line, with the value quoted for sbatch."""
     if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", value):
-        raise UserError(f"{value!r} has a control character or is not UTF-8, so it cannot be --{option}. Rename it.")
-    if not re.fullmatch(r"[\w%+,./:=@-]+", value, re.ASCII):
-        value = '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
-    # Anywhere in a directive, even in quotes, sbatch takes these words to separate the parts of a heterogeneous job.
-    return f"#SBATCH --{option}=" + re.sub(r"(?i)(het|pack)(job)", r"\1\\\2", value)
+        raise UserError(
+            f"{value!r} has a control character or is not UTF-8, so it cannot be sbatch's --{option}. Rename it."
+        )
+    needs_quotes = not re.fullmatch(r"[\w%+,./:=@-]+", value, re.ASCII)
+    if needs_quotes:
+        value = '"' + _escape(value, '"\\') + '"'
+    # sbatch takes the words hetjob and packjob to separate the parts of a heterogeneous job, even inside quotes.
+    value = re.sub(r"(?i)(het|pack)(job)", r"\1\\\2", value)
+    return f"#SBATCH --{option}={value}"
 
 
-def _log_pattern(log: Path) -> str:
+def _escape_log_path(log: Path) -> str:
+    """Escape each % in the log's folder, so that Slurm fills in patterns only in the log's name."""
     if "\\" in str(log):
         raise UserError(f"{log} has a backslash, which Slurm drops from a log's path. Rename the folder.")
-    return str(Path(str(log.parent).replace("%", "%%"), log.name))
+    folder = str(log.parent).replace("%", "%%")
+    return str(Path(folder, log.name))
 
 
-def _word(text: str) -> str:
-    """For bash, on one line: sbatch refuses a script with a carriage return, and the file must be valid UTF-8."""
+def _quote(text: str) -> str:
+    """Quote a word for bash.
+
+    The result is one line of valid UTF-8, whatever the word holds: sbatch refuses a script with a carriage return.
+    """
     if "\0" in text:
-        raise UserError(f"{text!r} has a null character, which no argument can hold. Remove it.")
+        raise UserError(f"{text!r} has a null character, which an argument cannot contain. Remove it.")
     if text.isprintable():
         return shlex.quote(text)
-    raw = text.encode(errors="surrogateescape")
-    return "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in raw) + "'"
+    pieces = []
+    for byte in text.encode(errors="surrogateescape"):
+        is_printable_ascii = 32 <= byte < 127
+        if is_printable_ascii and byte not in b"'\\":
+            pieces.append(chr(byte))
+        else:
+            pieces.append(f"\\x{byte:02x}")
+    return "$'" + "".join(pieces) + "'"
 
 
-def _expanding(text: str) -> str:
-    """For bash, with $NAME, ${NAME} and a leading ~/ filled in on the node, and all else as it is."""
-    pieces = re.split(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.sub("^~/", "$HOME/", text), flags=re.ASCII)
-    if len(pieces) == 1:
-        return _word(text)
-    return '"' + "".join(p if i % 2 else re.sub(r'["\\$`]', r"\\\g<0>", p) for i, p in enumerate(pieces)) + '"'
+def _quote_with_variables(text: str) -> str:
+    """Quote a word so that bash fills in $NAME, ${NAME} and a leading ~/ on the node, and nothing else."""
+    with_home = re.sub("^~/", "$HOME/", text)
+    if not VARIABLE.search(with_home):
+        return _quote(text)
+    pieces = []
+    for piece in VARIABLE.split(with_home):
+        if VARIABLE.fullmatch(piece):
+            pieces.append(piece)
+        else:
+            pieces.append(_escape(piece, '"\\$`'))
+    return '"' + "".join(pieces) + '"'
+
+
+def _escape(text: str, characters: str) -> str:
+    """Put a backslash before each of these characters."""
+    return re.sub(f"[{re.escape(characters)}]", r"\\\g<0>", text)

@@ -1,30 +1,50 @@
-"""A first site file for the cluster we are on, from what its controller says about partitions and nodes."""
+"""`rankwise site init`: a first site file for this cluster, from what Slurm says about its partitions and nodes."""
 
 import json
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from rankwise import slurm
 from rankwise.core import files
 from rankwise.errors import UserError, suggest
+from rankwise.slurm.site import MIN_HOST_MIB
 
-RANK_CPUS = 4  # on a partition without GPUs
+CPUS_PER_RANK = 4  # on a partition without GPUs
+ROUND_ABOVE_MIB = 4096  # a larger size is rounded down to whole GiB
 
 
-class NodeType(NamedTuple):
+@dataclass(frozen=True)
+class NodeType:
     """What a node offers to a job that uses one type of its GPUs."""
 
-    kind: str
+    gpu_type: str
     gpus: int
-    cpus: int  # these two for each rank
-    memory_mib: int
+    cpus_per_rank: int
+    mib_per_rank: int
+
+
+@dataclass(frozen=True)
+class PartitionWithNodes:
+    """A partition, and the nodes that belong to it."""
+
+    partition: slurm.Partition
+    nodes: list[slurm.SlurmNode]
+
+    @property
+    def name(self) -> str:
+        return self.partition.name
+
+    @property
+    def gpus(self) -> int:
+        return sum(sum(node.gpus.values()) for node in self.nodes)
 
 
 def write_draft(out: Path, partition: str | None = None) -> None:
+    """Ask Slurm about this cluster, and write a site file for it. An existing file is never overwritten."""
     if out.exists() or out.is_symlink():
-        raise UserError(f"{out} exists already. Give another --out, or remove it first.")
+        raise UserError(f"{out} already exists. Give another --out, or remove the file first.")
     files.write_atomic(out, draft(slurm.partitions(), slurm.nodes(), slurm.settings(), partition))
 
 
@@ -34,67 +54,164 @@ def draft(
     settings: Mapping[str, str],
     name: str | None = None,
 ) -> str:
-    """For the partition `name`, else the default one if it has GPUs, else the one with the most."""
-    members = {key: [node for node in nodes.values() if key in node.partitions] for key in partitions}
-    gpus = {key: sum(sum(node.gpus.values()) for node in found) for key, found in members.items() if found}
-    if not gpus:
-        raise UserError("Slurm shows you no partition with nodes. Ask the admins whether your account is set up.")
-    ranked = sorted(
-        gpus, key=lambda key: (not partitions[key].up, not gpus[key], not partitions[key].default, -gpus[key])
-    )
-    if (name := name or ranked[0]) not in gpus:
-        raise UserError(f"This cluster has no partition {name} with nodes in it. {suggest(name, ranked)}")
-    partition = partitions[name]
+    """Return a site file for the partition `name`.
 
-    shapes = Counter(shape for node in members[name] for shape in _shapes(node) if shape.gpus or not gpus[name])
-    shape, count = shapes.most_common(1)[0]
-    memory = min(shape.memory_mib, shape.cpus * (partition.max_memory_per_cpu_mib or shape.memory_mib))
-    memory -= memory % 1024 if memory > 4096 else 0
-    # A site that does not schedule memory leaves RealMemory at 1, and refuses requests for more.
-    schedules_memory = "MEMORY" in settings.get("SelectTypeParameters", "").upper() and memory >= 256
-    cpu_partitions = [key for key in ranked if not gpus[key] and partitions[key].up and key != name]
-
-    cluster = settings.get("ClusterName", "this cluster")
-    lines = [f"# A draft for {cluster}, from Slurm's own description. Check it, and fill in setup."]
-    if others := [key for key in ranked if gpus[key] and key != name]:
-        lines.append(f"# Other partitions with GPUs, for --partition: {', '.join(others)}")
-    if len(shapes) > 1:
-        kinds = ", ".join(sorted({f"{other.gpus} x {other.kind or 'GPU'}" for other in shapes if other.gpus}))
-        lines.append(f"# Its nodes differ{kinds and f' ({kinds})'}. This describes {count} of {len(members[name])}.")
-
-    def key(name: str, value: object, example: object = None, note: str = "") -> None:
-        """Commented out, with an example, if the value is not known."""
-        line = f"{name} = {json.dumps(example if value is None else value, ensure_ascii=False)}"
-        lines.append(f"{'# ' if value is None else ''}{line}{note and f'  # {note}'}")
-
-    lines.append("")
-    key("partition", name)
-    key("cpu_partition", next(iter(cpu_partitions), None), "cpu", "for work without GPUs")
-    key("account", None, "my-project", _allowed(partition.accounts))
-    key("qos", None, "normal", _allowed(partition.qos))
-    key("gpus_per_node", shape.gpus)
-    if shape.gpus:
-        key("gpu", shape.kind.upper().replace("_", " ") or None, "A100", "the model, for its memory and peak FLOP/s")
-        key("gres", f"gpu:{shape.kind}".rstrip(":"))
-    else:
-        key("ranks_per_node", min(node.cpus for node in members[name]) // shape.cpus or 1)
-    key("cpus_per_gpu", shape.cpus)
-    key("memory_per_gpu", slurm.format_memory(memory) if schedules_memory else None, "64G", "host memory")
-    limit = partition.max_seconds and slurm.format_time(partition.max_seconds)
-    key("max_time", limit, "2-00:00:00", "a QOS or an account may allow less")
-    key("requeue", settings.get("JobRequeue") != "0", note="false: a job that must go on submits a successor instead")
-    key("scratch", None, "/local/$USER", "for compile caches, if the nodes' temporary folder does not suit")
-    key("setup", None, ["module load python"], "shell lines that run first in each job")
-    key("sbatch", None, ["--constraint=ib"], "more options for sbatch")
-    lines += ["", "# [env]", '# NCCL_SOCKET_IFNAME = "ib0"']
+    Without a name, take the default partition if it has GPUs, and otherwise the one with the most GPUs.
+    """
+    candidates = _rank_partitions(partitions, nodes)
+    chosen = _choose_partition(candidates, name)
+    others = [candidate for candidate in candidates if candidate is not chosen]
+    node_types = _count_node_types(chosen)
+    node_type, _ = node_types.most_common(1)[0]
+    lines = [
+        *_header_lines(chosen, others, node_types, settings),
+        "",
+        *_partition_lines(chosen.partition, others),
+        *_node_lines(chosen, node_type, settings),
+        *_job_lines(chosen.partition, settings),
+    ]
     return "\n".join(lines) + "\n"
 
 
-def _shapes(node: slurm.SlurmNode) -> list[NodeType]:
-    ranks = sum(node.gpus.values()) or max(node.cpus // RANK_CPUS, 1)
-    share = max(node.cpus // ranks, 1), node.memory_mib // ranks
-    return [NodeType(kind, count, *share) for kind, count in (node.gpus or {"": 0}).items()]
+def _rank_partitions(
+    partitions: Mapping[str, slurm.Partition], nodes: Mapping[str, slurm.SlurmNode]
+) -> list[PartitionWithNodes]:
+    """Return the partitions that have nodes, with the best one for training first."""
+    candidates = []
+    for partition in partitions.values():
+        members = [node for node in nodes.values() if partition.name in node.partitions]
+        if members:
+            candidates.append(PartitionWithNodes(partition, members))
+
+    def preference(candidate: PartitionWithNodes) -> tuple[bool, bool, bool, int]:
+        return candidate.partition.up, candidate.gpus > 0, candidate.partition.default, candidate.gpus
+
+    return sorted(candidates, key=preference, reverse=True)
 
 
-def _allowed(names: list[str]) -> str:
-    return f"the partition allows: {', '.join(names)}" if names else "if the site asks for one"
+def _choose_partition(candidates: list[PartitionWithNodes], name: str | None) -> PartitionWithNodes:
+    if not candidates:
+        raise UserError("Slurm shows no partition with nodes. Ask the administrators whether your account is set up.")
+    if not name:
+        return candidates[0]
+    by_name = {candidate.name: candidate for candidate in candidates}
+    if name not in by_name:
+        raise UserError(f"This cluster has no partition {name} with nodes in it. {suggest(name, by_name)}")
+    return by_name[name]
+
+
+def _count_node_types(chosen: PartitionWithNodes) -> Counter[NodeType]:
+    """Count the partition's nodes by type. In a partition with GPUs, the nodes without GPUs do not count."""
+    has_gpus = chosen.gpus > 0
+    counts: Counter[NodeType] = Counter()
+    for node in chosen.nodes:
+        for node_type in _types_of(node):
+            if node_type.gpus or not has_gpus:
+                counts[node_type] += 1
+    return counts
+
+
+def _types_of(node: slurm.SlurmNode) -> list[NodeType]:
+    """Return one NodeType for each type of GPU in the node, or a single one if it has no GPU."""
+    ranks = sum(node.gpus.values())
+    if ranks == 0:
+        ranks = max(node.cpus // CPUS_PER_RANK, 1)
+    cpus_per_rank = max(node.cpus // ranks, 1)
+    mib_per_rank = node.memory_mib // ranks
+    if not node.gpus:
+        return [NodeType("", 0, cpus_per_rank, mib_per_rank)]
+    return [NodeType(gpu_type, count, cpus_per_rank, mib_per_rank) for gpu_type, count in node.gpus.items()]
+
+
+def _header_lines(
+    chosen: PartitionWithNodes,
+    others: list[PartitionWithNodes],
+    node_types: Counter[NodeType],
+    settings: Mapping[str, str],
+) -> list[str]:
+    cluster = settings.get("ClusterName", "this cluster")
+    lines = [f"# A draft for {cluster}, from Slurm's own description. Check it, and fill in setup."]
+    gpu_partitions = [other.name for other in others if other.gpus]
+    if gpu_partitions:
+        lines.append(f"# Other partitions with GPUs, for --partition: {', '.join(gpu_partitions)}")
+    if len(node_types) > 1:
+        difference = "The partition's nodes differ"
+        if chosen.gpus:
+            descriptions = {f"{node_type.gpus} x {node_type.gpu_type or 'GPU'}" for node_type in node_types}
+            difference += f" ({', '.join(sorted(descriptions))})"
+        lines.append(f"# {difference}. This file describes {max(node_types.values())} of {len(chosen.nodes)} nodes.")
+    return lines
+
+
+def _partition_lines(partition: slurm.Partition, others: list[PartitionWithNodes]) -> list[str]:
+    cpu_partitions = [other.name for other in others if other.partition.up and not other.gpus]
+    cpu_partition = cpu_partitions[0] if cpu_partitions else None
+    return [
+        _key_line("partition", partition.name),
+        _key_line("cpu_partition", cpu_partition, example="cpu", comment="for work without GPUs"),
+        _key_line("account", example="my-project", comment=_describe_allowed(partition.accounts)),
+        _key_line("qos", example="normal", comment=_describe_allowed(partition.qos)),
+    ]
+
+
+def _node_lines(chosen: PartitionWithNodes, node_type: NodeType, settings: Mapping[str, str]) -> list[str]:
+    lines = [_key_line("gpus_per_node", node_type.gpus)]
+    if node_type.gpus:
+        model = node_type.gpu_type.upper().replace("_", " ") or None
+        lines.append(_key_line("gpu", model, example="A100", comment="the model, for its memory and peak FLOP/s"))
+        lines.append(_key_line("gres", f"gpu:{node_type.gpu_type}".rstrip(":")))
+    else:
+        min_cpus = min(node.cpus for node in chosen.nodes)
+        lines.append(_key_line("ranks_per_node", max(min_cpus // node_type.cpus_per_rank, 1)))
+    lines.append(_key_line("cpus_per_gpu", node_type.cpus_per_rank))
+    memory = _memory_per_rank(chosen.partition, node_type, settings)
+    lines.append(_key_line("memory_per_gpu", memory, example="64G", comment="host memory"))
+    return lines
+
+
+def _memory_per_rank(partition: slurm.Partition, node_type: NodeType, settings: Mapping[str, str]) -> str | None:
+    """Return the host memory to ask for, or None if the cluster does not schedule memory."""
+    mib = node_type.mib_per_rank
+    if partition.max_memory_per_cpu_mib:
+        mib = min(mib, node_type.cpus_per_rank * partition.max_memory_per_cpu_mib)
+    if mib > ROUND_ABOVE_MIB:
+        mib -= mib % 1024
+    # A cluster that does not schedule memory leaves RealMemory at 1, and refuses requests for more.
+    schedules_memory = "MEMORY" in settings.get("SelectTypeParameters", "").upper()
+    if not schedules_memory or mib < MIN_HOST_MIB:
+        return None
+    return slurm.format_memory(mib)
+
+
+def _job_lines(partition: slurm.Partition, settings: Mapping[str, str]) -> list[str]:
+    max_time = None
+    if partition.max_seconds:
+        max_time = slurm.format_time(partition.max_seconds)
+    allows_requeue = settings.get("JobRequeue") != "0"
+    return [
+        _key_line("max_time", max_time, example="2-00:00:00", comment="a QOS or an account may allow less"),
+        _key_line("requeue", allows_requeue, comment="if false, a job submits a new job in order to resume"),
+        _key_line("scratch", example="/local/$USER", comment="for compile caches, in place of the temporary folder"),
+        _key_line("setup", example=["module load python"], comment="shell commands that run first in each job"),
+        _key_line("sbatch", example=["--constraint=ib"], comment="more options for sbatch"),
+        "",
+        "# [env]",
+        '# NCCL_SOCKET_IFNAME = "ib0"',
+    ]
+
+
+def _key_line(key: str, value: object = None, *, example: object = None, comment: str = "") -> str:
+    """Write a line of the site file. If the value is not known, the line is commented out and shows the example."""
+    if value is None:
+        line = f"# {key} = {json.dumps(example)}"
+    else:
+        line = f"{key} = {json.dumps(value, ensure_ascii=False)}"
+    if comment:
+        line += f"  # {comment}"
+    return line
+
+
+def _describe_allowed(names: list[str]) -> str:
+    if names:
+        return f"the partition allows: {', '.join(names)}"
+    return "if the site requires one"
