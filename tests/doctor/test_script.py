@@ -1,3 +1,6 @@
+"""`rankwise doctor SCRIPT`."""
+
+import re
 from pathlib import Path
 
 import pytest
@@ -5,12 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.api import doctor
+from rankwise.cli import main
 from rankwise.doctor.causes import CAUSES
 from rankwise.doctor.sbatch import diagnose_script
 from rankwise.errors import UserError
-from rankwise.slurm import script
-from rankwise.slurm.site import load_site
+from rankwise.store.run import RunFolder
 from tests.doctor.cases import saved
+from tests.tiny import write_corpus
+
+RELEASED_JOBS = Path(__file__).parent.parent / "released/jobs/0.1.0"
 
 
 @pytest.fixture
@@ -20,7 +26,9 @@ def check(tmp_path, monkeypatch):
 
 
 def job(options, body):
-    return "#!/bin/bash\n" + "".join(f"#SBATCH {option}\n" for option in options.split(";")) + f"\n{body}\n"
+    """Write a script. `options` are its directives, separated by semicolons."""
+    directives = "".join(f"#SBATCH {option}\n" for option in options.split(";"))
+    return f"#!/bin/bash\n{directives}\n{body}\n"
 
 
 def test_windows_line_endings_come_first_and_the_other_faults_after(check):
@@ -46,7 +54,8 @@ def test_windows_line_endings_come_first_and_the_other_faults_after(check):
     ],
 )
 def test_ignored_directives(check, lines, ignored):
-    assert check(f"#!/bin/bash\n{lines}\nhostname\n").cause == ("sbatch-directive-ignored" if ignored else "healthy")
+    expected = "sbatch-directive-ignored" if ignored else "healthy"
+    assert check(f"#!/bin/bash\n{lines}\nhostname\n").cause == expected
 
 
 def test_the_log_folder_must_exist_before_the_script_runs(check, tmp_path):
@@ -55,6 +64,13 @@ def test_the_log_folder_must_exist_before_the_script_runs(check, tmp_path):
     (tmp_path / "logs").mkdir()
     assert check(job("--output=logs/%j.out;-e /dev/null", "ls")).cause == "healthy"
     assert check(job("--output=logs/%j/a.out", "ls")).cause == "missing-log-dir"
+
+
+def test_a_doubled_percent_sign_in_a_logs_folder_stands_for_one(check, tmp_path):
+    text = job("--output=50%%up/%j.out", "ls")
+    assert check(text).cause == "missing-log-dir"
+    (tmp_path / "50%up").mkdir()
+    assert check(text).cause == "healthy"
 
 
 @pytest.mark.parametrize(
@@ -91,7 +107,8 @@ def test_the_log_folder_must_exist_before_the_script_runs(check, tmp_path):
     ],
 )
 def test_tasks_against_gpus(check, options, body, fits):
-    assert check(job(options, body)).cause == ("healthy" if fits else "task-count-mismatch")
+    expected = "healthy" if fits else "task-count-mismatch"
+    assert check(job(options, body)).cause == expected
 
 
 def test_an_empty_script_is_refused(check):
@@ -107,11 +124,52 @@ def test_one_task_for_several_gpus_depends_on_the_program(check, tmp_path):
         assert check(text).cause == cause
 
 
-@pytest.mark.parametrize("tasks", ["per-node", "per-gpu"])
-def test_our_own_scripts_are_clean(check, tmp_path, tasks):
-    command = ["python", "-m", "rankwise.cluster.driver", "--", "torchrun", "--nnodes=2", "t.py"]
-    request = script.SbatchSpec("a b", 8, Path("%j.out"), tmp_path, command, tasks)
-    assert check(script.render(load_site("snellius-h100"), request)).cause == "healthy"
+@pytest.fixture
+def dry_run(capsys):
+    """Return a function that runs a command with --dry-run, and returns the scripts that it prints."""
+
+    def run(command, *words):
+        assert main([command, "--site", "snellius-h100", "--dry-run", *map(str, words)]) == 0
+        scripts = re.findall(r"^#!/bin/bash\n.*?(?=^#!/bin/bash\n|\Z)", capsys.readouterr().out, re.M | re.S)
+        assert scripts
+        return scripts
+
+    return run
+
+
+@pytest.mark.parametrize(("command", "setting"), [("train", "train.seed=1"), ("sweep", "train.seed=1,2")])
+def test_our_training_scripts_are_healthy(check, dry_run, tokens, tmp_path, command, setting):
+    (script,) = dry_run(command, "tiny", f"data.path={tokens}", setting, "--out", tmp_path / "a $run", "--ranks", 8)
+    assert check(script).cause == "healthy"
+
+
+@pytest.mark.parametrize("program", ["torchrun --nnodes=2 --nproc_per_node=4 t.py", "python t.py --devices 4"])
+def test_our_scripts_for_third_party_programs_are_healthy(check, dry_run, tmp_path, program):
+    (script,) = dry_run("submit", "--out", tmp_path / "a $run", "--ranks", 8, "--", *program.split())
+    assert check(script).cause == "healthy"
+
+
+def test_our_tokenizing_scripts_are_healthy(check, dry_run, tmp_path):
+    corpus = write_corpus(tmp_path / "text.jsonl")
+    tasks, merge = dry_run("tokenize", corpus, "--tokenizer", "bytes", "--out", tmp_path / "tokens")
+    assert check(tasks).cause == "healthy"
+    assert check(merge).cause == "healthy"
+
+
+@pytest.mark.parametrize("kind", ["run", "sweep", "program"])
+def test_the_scripts_of_the_first_release_are_healthy(check, kind):
+    assert check((RELEASED_JOBS / "queued" / kind / "job.sbatch").read_text()).cause == "healthy"
+
+
+def test_our_script_in_a_run_folder_needs_its_log_folder(dry_run, tmp_path):
+    run = tmp_path / "run"
+    (script,) = dry_run("submit", "--out", run, "--", "python", "t.py")
+    stored = saved(run, script, "job.sbatch")
+    RunFolder(run).record_program(["python", "t.py"])
+    RunFolder(run).record_submission("12", ranks=1)
+    assert doctor(stored).cause == "missing-log-dir"
+    (run / "logs").mkdir()
+    assert doctor(stored).cause == "healthy"
 
 
 PIECES = ["#SBATCH ", "-N", "-n", "-o ", "--gres=gpu:", "--gpus=", "--ntasks-per-node=", "--gpus-per-task=", "0", "2"]

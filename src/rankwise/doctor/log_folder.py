@@ -1,4 +1,4 @@
-"""Which files of a folder are one job's logs, and whose each of them is."""
+"""Diagnosing a folder of logs: which files belong to one job, and which rank and host wrote each of them."""
 
 import os
 import re
@@ -10,61 +10,132 @@ from rankwise.doctor.logs.diagnose import LogFile, diagnose_logs
 from rankwise.errors import UserError
 from rankwise.verdict import CauseId, Verdict
 
-LOG_NAME = re.compile(r"(?i)(\.(out|err|log|txt|[oe]\d+)(\.(\d+|old))?|^std(out|err))(\.(gz|bz2|xz))?$")
-JOB = re.compile(r"(?:^slurm[-_]|(?<![A-Za-z\d])(?=\d{4}))(?!20\d\d[-_]?[01]\d[-_]?[0-3]\d)(\d+)(_\d+(?!\d|_log))?")
-# rank3.log, rank_3/stderr.log, submitit's 1234_3_log.err, and torchrun's attempt_0/3/stderr.log
-RANK = re.compile(r"(?i)(?<!local.)rank[-_.]?(\d{1,6})|_(\d{1,6})_log\.|attempt_\d+/(\d{1,6})/")
-# Only the usual names of nodes, since gpt2 and exp1 look no different.
-HOST = re.compile(r"(?:^|[-_.])((?:gpu\d|node|nid|gcn|cn|dgx|compute)-?\d+)(?=[-_.])")
-DEPTH = 4
-MOST_LOGS = 4096
+LOG_NAME = re.compile(r"(?i)(\.(out|err|log|txt|[oe]\d+)(\.(\d+|old))?|^std(out|err))(\.(gz|bz2|xz|zst))?$")
+SLURM_LOG_NAME = re.compile(r"\.(out|err)\b|^slurm")
+JOB_ID_IN_NAME = re.compile(
+    r"(?:^slurm[-_]|(?<![A-Za-z\d])(?=\d{4}))"  # a number after "slurm-", or any number of four or more digits
+    r"(?!20\d\d[-_]?[01]\d[-_]?[0-3]\d)"  # but not a date
+    r"(?P<job_id>\d+(?:_\d+(?!\d|_log))?)"  # with an array task's index, but without submitit's rank
+)
+RANK_IN_PATH = re.compile(
+    r"(?<!local.)rank[-_.]?(\d{1,6})"  # rank3.log or rank_3/stderr.log
+    r"|_(\d{1,6})_log\."  # submitit's 1234_3_log.err
+    r"|attempt_\d+/(\d{1,6})/",  # torchrun's attempt_0/3/stderr.log
+    re.IGNORECASE,
+)
+# Only the usual names of nodes count, because names such as gpt2 and exp1 have the same form.
+HOST_IN_NAME = re.compile(r"(?:^|[-_.])((?:gpu\d|node|nid|gcn|cn|dgx|compute)-?\d+)(?=[-_.])")
+SKIPPED_FOLDERS = ("wandb", "site-packages", "node_modules")
+MAX_DEPTH = 4
+MAX_LOGS = 4096
+MAX_NAMES_SHOWN = 3
+
+JobKey = tuple[int, ...]  # a job's number, and then its index if it is a task of an array
 
 
 def diagnose_folder(folder: Path) -> Verdict:
-    """Of several jobs the newest is judged, and of an array its first task that failed."""
-    logs = _logs_in(folder)
+    """Diagnose the newest job that has logs in this folder. For an array, diagnose its first task that failed."""
+    logs = _find_logs(folder)
     if not logs:
-        raise UserError(f"{folder} holds no log (*.out, *.err, *.log or *.txt) and is not a run. Give the log's path.")
-    jobs: dict[tuple[int, ...], list[Path]] = defaultdict(list)
-    for log in logs:
-        jobs[tuple(map(int, re.findall(r"\d+", job_of(log) or "")))].append(log)
-    shared = jobs.pop((), [])
-    newest = max(jobs, default=(0,))[0]
-    chosen = [paths for job, paths in sorted(jobs.items()) if job[0] == newest]
-    if len(jobs) < 2:  # the files without a job's number belong to the only job there is
-        chosen = [[*(path for paths in chosen for path in paths), *shared]]
-    judged = []
-    for paths in chosen:
-        judged.append((diagnose_logs(_source(path, folder) for path in paths), paths))
-        if judged[-1][0].cause not in (CauseId.HEALTHY, CauseId.UNKNOWN):
-            break
-    found, paths = min(judged, key=lambda pair: (pair[0].cause == CauseId.HEALTHY, pair[0].cause == CauseId.UNKNOWN))
-    names = ", ".join(str(path.relative_to(folder)) for path in paths[:3]) + ", ..." * (len(paths) > 3)
-    note = f"read {names}" + f"; the folder holds {len(jobs)} jobs, so name another's log to judge it" * (len(jobs) > 1)
+        raise UserError(
+            f"{folder} holds no log (*.out, *.err, *.log or *.txt), and is not the --out folder of a job. "
+            "Give the log's path."
+        )
+    logs_by_job = _group_by_job(logs)
+    logs_without_job = logs_by_job.pop((), [])
+    if len(logs_by_job) > 1:
+        newest = max(logs_by_job)[0]
+        tasks = [logs_by_job[key] for key in sorted(logs_by_job) if key[0] == newest]
+    else:
+        # The files without a job id in their name belong to the only job there is.
+        logs_with_job = [log for job_logs in logs_by_job.values() for log in job_logs]
+        tasks = [logs_with_job + logs_without_job]
+
+    found, logs_read = _diagnose_tasks(tasks, folder)
+    note = f"read {_format_names(logs_read, folder)}"
+    if len(logs_by_job) > 1:
+        note += f"; the folder holds {len(logs_by_job)} jobs, so give another job's log to diagnose that one"
     return replace(found, evidence=[*found.evidence, note])
 
 
-def job_of(log: Path) -> str | None:
-    found = JOB.search(log.name) if re.search(r"\.(out|err)\b|^slurm", log.name) else None
-    return found[1] + (found[2] or "") if found else None
+def job_id_in_name(log: Path) -> str | None:
+    """Return the Slurm job id in a log's file name, if it has one."""
+    if not SLURM_LOG_NAME.search(log.name):
+        return None
+    match = JOB_ID_IN_NAME.search(log.name)
+    if match is None:
+        return None
+    return match["job_id"]
 
 
-def _logs_in(folder: Path) -> list[Path]:
-    logs: list[Path] = []
-    for parent, folders, names in os.walk(folder):
-        attempts = [name for name in folders if re.fullmatch(r"attempt_\d+", name)]
-        earlier = sorted(attempts, key=lambda name: int(name[8:]))[:-1]
-        deep = len(Path(parent).relative_to(folder).parts) >= DEPTH
-        skipped = {*earlier, "wandb", "site-packages", "node_modules"}
-        folders[:] = [] if deep else sorted(name for name in folders if name not in skipped and name[0] != ".")
-        found = (Path(parent, name) for name in sorted(names) if LOG_NAME.search(name))
-        logs += [path for path in found if path.is_file() and os.access(path, os.R_OK)]
-        if len(logs) > MOST_LOGS:
-            raise UserError(f"{folder} holds more than {MOST_LOGS} logs. Give one job's log or folder.")
-    return [log for log in logs if not log.name.endswith(".txt")] or logs
+def _group_by_job(logs: list[Path]) -> dict[JobKey, list[Path]]:
+    """Group logs by the job id in their names. Those without an id have the key ()."""
+    groups: dict[JobKey, list[Path]] = defaultdict(list)
+    for log in logs:
+        numbers = re.findall(r"\d+", job_id_in_name(log) or "")
+        groups[tuple(map(int, numbers))].append(log)
+    return groups
 
 
-def _source(path: Path, folder: Path) -> LogFile:
-    rank = RANK.search(path.relative_to(folder).as_posix())
-    host = HOST.search(path.name)
-    return LogFile(path, 0, int(rank[1] or rank[2] or rank[3]) if rank else None, host[1] if host else None)
+def _diagnose_tasks(tasks: list[list[Path]], folder: Path) -> tuple[Verdict, list[Path]]:
+    """Return the verdict and the logs of the first task that failed.
+
+    If none is known to have failed, prefer a task whose end is unknown to a healthy one.
+    """
+    first_by_cause: dict[CauseId, tuple[Verdict, list[Path]]] = {}
+    for logs in tasks:
+        found = diagnose_logs(_identify_writer(log, folder) for log in logs)
+        if found.cause not in (CauseId.HEALTHY, CauseId.UNKNOWN):
+            return found, logs
+        first_by_cause.setdefault(found.cause, (found, logs))
+    if CauseId.UNKNOWN in first_by_cause:
+        return first_by_cause[CauseId.UNKNOWN]
+    return first_by_cause[CauseId.HEALTHY]
+
+
+def _find_logs(folder: Path) -> list[Path]:
+    """Return the readable logs in a folder and its subfolders. *.txt files count only if there is no other log."""
+    logs = []
+    for parent, subfolders, names in os.walk(folder):
+        depth = len(Path(parent).relative_to(folder).parts)
+        # os.walk enters only the subfolders that are left in this list.
+        if depth >= MAX_DEPTH:
+            subfolders.clear()
+        else:
+            subfolders[:] = _subfolders_to_search(subfolders)
+        for name in sorted(names):
+            path = Path(parent, name)
+            if LOG_NAME.search(name) and path.is_file() and os.access(path, os.R_OK):
+                logs.append(path)
+        if len(logs) > MAX_LOGS:
+            raise UserError(f"{folder} holds more than {MAX_LOGS} logs. Give the log or the folder of one job.")
+    certain_logs = [log for log in logs if not log.name.endswith(".txt")]
+    return certain_logs or logs
+
+
+def _subfolders_to_search(names: list[str]) -> list[str]:
+    """Leave out hidden folders, other tools' folders, and all of torchrun's attempts but the last."""
+    attempts = [name for name in names if re.fullmatch(r"attempt_\d+", name)]
+    attempts.sort(key=lambda name: int(name.removeprefix("attempt_")))
+    skipped = {*SKIPPED_FOLDERS, *attempts[:-1]}
+    return sorted(name for name in names if name not in skipped and not name.startswith("."))
+
+
+def _identify_writer(path: Path, folder: Path) -> LogFile:
+    """Describe a log with the rank and the host that its path names."""
+    rank = None
+    rank_match = RANK_IN_PATH.search(path.relative_to(folder).as_posix())
+    if rank_match:
+        rank = int(rank_match[1] or rank_match[2] or rank_match[3])
+    host = None
+    host_match = HOST_IN_NAME.search(path.name)
+    if host_match:
+        host = host_match[1]
+    return LogFile(path, rank=rank, host=host)
+
+
+def _format_names(logs: list[Path], folder: Path) -> str:
+    names = [str(log.relative_to(folder)) for log in logs[:MAX_NAMES_SHOWN]]
+    if len(logs) > MAX_NAMES_SHOWN:
+        names.append("...")
+    return ", ".join(names)

@@ -1,145 +1,200 @@
-"""What is wrong with an sbatch script, found before it has cost a day in the queue. Nothing in it is run."""
+"""Finding the mistakes in an sbatch script before the job has waited in the queue. Nothing in the script is run."""
 
 import os
 import re
-import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from rankwise.doctor import task_counts
 from rankwise.doctor.causes import verdict
+from rankwise.doctor.script_text import (
+    SbatchOption,
+    ScriptLine,
+    directive_words,
+    read_options,
+    runs_our_driver,
+    split_lines,
+)
 from rankwise.errors import UserError
 from rankwise.verdict import CauseId, Verdict
 
-SHORT = {"o": "output", "e": "error", "D": "chdir", "N": "nodes", "n": "ntasks", "G": "gpus", "J": "job-name"}
-MISSPELT = re.compile(r"(?i)\s*#\s*!?(SBATCH|SBTACH|SBACH|SABTCH|BATCH)\s+-")
-HEREDOC = re.compile(r"(?<!<)<<-?\s*['\"\\]?([A-Za-z_]\w*)")
-Numbered = list[tuple[int, str]]
+LOG_SUFFIX = re.compile(r"\.(out|err|log)(\.\w+)?$")
+TYPICAL_LOG_LINE = re.compile(r"^(slurmstepd|srun: |sbatch: |Traceback)", re.MULTILINE)
+SHELL_SHEBANG = re.compile(r"#!.*\b(ba|z|k|c|tc|da)?sh\b")
+SCRIPT_SUFFIXES = (".sbatch", ".slurm", ".sh")
+
+SHELL_SYNTAX = re.compile(r"\$[\w{(]|`|(^|[ =])~/")
+INDENTED_DIRECTIVE = re.compile(r"\s+#SBATCH\s+-")
+TYPOGRAPHIC_DASH = re.compile(r"#SBATCH\s*[\u2010-\u2015\u2212]")
+LOOKS_LIKE_DIRECTIVE = re.compile(r"\s*#\s*!?(SBATCH|SBTACH|SBACH|SABTCH|BATCH)\s+-", re.IGNORECASE)
+SWITCHED_OFF = re.compile(r"\s*#(\s|!)")
+
+MAX_LINES_SHOWN = 8
+MAX_SHOWN_LENGTH = 200
 
 
 def is_script(start: str, name: str = "") -> bool:
-    """A log may begin with a copy of its script, so the name counts too."""
-    if re.search(r"\.(out|err|log)(\.\w+)?$", name) or re.search(r"(?m)^(slurmstepd|srun: |sbatch: |Traceback)", start):
+    """Tell whether a file is a script, from the start of its text and from its name.
+
+    The text alone is not enough, because a log may begin with a copy of its script.
+    """
+    if LOG_SUFFIX.search(name) or TYPICAL_LOG_LINE.search(start):
         return False
-    lines = start.lstrip().splitlines() or [""]
-    shell = bool(re.match(r"#!.*\b(ba|z|k|c|tc|da)?sh\b", lines[0]))
-    return shell or (lines[0].startswith("#") and "#SBATCH" in start) or name.endswith((".sbatch", ".slurm", ".sh"))
+    if name.endswith(SCRIPT_SUFFIXES):
+        return True
+    lines = start.lstrip().splitlines()
+    if not lines:
+        return False
+    if SHELL_SHEBANG.match(lines[0]):
+        return True
+    return lines[0].startswith("#") and "#SBATCH" in start
 
 
-def diagnose_script(text: str, folder: Path | None = None) -> Verdict:
-    """`folder` is the script's own. Faults beyond the first are listed after its evidence."""
+def diagnose_script(text: str, folder: Path | None = None, *, in_job_folder: bool = False) -> Verdict:
+    """Return the verdict for a script's first mistake. Any other mistakes are listed at the end of its evidence.
+
+    `folder` holds the script. `in_job_folder` says that it belongs to a job that rankwise has set up.
+    """
     if not text.strip():
         raise UserError("The script is empty. Give the file that you pass to sbatch.")
-    lines = _outside_heredocs(text)
-    options = _options(lines)
-    folders = list(dict.fromkeys([Path.cwd(), *([folder.absolute()] if folder else [])]))
-    checks = (
-        _line_endings(text),
-        _ignored(lines),
-        task_counts.check(options, lines, folders),
-        _log_folder(options, folders),
-    )
-    faults = sorted(filter(None, checks), key=lambda found: found.cause == CauseId.UNKNOWN)
-    if not faults:
+    lines = split_lines(text)
+    options = read_options(lines)
+    # A relative path starts where sbatch is run. We assume that this is the current folder or the script's folder.
+    start_folders = [Path.cwd()]
+    if folder is not None:
+        start_folders.append(folder.absolute())
+
+    results = [_check_line_endings(text), _check_directives(lines)]
+    is_ours = runs_our_driver(lines)
+    if not is_ours:  # our driver runs srun itself, with the right counts
+        results.append(task_counts.check(options, lines, start_folders))
+    is_dry_run = is_ours and not in_job_folder
+    if not is_dry_run:  # rankwise creates the log's folder when it really submits the job
+        results.append(_check_log_folders(options, start_folders))
+
+    findings = [result for result in results if result is not None]
+    if not findings:
         summary = "The script's line endings, directives, log folder and task counts show no fault."
+        if is_dry_run:
+            summary = "rankwise wrote this script, and it shows no fault. Submit it with rankwise, without --dry-run."
         return verdict(CauseId.HEALTHY, summary=summary, evidence=[f"{len(options)} options of sbatch were read"])
-    faults[0].evidence.extend(
-        f"also {other.cause}: {other.summary}" for other in faults[1:] if other.cause != CauseId.UNKNOWN
-    )
-    return faults[0]
+    mistakes = [finding for finding in findings if finding.cause != CauseId.UNKNOWN]
+    if not mistakes:
+        return findings[0]
+    first, *others = mistakes
+    notes = [f"also {other.cause}: {other.summary}" for other in others]
+    return replace(first, evidence=[*first.evidence, *notes])
 
 
 def check_echo(lines: list[str]) -> Verdict | None:
-    """For a log into which the job has copied its script."""
-    start = next((at for at, line in enumerate(lines) if line.startswith("#!")), None)
-    return None if start is None else _ignored(_outside_heredocs("\n".join(lines[start:])))
+    """Check the directives of a script that a job has copied into its log. `lines` are the log's."""
+    for index, line in enumerate(lines):
+        if line.startswith("#!"):
+            return _check_directives(split_lines("\n".join(lines[index:])))
+    return None
 
 
-def _outside_heredocs(text: str) -> Numbered:
-    """A script that writes another holds directives that are not its own."""
-    lines, until = [], None
-    for number, line in enumerate(text.replace("\r\n", "\n").split("\n"), 1):
-        if until is None:
-            lines.append((number, line))
-            until = found[1] if _is_command(line) and (found := HEREDOC.search(line)) else None
-        elif line.strip() == until:
-            until = None
-    return lines
-
-
-def _is_command(line: str) -> bool:
-    return bool(line.strip()) and not line.lstrip().startswith("#")
-
-
-def _words(directive: str) -> list[str]:
-    text = directive.removeprefix("#SBATCH")
-    try:
-        return shlex.split(text, comments=True)
-    except ValueError:
-        return text.split()
-
-
-def _options(lines: Numbered) -> dict[str, tuple[str, str]]:
-    """The value of each option that sbatch reads, and the line that gives it."""
-    options = {}
-    for number, line in lines:
-        if _is_command(line):
-            break
-        if line.startswith("#SBATCH"):
-            for name, value in task_counts.flags(_words(line), SHORT).items():
-                options[name] = (value, f"line {number}: {line.strip()}")
-    return options
-
-
-def _line_endings(text: str) -> Verdict | None:
-    if "\r" not in text:
+def _check_line_endings(text: str) -> Verdict | None:
+    """Look for the line endings of Windows, or of old Macs, which have only a carriage return."""
+    has_windows_endings = "\r\n" in text
+    has_mac_endings = "\r" in text and "\n" not in text
+    if not has_windows_endings and not has_mac_endings:
         return None
-    lines = text.split("\n")
-    bad = [
-        f"line {number}: {line.partition(chr(13))[0][:200]}^M" for number, line in enumerate(lines, 1) if "\r" in line
-    ]
-    dos = "\r\n" in text or len(lines) == 1
-    return verdict(CauseId.CRLF_SCRIPT, evidence=[bad[0], f"{len(bad)} lines hold a carriage return"]) if dos else None
+    lines = [ScriptLine(number, line) for number, line in enumerate(text.split("\n"), start=1) if "\r" in line]
+    first_text = lines[0].text.partition("\r")[0][:MAX_SHOWN_LENGTH]
+    evidence = [f"line {lines[0].number}: {first_text}^M", f"{len(lines)} lines hold a carriage return"]
+    return verdict(CauseId.CRLF_SCRIPT, evidence=evidence)
 
 
-def _ignored(lines: Numbered) -> Verdict | None:
-    first = next(((number, line) for number, line in lines if _is_command(line)), None)
-    directives = [(number, line) for number, line in lines if line.startswith("#SBATCH")]
-    late = [(number, line) for number, line in directives if first and number > first[0]]
-    shell = [
-        (number, line) for number, line in directives if re.search(r"\$[\w{(]|`|(^|[ =])~/", " ".join(_words(line)))
-    ]
-    shell = [] if any(task_counts.runs_our_driver(line) for _, line in lines) else shell  # ours mean it literally
-    stray = [(number, line) for number, line in directives if re.match(r"#SBATCH\s*[\u2010-\u2015\u2212]", line)]
-    indented = [(number, line) for number, line in lines if re.match(r"\s+#SBATCH\s+-", line)]
-    # Next to real directives, "# SBATCH" is how people switch one off.
-    misspelt = [(n, line) for n, line in lines if MISSPELT.match(line) and not line.startswith("#SBATCH")]
-    misspelt = [(n, line) for n, line in misspelt if not directives or not re.match(r"\s*#(\s|!)", line)]
-    for faulty, summary in (
-        ([first, *late] if first and late else [], "sbatch stops reading directives at the script's first command."),
-        (shell, "sbatch does not expand variables, commands or ~ in a directive, so they stay literal."),
-        (indented, "sbatch reads a directive only if #SBATCH starts its line."),
-        (stray, "A directive starts with a typographic dash, not with the hyphens of an option."),
-        (misspelt, "sbatch reads only lines that start with exactly #SBATCH."),
-    ):
-        if faulty:
-            evidence = [f"line {number}: {line.rstrip()[:200]}" for number, line in faulty[:8]]
+def _check_directives(lines: list[ScriptLine]) -> Verdict | None:
+    """Look for directives that sbatch ignores, or does not read as their author meant."""
+    checks = (
+        (_find_late, "sbatch stops reading directives at the script's first command."),
+        (_find_shell_syntax, "sbatch does not expand variables, commands or ~ in a directive, so they stay literal."),
+        (_find_indented, "sbatch reads a directive only if #SBATCH starts its line."),
+        (_find_typographic_dashes, "A directive starts with a typographic dash, not with the hyphens of an option."),
+        (_find_misspelled, "sbatch reads only lines that start with exactly #SBATCH."),
+    )
+    for find, summary in checks:
+        bad_lines = find(lines)[:MAX_LINES_SHOWN]
+        if bad_lines:
+            evidence = [f"line {line.number}: {line.text.rstrip()[:MAX_SHOWN_LENGTH]}" for line in bad_lines]
             return verdict(CauseId.SBATCH_DIRECTIVE_IGNORED, summary=summary, evidence=evidence)
     return None
 
 
-def _log_folder(options: dict[str, tuple[str, str]], folders: list[Path]) -> Verdict | None:
-    """A relative path starts where sbatch is run, which is taken to be here or beside the script."""
-    for value, line in (options[name] for name in ("output", "error") if name in options):
-        parent = Path(options.get("chdir", ("",))[0], value).parent
-        if user := os.environ.get("USER"):
-            parent = Path(str(parent).replace("%u", user))
-        if name := options.get("job-name"):
-            parent = Path(str(parent).replace("%x", name[0]))
-        if value == "/dev/null" or "\0" in str(parent) or re.search(r"[$~]|%[ux]", str(parent)):
+def _find_late(lines: list[ScriptLine]) -> list[ScriptLine]:
+    """Return the first command and the directives after it, if there are any."""
+    commands = [line for line in lines if line.is_command]
+    if not commands:
+        return []
+    late = [line for line in lines if line.is_directive and line.number > commands[0].number]
+    if not late:
+        return []
+    return [commands[0], *late]
+
+
+def _find_shell_syntax(lines: list[ScriptLine]) -> list[ScriptLine]:
+    if runs_our_driver(lines):  # in a script of ours, a $ is really part of a name
+        return []
+    directives = [line for line in lines if line.is_directive]
+    return [line for line in directives if SHELL_SYNTAX.search(" ".join(directive_words(line)))]
+
+
+def _find_indented(lines: list[ScriptLine]) -> list[ScriptLine]:
+    return [line for line in lines if INDENTED_DIRECTIVE.match(line.text)]
+
+
+def _find_typographic_dashes(lines: list[ScriptLine]) -> list[ScriptLine]:
+    return [line for line in lines if TYPOGRAPHIC_DASH.match(line.text)]
+
+
+def _find_misspelled(lines: list[ScriptLine]) -> list[ScriptLine]:
+    misspelled = [line for line in lines if LOOKS_LIKE_DIRECTIVE.match(line.text) and not line.is_directive]
+    if any(line.is_directive for line in lines):
+        # Next to correct directives, "# SBATCH" is how people switch one off on purpose.
+        return [line for line in misspelled if not SWITCHED_OFF.match(line.text)]
+    return misspelled
+
+
+def _check_log_folders(options: dict[str, SbatchOption], start_folders: list[Path]) -> Verdict | None:
+    """Check that Slurm will be able to create the files of --output and --error."""
+    for name in ("output", "error"):
+        if name not in options:
             continue
-        # os.path's test, unlike Path's, survives a parent that may not be read.
-        present = [folder / parent for folder in folders if os.path.isdir(folder / parent)]  # noqa: PTH112
-        if not any(os.access(folder, os.W_OK) for folder in present):
-            problem = f"{present[0]} is not writable" if present else f"{folders[-1] / parent} does not exist"
-            return verdict(CauseId.MISSING_LOG_DIR, evidence=[line, problem])
+        log_folder = _log_folder(options[name].value, options)
+        if log_folder is None:
+            continue
+        candidates = [start / log_folder for start in start_folders]
+        # Unlike Path.is_dir, os.path.isdir does not raise an error if a parent folder may not be read.
+        existing = [candidate for candidate in candidates if os.path.isdir(candidate)]  # noqa: PTH112
+        if not existing:
+            problem = f"{candidates[-1]} does not exist"
+        elif not any(os.access(candidate, os.W_OK) for candidate in existing):
+            problem = f"{existing[0]} is not writable"
+        else:
+            continue
+        return verdict(CauseId.MISSING_LOG_DIR, evidence=[options[name].evidence, problem])
     return None
+
+
+def _log_folder(pattern: str, options: dict[str, SbatchOption]) -> Path | None:
+    """Return the folder of a log, with Slurm's patterns filled in. Return None if it cannot be checked."""
+    if pattern == "/dev/null":
+        return None
+    path = Path(pattern)
+    if "chdir" in options:
+        path = options["chdir"].value / path
+
+    values = {"%%": "%"}
+    if os.environ.get("USER"):
+        values["%u"] = os.environ["USER"]
+    if "job-name" in options:
+        values["%x"] = options["job-name"].value
+    slurm_pattern = re.compile(r"%[%ux]")
+    if any(used not in values for used in slurm_pattern.findall(str(path.parent))):
+        return None
+    folder = slurm_pattern.sub(lambda match: values[match[0]], str(path.parent))
+    if re.search(r"[$~\0]", folder):
+        return None
+    return Path(folder)

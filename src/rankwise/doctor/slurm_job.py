@@ -1,8 +1,9 @@
-"""From a job id to a verdict: what Slurm remembers of the job, read together with its log."""
+"""Diagnosing a Slurm job by its id: what Slurm remembers of the job, together with the job's log."""
 
 import glob
 import os
 import re
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from rankwise.doctor.logs.diagnose import LogFile, diagnose_logs
 from rankwise.errors import UserError, ignore
 from rankwise.verdict import CauseId, Verdict
 
-STATES = {
+CAUSE_OF_STATE = {
     "TIMEOUT": CauseId.TIME_LIMIT,
     "DEADLINE": CauseId.TIME_LIMIT,
     "PREEMPTED": CauseId.PREEMPTED,
@@ -23,133 +24,247 @@ STATES = {
     "CANCELLED": CauseId.CANCELLED,
     "COMPLETED": CauseId.HEALTHY,
 }
-LAUNCH_FAILED = 53  # the signal that Slurm records when it cannot open a job's files
+FAILED_STATES = slurm.ENDED - {"COMPLETED"}
+LAUNCH_FAILED_SIGNAL = 53  # what Slurm records when it cannot open a job's files
+KILLED_STATUS = 128 + signal.SIGKILL  # how a shell reports a command that was killed
+NO_ARRAY_INDEX = "4294967294"  # what Slurm writes for %a in a job that is not an array
+# A log's path consists of patterns, such as %j or %5j, and plain text.
+LOG_PATH_PIECE = re.compile(r"%(?P<width>\d?\d?)(?P<letter>[A-Za-z%])|[^%]+")
+MAX_NODES_SHOWN = 8
+MAX_LOGS_SHOWN = 4
+MAX_ERROR_LENGTH = 200
 
 
 def diagnose_job(job_id: str) -> Verdict:
-    """Of an array, the first task that failed."""
+    """Diagnose a job from its state and its logs. For an array, diagnose its first task that failed."""
     try:
-        job, problem = _chosen(job_id), f"Slurm does not know job {job_id}, or has forgotten it"
+        job = _find_job(job_id)
     except (slurm.Unreachable, slurm.Refused) as error:
-        job, problem = None, f"Job {job_id} cannot be looked up ({str(error).partition('. ')[0][:200].rstrip('.')})"
+        first_sentence = str(error).partition(". ")[0][:MAX_ERROR_LENGTH].rstrip(".")
+        return _diagnose_without_slurm(job_id, f"Job {job_id} cannot be looked up ({first_sentence})")
     if job is None:
-        if logs := _named_after(job_id, Path.cwd()):
-            return diagnose_logs(map(LogFile, logs))
-        raise UserError(f"{problem}, and no log in this folder has that id in its name. Give the log's path instead.")
-    word = _word_of(job)
-    logs = _logs_of(job) if job.state != "PENDING" or job.restarts else []
-    if word.cause == CauseId.MISSING_LOG_DIR:
-        return word
-    if not any(log.stat().st_size for log in logs):
-        where = f"Its log, {job.stdout}, is" if job.stdout else "Its log is"
-        note = f" {where} empty, gone or not on this host." * (job.state != "PENDING")
-        return replace(word, summary=word.summary + note)
-    found = diagnose_logs(map(LogFile, logs), slurm_says=word if job.state in slurm.ENDED else None)
-    if found.cause == CauseId.UNKNOWN and not found.evidence and word.cause == CauseId.HEALTHY:  # a quiet program
-        found = word
-    evidence = [*found.evidence, *(line for line in word.evidence if line not in found.evidence)]
-    host = found.host or (word.host if found.cause == word.cause else None)
-    return replace(found, host=host, evidence=[*evidence, f"read from {', '.join(map(str, logs[:4]))}"])
+        return _diagnose_without_slurm(job_id, f"Slurm does not know job {job_id}, or has forgotten it")
+
+    state_verdict = _diagnose_state(job)
+    has_never_started = job.state == "PENDING" and job.restarts == 0
+    if has_never_started or state_verdict.cause == CauseId.MISSING_LOG_DIR:
+        return state_verdict
+    logs = _find_logs(job)
+    if any(log.stat().st_size > 0 for log in logs):
+        return _diagnose_with_logs(job, state_verdict, logs)
+    if job.state == "PENDING":
+        return state_verdict
+    subject = f"Its log, {job.stdout}," if job.stdout else "Its log"
+    return replace(state_verdict, summary=f"{state_verdict.summary} {subject} is empty, deleted or not on this host.")
 
 
 def from_state(job_id: str) -> Verdict | None:
-    """Slurm's word alone: `healthy` while the job is queued or running. None if Slurm is absent or does not know."""
+    """Diagnose a job from Slurm's state alone. A queued or running job is `healthy`.
+
+    Return None if Slurm cannot be reached or does not know the job.
+    """
     with ignore(UserError):
-        if job := _chosen(job_id):
-            return _word_of(job)
+        job = _find_job(job_id)
+        if job is not None:
+            return _diagnose_state(job)
     return None
 
 
-def _chosen(job_id: str) -> slurm.SlurmJob | None:
+def _diagnose_without_slurm(job_id: str, problem: str) -> Verdict:
+    """Diagnose the logs in the current folder that have the job's id in their name."""
+    logs = _find_logs_by_name(job_id, Path.cwd())
+    if not logs:
+        raise UserError(f"{problem}, and no log in this folder has that id in its name. Give the log's path instead.")
+    return diagnose_logs(LogFile(log) for log in logs)
+
+
+def _diagnose_with_logs(job: slurm.SlurmJob, state_verdict: Verdict, logs: list[Path]) -> Verdict:
+    """Diagnose the job's logs, and add what Slurm knows to the result."""
+    log_files = [LogFile(log) for log in logs]
+    if job.state in slurm.ENDED:
+        found = diagnose_logs(log_files, slurm_says=state_verdict)
+    else:
+        found = diagnose_logs(log_files)
+    log_shows_nothing = found.cause == CauseId.UNKNOWN and not found.evidence
+    if log_shows_nothing and state_verdict.cause == CauseId.HEALTHY:  # the program simply prints little
+        found = state_verdict
+
+    host = found.host
+    if not host and found.cause == state_verdict.cause:
+        host = state_verdict.host
+    evidence = list(found.evidence)
+    evidence += [line for line in state_verdict.evidence if line not in found.evidence]
+    evidence.append(f"read from {', '.join(str(log) for log in logs[:MAX_LOGS_SHOWN])}")
+    return replace(found, host=host, evidence=evidence)
+
+
+def _find_job(job_id: str) -> slurm.SlurmJob | None:
+    """Return the job with this id, or the most informative task if the id names an array."""
     jobs = slurm.jobs(job_id)
-    jobs = [job for job in jobs if job.id == job_id] or jobs
-    jobs.sort(key=lambda job: [int(number) for number in re.findall(r"\d+", job.id)])
-    job = min(
-        jobs, key=lambda job: (job.state not in slurm.ENDED - {"COMPLETED"}, job.state == "PENDING"), default=None
-    )
-    if job and job.state in slurm.ENDED and not job.step_states:
-        # Only accounting knows who cancelled a job, and that one of its steps ran out of memory.
-        for row in slurm.accounted(job.id):
-            if row.id == job.id:
-                job = replace(job, cancelled_by=row.cancelled_by, step_states=row.step_states)
+    if not jobs:
+        return None
+    exact_matches = [job for job in jobs if job.id == job_id]
+    job = _choose_task(exact_matches or jobs)
+    if job.state in slurm.ENDED and not job.step_states:
+        # Only the accounting database knows who cancelled a job, and whether one of its steps ran out of memory.
+        for accounted in slurm.accounted(job.id):
+            if accounted.id == job.id:
+                job = replace(job, cancelled_by=accounted.cancelled_by, step_states=accounted.step_states)
     return job
 
 
-def _word_of(job: slurm.SlurmJob) -> Verdict:
-    state = job.state + (f" by {job.cancelled_by}" if job.cancelled_by else "")
-    facts = f"Slurm: job {job.id} is {state}"
-    facts += f", exit code {job.exit_status}:{job.exit_signal}" * (job.state in slurm.ENDED)
-    facts += f", reason {job.reason}" * bool(job.reason)
-    facts += f", on {','.join(job.nodes[:8])}{',...' * (len(job.nodes) > 8)}" * bool(job.nodes)
-    only_node = job.nodes[0] if len(job.nodes) == 1 else None
+def _choose_task(tasks: list[slurm.SlurmJob]) -> slurm.SlurmJob:
+    """Return the first task that failed, or else the first that has started, or else the first."""
+    tasks = sorted(tasks, key=lambda task: [int(number) for number in re.findall(r"\d+", task.id)])
+    failed = [task for task in tasks if task.state in FAILED_STATES]
+    started = [task for task in tasks if task.state != "PENDING"]
+    return (failed or started or tasks)[0]
+
+
+def _diagnose_state(job: slurm.SlurmJob) -> Verdict:
+    """Return the verdict that follows from what Slurm says, without reading any log."""
+    description = _describe_job(job)
     if job.state not in slurm.ENDED:
-        return verdict(CauseId.HEALTHY, summary=f"The job has not ended: it is {job.state.lower()}.", evidence=[facts])
+        summary = f"The job has not ended: it is {job.state.lower()}."
+        return verdict(CauseId.HEALTHY, summary=summary, evidence=[description])
     if "OUT_OF_MEMORY" in job.step_states and job.state != "OUT_OF_MEMORY":
-        return verdict(CauseId.HOST_OOM, host=only_node, evidence=[f"{facts}, and one of its steps is OUT_OF_MEMORY"])
-    if job.state == "FAILED" and (problem := _log_problem(job)):
-        return verdict(CauseId.MISSING_LOG_DIR, evidence=[facts, problem])
-    cause = CauseId.PREEMPTED if job.preempted and job.state != "COMPLETED" else STATES.get(job.state)
-    if cause is None:
-        killed = job.exit_signal == 9 or job.exit_status == 137
-        how = f"was ended by signal {job.exit_signal}" if job.exit_signal else f"exited with status {job.exit_status}"
-        return verdict(
-            CauseId.UNKNOWN, summary=f"The job {how}.", evidence=[facts], suspects=[CauseId.HOST_OOM] * killed
-        )
-    host = {CauseId.NODE_FAILURE: job.failed_node or only_node or _down(job), CauseId.HOST_OOM: only_node}.get(cause)
-    return verdict(cause, host=host, evidence=[facts])
+        evidence = [f"{description}, and one of its steps is OUT_OF_MEMORY"]
+        return verdict(CauseId.HOST_OOM, host=_only_node(job), evidence=evidence)
+    if job.state == "FAILED":
+        problem = _find_log_problem(job)
+        if problem:
+            return verdict(CauseId.MISSING_LOG_DIR, evidence=[description, problem])
+    if job.preempted and job.state != "COMPLETED":
+        return verdict(CauseId.PREEMPTED, evidence=[description])
+    if job.state not in CAUSE_OF_STATE:
+        return _unknown_failure(job, description)
+
+    cause = CAUSE_OF_STATE[job.state]
+    host = None
+    if cause is CauseId.NODE_FAILURE:
+        host = job.failed_node or _only_node(job) or _only_unusable_node(job)
+    elif cause is CauseId.HOST_OOM:
+        host = _only_node(job)
+    return verdict(cause, host=host, evidence=[description])
 
 
-def _down(job: slurm.SlurmJob) -> str | None:
-    with ignore(UserError):
-        down = [name for name, node in slurm.nodes(job.nodes).items() if not node.usable] if job.nodes else []
-        return down[0] if len(down) == 1 else None
+def _unknown_failure(job: slurm.SlurmJob, description: str) -> Verdict:
+    if job.exit_signal:
+        summary = f"The job was ended by signal {job.exit_signal}."
+    else:
+        summary = f"The job exited with status {job.exit_status}."
+    suspects = []
+    if job.exit_signal == signal.SIGKILL or job.exit_status == KILLED_STATUS:
+        suspects.append(CauseId.HOST_OOM)
+    return verdict(CauseId.UNKNOWN, summary=summary, evidence=[description], suspects=suspects)
+
+
+def _describe_job(job: slurm.SlurmJob) -> str:
+    """Write what Slurm says about the job as one line of evidence."""
+    text = f"Slurm: job {job.id} is {job.state}"
+    if job.cancelled_by:
+        text += f" by {job.cancelled_by}"
+    if job.state in slurm.ENDED:
+        text += f", exit code {job.exit_status}:{job.exit_signal}"
+    if job.reason:
+        text += f", reason {job.reason}"
+    if job.nodes:
+        text += f", on {','.join(job.nodes[:MAX_NODES_SHOWN])}"
+    if len(job.nodes) > MAX_NODES_SHOWN:
+        text += ",..."
+    return text
+
+
+def _only_node(job: slurm.SlurmJob) -> str | None:
+    """Return the job's node, if it had exactly one."""
+    if len(job.nodes) == 1:
+        return job.nodes[0]
     return None
 
 
-def _log_problem(job: slurm.SlurmJob) -> str | None:
-    """Some versions record only status 1, and then the folder tells."""
-    launch_failed = job.exit_signal == LAUNCH_FAILED or f"RaisedSignal:{LAUNCH_FAILED}" in job.reason
-    for pattern in filter(None, (job.stdout, job.stderr)):
-        folder = ((job.workdir or Path()) / pattern).parent
-        if "%" in str(folder) or not (launch_failed or (job.exit_status, job.exit_signal) == (1, 0)):
+def _only_unusable_node(job: slurm.SlurmJob) -> str | None:
+    """Return the node of the job that is now out of service, if there is exactly one."""
+    if not job.nodes:
+        return None
+    with ignore(UserError):
+        unusable = [name for name, node in slurm.nodes(job.nodes).items() if not node.usable]
+        if len(unusable) == 1:
+            return unusable[0]
+    return None
+
+
+def _log_patterns(job: slurm.SlurmJob) -> list[Path]:
+    """Return the paths of the job's output and error logs, which may still have patterns such as %N in them."""
+    workdir = job.workdir or Path()
+    return [workdir / pattern for pattern in (job.stdout, job.stderr) if pattern]
+
+
+def _find_log_problem(job: slurm.SlurmJob) -> str | None:
+    """Say why a failed job could not open its log. Return None if that is not why it failed."""
+    launch_failed = job.exit_signal == LAUNCH_FAILED_SIGNAL or f"RaisedSignal:{LAUNCH_FAILED_SIGNAL}" in job.reason
+    # Some versions of Slurm record only exit status 1. Then only a missing folder shows what happened.
+    may_have_failed_to_launch = job.exit_status == 1 and job.exit_signal == 0
+    if not launch_failed and not may_have_failed_to_launch:
+        return None
+    for pattern in _log_patterns(job):
+        folder = pattern.parent
+        if "%" in str(folder):
             continue
-        if not os.path.isdir(folder):  # noqa: PTH112, which unlike Path.is_dir survives a closed parent
+        # Unlike Path.is_dir, os.path.isdir does not raise an error if a parent folder may not be read.
+        if not os.path.isdir(folder):  # noqa: PTH112
             return f"{folder} does not exist"
         if launch_failed and not os.access(folder, os.W_OK):
             return f"{folder} is not writable"
-    return "it never wrote a line" if launch_failed else None
+    if launch_failed:
+        return "the job never wrote to its log"
+    return None
 
 
-def _logs_of(job: slurm.SlurmJob) -> list[Path]:
-    array, _, task = job.id.partition("_")
-    known = {"j": job.number, "A": array, "a": task or "4294967294", "u": job.user, "x": job.name, "%": "%"}
-
-    def fill(piece: re.Match[str]) -> str:
-        if not piece[2]:
-            return glob.escape(piece[0])
-        return glob.escape(known[piece[2]].zfill(int(piece[1] or 0))) if piece[2] in known else "*"
-
-    logs: list[Path] = []
-    for pattern in filter(None, (job.stdout, job.stderr)):
-        literal = (job.workdir or Path()) / pattern  # scontrol has filled in most of the patterns already
-        wild = re.sub(r"%(\d?\d?)([A-Za-z%])|[^%]+", fill, str(literal))
-        logs += [literal] if _readable(literal) else sorted(map(Path, glob.glob(wild)))  # noqa: PTH207
-    if logs := [log for log in dict.fromkeys(logs) if _readable(log)]:
+def _find_logs(job: slurm.SlurmJob) -> list[Path]:
+    """Return the job's readable logs."""
+    paths = []
+    for pattern in _log_patterns(job):
+        if _is_readable(pattern):  # scontrol has already filled in most patterns
+            paths.append(pattern)
+        else:
+            matches = glob.glob(_to_glob(pattern, job))  # noqa: PTH207
+            paths += sorted(Path(match) for match in matches)
+    logs = [path for path in dict.fromkeys(paths) if _is_readable(path)]
+    if logs:
         return logs
-    # Accounting keeps the log's path only from 24.05.
+    # Before Slurm 24.05, the accounting database does not keep the log's path.
     folder = job.workdir or Path.cwd()
-    return _named_after(job.id, folder) or _named_after(job.number, folder)
+    return _find_logs_by_name(job.id, folder) or _find_logs_by_name(job.number, folder)
 
 
-def _named_after(job_id: str, folder: Path) -> list[Path]:
-    whole = re.compile(rf"(?<!\d){re.escape(job_id)}(?!\d)")
-    for depth in ("", "*/"):
+def _to_glob(pattern: Path, job: slurm.SlurmJob) -> str:
+    """Turn a log's path into a glob. Slurm's patterns get their values where those are known, and otherwise a *."""
+    array_id, _, index = job.id.partition("_")
+    values = {"j": job.number, "A": array_id, "a": index or NO_ARRAY_INDEX, "u": job.user, "x": job.name, "%": "%"}
+
+    def convert(piece: re.Match[str]) -> str:
+        letter = piece["letter"]
+        if letter is None:
+            return glob.escape(piece[0])
+        if letter not in values:
+            return "*"
+        width = int(piece["width"] or 0)
+        return glob.escape(values[letter].zfill(width))
+
+    return LOG_PATH_PIECE.sub(convert, str(pattern))
+
+
+def _find_logs_by_name(job_id: str, folder: Path) -> list[Path]:
+    """Return the logs with the job's id in their name, from the folder itself or else from its direct subfolders."""
+    exact_id = re.compile(rf"(?<!\d){re.escape(job_id)}(?!\d)")
+    for pattern in (f"*{job_id}*", f"*/*{job_id}*"):
         with ignore(OSError):
-            named = [path for path in folder.glob(f"{depth}*{job_id}*") if whole.search(path.name)]
-            if logs := sorted(path for path in named if LOG_NAME.search(path.name) and _readable(path)):
-                return logs
+            paths = [path for path in folder.glob(pattern) if exact_id.search(path.name)]
+            logs = [path for path in paths if LOG_NAME.search(path.name) and _is_readable(path)]
+            if logs:
+                return sorted(logs)
     return []
 
 
-def _readable(path: Path) -> bool:
+def _is_readable(path: Path) -> bool:
     return os.access(path, os.R_OK) and path.is_file()
