@@ -1,41 +1,54 @@
 """Every setting of a run, with its type, its limits and its default. `recipe.py` reads them from files and flags."""
 
 import tomllib
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from rankwise.core.architectures import ARCHITECTURES
 from rankwise.errors import ignore
 
+DEFAULT_STEPS = 1000
 
-def _not_boolean(value: Any) -> Any:
+
+def _refuse_boolean(value: Any) -> Any:
+    """Refuse true and false, which pydantic would read as 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
-def _whole(value: Any) -> Any:
-    """Let counts be written as 1e9 or 440_000."""
+def _parse_integer(value: Any) -> Any:
+    """Allow integers to be written as 1e9 or 440_000. Leave any other text for pydantic to refuse."""
     if isinstance(value, str):
-        try:
+        with ignore(ArithmeticError):
             number = Decimal(value)
             if abs(number) < 2**63 and number == int(number):
                 return int(number)
-        except (InvalidOperation, ArithmeticError):
-            pass
-    return _not_boolean(value)
+    return _refuse_boolean(value)
 
 
-def _project(value: Any) -> Any:
-    """Beside log.tensorboard=false, log.wandb=false must not name a project."""
-    if str(value).lower() in ("true", "on", "yes"):
+def _parse_wandb_project(value: Any) -> Any:
+    """Read log.wandb=false as "off", like log.tensorboard=false, and not as the name of a project."""
+    word = str(value).lower()
+    if word in ("true", "on", "yes"):
         raise ValueError("should be entity/project")
-    return None if str(value).lower() in ("false", "off", "no") else value
+    if word in ("false", "off", "no"):
+        return None
+    return value
+
+
+def _check_architecture(value: Any) -> Any:
+    """Refuse a name that has no row in the table of architectures."""
+    if isinstance(value, str) and value in ARCHITECTURES:
+        return value
+    *others, last = [repr(name) for name in ARCHITECTURES]
+    raise ValueError(f"should be {', '.join(others)} or {last}")
 
 
 def split_list(text: str) -> list[str]:
-    """From a,b or [a,b] or ["a", "b"]. Only within quotes is a comma text."""
+    """Split a list that is written as a,b or [a,b] or ["a", "b"]. An item can hold a comma only within quotes."""
     if text.startswith("[") and text.endswith("]"):
         with ignore(tomllib.TOMLDecodeError):
             return [str(item) for item in tomllib.loads(f"items = {text}")["items"]]
@@ -43,117 +56,197 @@ def split_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
-def _listed(value: Any) -> Any:
-    items = split_list(value) if isinstance(value, str) else value
-    return None if items == [] else items
+def _parse_list(value: Any) -> Any:
+    """Turn text into a list, and an empty list into None."""
+    if isinstance(value, str):
+        value = split_list(value)
+    if value == []:
+        return None
+    return value
 
 
-Whole = Annotated[int, Field(ge=0, lt=2**53), BeforeValidator(_whole)]
+Whole = Annotated[int, Field(ge=0, lt=2**53), BeforeValidator(_parse_integer)]
 Count = Annotated[Whole, Field(gt=0)]
 Size = Annotated[Count, Field(le=2**24)]
-Real = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Real = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_refuse_boolean)]
 Positive = Annotated[Real, Field(gt=0)]
 Fraction = Annotated[Real, Field(le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Paths = Text | Annotated[list[Text], Field(min_length=1)]
-Arch = Literal["olmo2", "llama", "qwen3"]
+# Each name needs a row in plan/optimizers.py, and a builder in train/optim.
+OptimizerName = Literal["muon", "adamw"]
 
 
 class Section(BaseModel):
+    """A group of settings that refuses unknown keys and cannot be changed."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class ModelConfig(Section):
-    """Keys left as None are derived in `model/shape.py`."""
+    """The model. `model/shape.py` fills in the sizes that are left as None."""
 
-    arch: Arch = "olmo2"
+    arch: Annotated[str, BeforeValidator(_check_architecture)] = "olmo2"
+    """The name of a row in core/architectures.py."""
     layers: Annotated[Count, Field(le=1024)] = 4
+    """The number of blocks."""
     width: Size = 128
+    """The size of the residual stream."""
     heads: Size = 4
+    """The number of query heads."""
     kv_heads: Size | None = None
+    """The number of key and value heads. The default is `heads`; fewer gives grouped-query attention."""
     head_dim: Size | None = None
+    """The size of one head, which must be even. The default is width / heads."""
     hidden: Size | None = None
+    """The size of the SwiGLU layer. The default is 8/3 of the width, rounded up to a multiple of 128."""
     vocab: Size | None = None
+    """The number of rows of the embedding. The default is the size of the data's vocabulary."""
     tie_embeddings: bool = False
+    """Whether the embedding is also the output layer."""
     context: Size | None = None
+    """The length that `generate` and an export assume. It is never below data.seq_len."""
     norm_eps: Positive = 1e-6
+    """The epsilon of RMSNorm."""
     rope_theta: Positive = 500_000.0
+    """The base of the rotary positions."""
     rope_factor: Annotated[Real, Field(ge=1)] = 1.0
+    """A value above 1 turns on Llama 3's RoPE scaling, which divides the low frequencies by this factor."""
     rope_low_freq: Positive = 1.0
+    """A frequency with fewer turns than this within the original context is scaled fully."""
     rope_high_freq: Positive = 4.0
+    """A frequency with more turns than this within the original context is not scaled."""
     rope_original_context: Size = 8192
+    """The context length before the RoPE scaling."""
     init_from: Text | None = None
+    """A Hugging Face folder or hub name. The run starts from that model's shape and weights."""
 
 
 class DataConfig(Section):
+    """The tokens to train and validate on."""
+
     path: Paths | None = None
+    """A token folder, a nanoGPT folder or token files, or a list of them."""
     weights: Annotated[list[Positive], Field(min_length=1)] | None = None
+    """The share of each entry of `path` in the mix. By default, the shares follow the sizes."""
     val: Paths | None = None
+    """The validation tokens. The default is the validation part of `path`."""
     seq_len: Size = 256
+    """The number of tokens in a sequence."""
     dtype: Literal["uint16", "uint32"] | None = None
+    """The type of a token in files that have no header. By default, it is detected."""
     tokenizer: Text | None = None
+    """The tokenizer that made the token files, if they do not come with one."""
 
 
 class TrainConfig(Section):
+    """The length of the run, the batch, and how a step is spread over the hardware."""
+
     steps: Count | None = None
+    """The length of the run in steps. Give this or `tokens`."""
     tokens: Count | None = None
+    """The length of the run in tokens, rounded up to a multiple of the tokens per step."""
     batch: Size = 16
+    """The number of sequences per step, over all ranks."""
     micro_batch: Size | Literal["auto"] = "auto"
+    """The largest number of sequences in one rank's forward pass. "auto" takes as many as fit."""
     seed: Whole = 1
+    """The seed of the initial weights and of the data order."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to train. "auto" takes a GPU if torch sees one."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """The dtype of the matmuls. "auto" takes bf16 if the hardware has it. Weights and optimizer state stay fp32."""
     parallel: Literal["auto", "ddp", "fsdp", "hsdp"] = "auto"
+    """Whether each rank holds all weights (ddp), or they are sharded over all ranks (fsdp) or within groups (hsdp)."""
     shard_ranks: Size | None = None
+    """The size of an HSDP group. The default is the ranks of one node, or half of them if there is only one node."""
     compile: bool | Literal["auto"] = "auto"
+    """Whether to use torch.compile. "auto" does so if the run is large and long enough to gain from it."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
+    """Whether to recompute each block in the backward pass. "auto" does so if memory is short."""
     keep_weights: bool | Literal["auto"] = "auto"
+    """Whether to keep the weights unsharded and in bf16 for the whole step. "auto" does so if memory is spare."""
     keep_gradients: bool | Literal["auto"] = "auto"
+    """Whether FSDP and HSDP exchange gradients only once per step. "auto" does so if memory is spare."""
     reduce_precision: Literal["fp32", "bf16"] = "fp32"
+    """The dtype in which the ranks exchange gradients."""
     deterministic: bool = False
+    """Whether to use only GPU kernels that repeat their results bit for bit. They are slower."""
     max_skips: Count = 10
+    """The job ends after this many non-finite steps in a row, or twice as many with a very high loss."""
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _refuse_two_lengths(self) -> Self:
         if self.steps and self.tokens:
             raise ValueError(f"has both steps={self.steps} and tokens={self.tokens}; keep one of them")
         return self
 
 
 class OptimConfig(Section):
-    name: Literal["muon", "adamw"] = "muon"
+    """The optimizer and the learning-rate schedule."""
+
+    name: OptimizerName = "muon"
+    """The optimizer. Muon takes only the matrices of the blocks, and leaves the other weights to AdamW."""
     lr: Real = 1e-3
+    """The peak learning rate of AdamW."""
     muon_lr: Real = 0.02
+    """The peak learning rate of Muon."""
     weight_decay: Real = 0.1
-    # Decay is lr * weight_decay a step. At the default rates this shrinks Muon's matrices as fast as AdamW's.
+    """The weight decay of AdamW. Norms and the embedding are not decayed."""
     muon_weight_decay: Real = 0.005
+    """The weight decay of Muon. A step shrinks weights by rate * decay, so the two defaults act equally fast."""
     beta1: Annotated[Real, Field(lt=1)] = 0.9
+    """The decay of AdamW's mean of the gradients."""
     beta2: Annotated[Real, Field(lt=1)] = 0.95
+    """The decay of AdamW's mean of the squared gradients."""
     clip: Real = 1.0
+    """The largest gradient norm. 0 turns clipping off."""
     z_loss: Real = 0.0
+    """The weight of the squared log-sum-exp of the logits. The logged loss leaves this term out."""
     warmup: Whole = 100
+    """The number of steps of linear warm-up."""
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"
+    """The learning rate after the warm-up. "wsd" is constant at first, and then decays linearly."""
     min_lr_ratio: Fraction = 0.1
+    """The learning rate at the end of a decay, as a fraction of the peak."""
     decay_fraction: Fraction = 0.2
+    """The fraction of the run over which "wsd" decays."""
 
 
 class CheckpointConfig(Section):
+    """When to save."""
+
     every: Count = 1000
+    """The number of steps between checkpoints. A run also saves at its last step, and when it is stopped."""
     keep: Count = 2
+    """The number of checkpoints to keep."""
 
 
 class EvalConfig(Section):
+    """Evaluation during training."""
+
     every: Whole = 1000
+    """The number of steps between validations. The last step is validated too. 0 turns validation off."""
     tokens: Count = 1_000_000
-    tasks: Annotated[list[Text] | None, BeforeValidator(_listed)] = None
+    """The largest number of validation tokens to score."""
+    tasks: Annotated[list[Text] | None, BeforeValidator(_parse_list)] = None
+    """The lm-eval tasks on which checkpoints are scored."""
 
 
 class LogConfig(Section):
+    """Where metrics go."""
+
     every: Count = 10
-    wandb: Annotated[Text | None, BeforeValidator(_project)] = None
+    """The number of steps between rows of metrics.jsonl."""
+    wandb: Annotated[Text | None, BeforeValidator(_parse_wandb_project)] = None
+    """The Weights & Biases project, as entity/project or project."""
     tensorboard: bool = False
+    """Whether to write tensorboard/ in the run folder."""
 
 
 class Config(Section):
+    """All settings of a run."""
+
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
@@ -168,10 +261,19 @@ class Config(Section):
 
     @property
     def steps(self) -> int:
+        """The length of the run in steps, also if it was given in tokens."""
         if self.train.tokens:
-            return -(-self.train.tokens // self.tokens_per_step)
-        return self.train.steps or 1000
+            return (self.train.tokens + self.tokens_per_step - 1) // self.tokens_per_step
+        return self.train.steps or DEFAULT_STEPS
 
     def flat(self) -> dict[str, Any]:
-        """The settings by dotted key."""
-        return {f"{name}.{key}": value for name, keys in self.model_dump().items() for key, value in keys.items()}
+        """Return the settings by dotted key, such as "optim.lr"."""
+        settings = {}
+        for section, values in self.model_dump().items():
+            for name, value in values.items():
+                settings[f"{section}.{name}"] = value
+        return settings
+
+    def with_train(self, **changes: Any) -> Self:
+        """Return a copy with other values for some keys of the train section. The values are not validated."""
+        return self.model_copy(update={"train": self.train.model_copy(update=changes)})

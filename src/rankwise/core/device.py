@@ -1,4 +1,4 @@
-"""Everything that differs between a CPU and a CUDA device."""
+"""Chooses and checks the device, and holds the operations that are done differently on a CPU and on a GPU."""
 
 import ctypes
 import os
@@ -20,56 +20,85 @@ from rankwise.core import gpus, torch_build
 from rankwise.core.console import log
 from rankwise.errors import UserError, first_line, ignore
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
+
+SELF_TEST_SIZE = 256
+TIMED_MATMUL_SIZE = {"cuda": 4096, "cpu": 512}
+MIN_TIMED_MATMULS = 3
+MIN_TIMED_SECONDS = 0.3
 
 
 def tune_allocators() -> None:
-    """Call before the first tensor is made."""
+    """Set up the memory allocators for training. Call this before the first tensor is made."""
     if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # against fragmentation
-    # glibc hands each large block back to the kernel when it is freed, and the next step pays for fresh pages.
-    with ignore(AttributeError):  # another C library
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # reduces fragmentation
+    # By default, glibc returns each large block to the kernel when it is freed, and the next step needs fresh pages.
+    with ignore(AttributeError):  # another C library may have no mallopt
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
 def count_gpus() -> int:
+    """Count the GPUs that torch can use."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*driver on your system is too old")  # `_old_driver` also says what to do
-        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+        # `_describe_old_driver` reports the same problem, and also says what to do.
+        warnings.filterwarnings("ignore", ".*driver on your system is too old")
+        if not torch.cuda.is_available():
+            return 0
+        return torch.cuda.device_count()
 
 
 def gpu_memory() -> int:
+    """Return the total bytes of the first GPU."""
     return torch.cuda.get_device_properties(0).total_memory
 
 
 def spare_gpu_memory(device: torch.device) -> int:
-    """What the driver has free, and what torch holds without using it."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    """Return the bytes that new tensors can take: those that are free, and those that torch holds but does not use."""
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def gpu_has_bf16() -> bool:
+    """Tell whether the GPU has bf16 that is not emulated."""
     return has_fast_bf16(torch.device("cuda"))
 
 
+def is_cpu_build() -> bool:
+    """Tell whether the installed torch was built without support for GPUs."""
+    return torch.version.cuda is None and torch.version.hip is None
+
+
 def why_no_gpu() -> str:
+    """Explain why torch sees no GPU, as the end of a sentence."""
     if is_cpu_build():
         return f"torch {torch.__version__} is a CPU-only build"
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
         return f"CUDA_VISIBLE_DEVICES={visible!r} shows none"
     return "torch finds none"
 
 
 def check_build(cpu_option: str, local_rank: int = 0) -> None:
-    """Raise a UserError if this build of torch does not suit the driver or the GPU. Neither of those is broken then."""
-    problem = _missing_kernels(local_rank % count_gpus()) if count_gpus() else _old_driver()
+    """Raise a UserError if this build of torch does not suit the driver or the GPU. That is not a hardware fault.
+
+    `cpu_option` is what the user can type to compute on the CPU instead.
+    """
+    gpu_count = count_gpus()
+    if gpu_count:
+        problem = _describe_missing_kernels(local_rank % gpu_count)
+    else:
+        problem = _describe_old_driver()
     if problem:
         raise UserError(f"{problem}. To compute on the CPU instead, give {cpu_option}.")
 
 
-def _missing_kernels(index: int) -> str | None:
-    with warnings.catch_warnings(action="ignore"):  # on its first use of such a GPU, torch warns at length
+def _describe_missing_kernels(index: int) -> str | None:
+    """Describe the problem and its fix if torch has no kernels for this GPU."""
+    with warnings.catch_warnings(action="ignore"):  # torch prints a long warning when it first uses such a GPU
         major, minor = torch.cuda.get_device_capability(index)
     architectures = torch.cuda.get_arch_list()
     if torch_build.has_kernels(architectures, (major, minor)):
@@ -80,18 +109,21 @@ def _missing_kernels(index: int) -> str | None:
     )
 
 
-def _old_driver() -> str | None:
-    """Say so if the driver is why torch sees no GPU. A driver runs every CUDA up to the end of its major version."""
+def _describe_old_driver() -> str | None:
+    """Describe the problem and its fix if torch sees no GPU because the driver is too old."""
     if torch.version.cuda is None or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return None
     try:
         pynvml.nvmlInit()
         version = pynvml.nvmlSystemGetCudaDriverVersion_v2()  # 12080 for 12.8
         pynvml.nvmlShutdown()
-    except pynvml.NVMLError:  # there is no driver
+    except pynvml.NVMLError as error:
+        log.debug(f"Found no NVIDIA driver: {error}")
         return None
-    major, minor = version // 1000, version % 1000 // 10
-    if major >= int(torch.version.cuda.partition(".")[0]):
+    major = version // 1000
+    minor = version % 1000 // 10
+    torch_major = int(torch.version.cuda.partition(".")[0])
+    if major >= torch_major:  # a driver runs every CUDA up to the end of its own major version
         return None
     return (
         f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}, "
@@ -101,12 +133,14 @@ def _old_driver() -> str | None:
 
 @cache
 def warn_of_unused_gpu() -> None:
-    """Say once why the CPU is taken on a machine that has a GPU."""
-    if problem := _old_driver():
+    """Warn once if the CPU is used only because the GPU's driver is too old."""
+    problem = _describe_old_driver()
+    if problem:
         log.warning(f"Computing on the CPU, because {problem}.")
 
 
 def default_device() -> torch.device:
+    """Return a GPU if there is one, or else the CPU."""
     if count_gpus():
         return torch.device("cuda")
     warn_of_unused_gpu()
@@ -114,10 +148,13 @@ def default_device() -> torch.device:
 
 
 def choose(wanted: str) -> torch.device:
-    """`wanted` is a --device."""
-    if wanted not in ("auto", "cpu", "cuda"):
+    """Return the device for a value of --device, or refuse it."""
+    if wanted == "auto":
+        device = default_device()
+    elif wanted in ("cpu", "cuda"):
+        device = torch.device(wanted)
+    else:
         raise UserError(f"--device {wanted} is unknown. Choose from: auto, cpu, cuda.")
-    device = default_device() if wanted == "auto" else torch.device(wanted)
     if device.type == "cuda":
         check_build("--device cpu")
         if not count_gpus():
@@ -126,43 +163,51 @@ def choose(wanted: str) -> torch.device:
 
 
 def backend() -> str:
-    """CPU tensors always go by gloo, so ranks can agree on things without waiting for their GPUs."""
-    return "cpu:gloo,cuda:nccl" if count_gpus() and dist.is_nccl_available() else "gloo"
+    """Return the backend for torch.distributed.
+
+    CPU tensors always go through gloo, so that ranks can exchange decisions without waiting for their GPUs.
+    """
+    if count_gpus() and dist.is_nccl_available():
+        return "cpu:gloo,cuda:nccl"
+    return "gloo"
 
 
 def claim(kind: str, local_rank: int) -> torch.device:
+    """Return this rank's device. If it is a GPU, make it torch's current one."""
     if kind == "cpu":
         return torch.device("cpu")
-    index = local_rank % torch.cuda.device_count()  # under --gpus-per-task a rank sees only its own
+    index = local_rank % torch.cuda.device_count()  # under --gpus-per-task, a rank sees only its own GPU
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
 def problem_with(kind: str, local_rank: int) -> str | None:
-    """Say why this rank's device cannot be trusted, from a product whose result is known exactly.
+    """Test this rank's device on a matmul whose result is known exactly. Return what is wrong, or None.
 
-    A torch that does not suit the device is no fault of the device's, and raises a UserError.
+    If torch does not suit the device, the device is not faulty, so that raises a UserError instead.
     """
     try:
         if kind == "cuda":
             check_build("train.device=cpu", local_rank)
             if not count_gpus():
                 return why_no_gpu()
-        ones = torch.ones(256, 256, device=claim(kind, local_rank))
-        return None if bool((ones @ ones == 256).all()) else "it multiplies matrices wrongly"
+        ones = torch.ones(SELF_TEST_SIZE, SELF_TEST_SIZE, device=claim(kind, local_rank))
+        if not (ones @ ones == SELF_TEST_SIZE).all():
+            return "it multiplies matrices wrongly"
     except RuntimeError as error:
         return first_line(error)
-
-
-def is_cpu_build() -> bool:
-    return torch.version.cuda is None and torch.version.hip is None
+    return None
 
 
 def name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    """Return the driver's name for a GPU, or "CPU"."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return "CPU"
 
 
 def has_fast_bf16(device: torch.device) -> bool:
+    """Tell whether the device has instructions for bf16, so that it does not have to emulate it."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu._is_avx512_bf16_supported())
@@ -170,38 +215,42 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 @contextmanager
 def attention_for_any_length() -> Iterator[None]:
-    """Keep attention away from cuDNN, which torch prefers on an H100.
+    """Keep torch from using cuDNN for attention, which it prefers on an H100.
 
-    cuDNN builds a plan for each new shape. That pays in training, but a text that grows has a new shape at every token.
+    cuDNN builds a plan for each new shape. That pays off in training, but a growing text has a new shape at each token.
     """
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         yield
 
 
 def upload(array: NDArray[np.int64], device: torch.device) -> torch.Tensor:
-    """From pinned memory, the copy joins the GPU's queue and the host does not wait for it."""
+    """Put an array on the device. The copy to a GPU goes through pinned memory, so the host does not wait for it."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has finished all its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """What MFU is a share of: the data sheet's figure for a known GPU, else a measured one."""
-    if known := gpus.find(name(device)):
-        return known.peak_flops(dtype == torch.bfloat16)
-    return measure_matmul(device, dtype, 4096 if device.type == "cuda" else 512)
+    """Return the FLOP/s that count as an MFU of 100%: the data sheet's figure for a known GPU, or a measured one."""
+    known = gpus.find(name(device))
+    if known:
+        return known.peak_flops(bf16=dtype == torch.bfloat16)
+    return measure_matmul(device, dtype, TIMED_MATMUL_SIZE[device.type])
 
 
 def measure_matmul(device: torch.device, dtype: torch.dtype, size: int) -> float:
-    """The best FLOP/s of a third of a second of square matmuls."""
+    """Time square matmuls for a moment, and return the FLOP/s of the fastest."""
     matrix = torch.randn(size, size, device=device).to(dtype)
     product = torch.empty_like(matrix)
     seconds: list[float] = []
-    while len(seconds) < 3 or sum(seconds) < 0.3:
+    while len(seconds) < MIN_TIMED_MATMULS or sum(seconds) < MIN_TIMED_SECONDS:
         synchronize(device)
         start = time.perf_counter()
         torch.mm(matrix, matrix.T, out=product)
@@ -211,7 +260,7 @@ def measure_matmul(device: torch.device, dtype: torch.dtype, size: int) -> float
 
 
 def can_compile(device: torch.device, dtype: torch.dtype) -> bool:
-    """Try it: compute nodes lack the C++ compiler, Triton or Python's headers in too many ways to list."""
+    """Tell whether torch.compile works, by trying it. A node may lack a C++ compiler, Triton or Python's headers."""
     if device.type == "cuda" and dtype == torch.bfloat16 and not has_fast_bf16(device):
         return False  # torch.compile refuses the bf16 that a T4 or a V100 emulates
     try:
@@ -225,11 +274,25 @@ def can_compile(device: torch.device, dtype: torch.dtype) -> bool:
 
 def sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Add up the squares of all elements, in fp32."""
-    if not tensors[0].is_cuda:  # there, the norm of a whole tensor runs on one core, and those of its rows on all
-        rows = [tensor if tensor.ndim == 2 else tensor[:, None] for tensor in tensors]
-        return torch.cat([torch.linalg.vector_norm(each, dim=1) for each in rows]).float().square().sum()
+    if tensors[0].is_cuda:
+        return _sum_of_squares_on_gpu(tensors)
+    return _sum_of_squares_on_cpu(tensors)
+
+
+def _sum_of_squares_on_cpu(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Take the norm of each row, which uses all cores. The norm of a whole tensor would run on one core."""
+    row_norms = []
+    for tensor in tensors:
+        if tensor.ndim != 2:
+            tensor = tensor[:, None]
+        row_norms.append(torch.linalg.vector_norm(tensor, dim=1))
+    return torch.cat(row_norms).float().square().sum()
+
+
+def _sum_of_squares_on_gpu(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Take the norms of all tensors of one dtype together, which needs a few launches instead of one for each."""
     norms = [tensors[0].new_zeros((), dtype=torch.float32)]  # a shard may hold no element at all
-    for dtype in (torch.float32, torch.bfloat16):  # a list of one dtype takes a few launches, and not one for each
+    for dtype in (torch.float32, torch.bfloat16):
         group = [tensor for tensor in tensors if tensor.dtype == dtype and tensor.numel()]
         if group:
             norms += torch._foreach_norm(group, dtype=torch.float32)

@@ -1,7 +1,8 @@
 """The GPUs that rankwise knows by name.
 
-Peaks are dense TFLOP/s from NVIDIA's data sheets for each model. Memory is what nvidia-smi shows, which is a little
-below the name's. `link` is our own rough figure for an all-reduce's GB/s within a node: NVLink's, or else PCIe's.
+The peaks are the dense TFLOP/s from NVIDIA's data sheet for each model. The memory is what nvidia-smi shows, which can
+be a little less than the name says. The link speed is our own rough figure for an all-reduce within a node, over NVLink
+if the GPU has it, or else over PCIe.
 """
 
 import re
@@ -10,18 +11,25 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Gpu:
-    name: str
+    name: str  # words joined by hyphens, of which the last is the memory
     mebibytes: int
     bf16_tflops: float | None  # None if it has no bf16
     fp32_tflops: float
-    link: float
+    link_gb_per_s: float
+
+    @property
+    def link_bytes_per_s(self) -> float:
+        return self.link_gb_per_s * 1e9
 
     def peak_flops(self, bf16: bool) -> float:
-        return 1e12 * ((bf16 and self.bf16_tflops) or self.fp32_tflops)
+        """Return the peak FLOP/s. A GPU without bf16 emulates it, at the speed of fp32 at best."""
+        if bf16 and self.bf16_tflops:
+            return 1e12 * self.bf16_tflops
+        return 1e12 * self.fp32_tflops
 
 
-PCIE = 20
-# Of one model, the smallest memory comes first: it is taken when a name leaves that open.
+PCIE = 20  # GB/s
+# For each model, the smallest memory comes first, because `find` takes the first if a name does not give the memory.
 KNOWN = (
     Gpu("v100-16gb", 16_384, None, 15.7, 120),
     Gpu("v100-32gb", 32_768, None, 15.7, 120),
@@ -36,15 +44,28 @@ KNOWN = (
     Gpu("h200-141gb", 143_771, 989, 67, 360),
     Gpu("h200-nvl-141gb", 143_771, 835, 60, 2 * PCIE),
 )
+MEMORY_SIZE = re.compile(r"(?<![a-z0-9])([0-9]{2,3}) ?(gib|gb|g)?(?![a-z0-9])")  # such as 80, 80g or 80 GiB
+MIG_PROFILE = re.compile(r"[0-9]g\.[0-9]")  # such as 3g.20gb
 
 
 def find(name: str) -> Gpu | None:
-    """From a100-40gb, a GRES type such as a100_80, or the driver's name, such as NVIDIA A100-SXM4-80GB."""
-    text = re.sub(r"(?<![a-z0-9])([0-9]{2,3}) ?(gib|gb|g)?(?![a-z0-9])", r"\1gb", name.lower().replace("rtx", " "))
+    """Find a GPU by our name (a100-80gb), a GRES type (a100_80) or the driver's name (NVIDIA A100-SXM4-80GB)."""
+    text = name.lower().replace("rtx", " ")
+    text = MEMORY_SIZE.sub(r"\1gb", text)
     words = set(re.split(r"[^a-z0-9]+", text))
-    if "mig" in words or re.search(r"[0-9]g\.[0-9]", text):  # a slice of one
+    if "mig" in words or MIG_PROFILE.search(text):  # only a slice of a GPU
         return None
-    sizes = {word for word in words if re.fullmatch(r"[0-9]+gb", word)}
-    fitting = [gpu for gpu in KNOWN if {*gpu.name.split("-")[:-1]} <= words and sizes <= {gpu.name.rpartition("-")[2]}]
-    found = max(fitting, key=lambda gpu: gpu.name.count("-"), default=None)
-    return replace(found, link=PCIE) if found and "pcie" in words and "pcie" not in found.name else found
+    matching = [gpu for gpu in KNOWN if _matches(gpu, words)]
+    if not matching:
+        return None
+    most_specific = max(matching, key=lambda gpu: gpu.name.count("-"))
+    if "pcie" in words and "pcie" not in most_specific.name:
+        return replace(most_specific, link_gb_per_s=PCIE)
+    return most_specific
+
+
+def _matches(gpu: Gpu, words: set[str]) -> bool:
+    """Tell whether the words name this model, and give no other memory size than it has."""
+    *model_words, memory = gpu.name.split("-")
+    given_sizes = [word for word in words if re.fullmatch(r"[0-9]+gb", word)]
+    return words.issuperset(model_words) and all(size == memory for size in given_sizes)

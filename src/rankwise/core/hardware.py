@@ -1,4 +1,4 @@
-"""What there is to train on: this machine, or the nodes of a site."""
+"""A description of the hardware that a run trains on: the local machine, or the nodes of a site."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +8,7 @@ from typing import Literal
 class Hardware:
     device: Literal["cpu", "cuda"]
     ranks: int
-    node_ranks: int
-    memory: int  # bytes that one rank can have
-    bf16: bool = False  # what train.precision=auto comes to; for a CPU, the count of memory assumes not
-    node_gpus: int | None = None  # that a node has, where the job does not take them all
+    node_ranks: int  # the ranks on one node
+    memory: int  # the bytes that one rank can use
+    bf16: bool = False  # whether train.precision=auto means bf16; for a CPU, the memory estimate assumes fp32
+    node_gpus: int | None = None  # the GPUs that a node has, which may be more than the job takes

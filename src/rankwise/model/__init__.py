@@ -1,1 +1,1 @@
-"""The transformer, and its way to and from Hugging Face. `shape` and `hf` do not import torch."""
+"""The transformer, and its import from and export to Hugging Face. `shape` and `hf` do not import torch."""

@@ -1,4 +1,4 @@
-"""Translating between our shapes and Hugging Face's config.json, and finding the weights in a model's folder."""
+"""Translates between our shapes and Hugging Face's config.json, and finds the weights in a model's folder."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,15 +8,18 @@ from safetensors import SafetensorError, safe_open
 
 from rankwise.config import ModelConfig
 from rankwise.core import files, hub
+from rankwise.core.architectures import ARCHITECTURES, Architecture
 from rankwise.data.tokenizer import HUB_FILES
 from rankwise.errors import UserError
-from rankwise.model.shape import Shape, resolve_shape
+from rankwise.model.shape import Shape, TensorSizes, resolve_shape
 from rankwise.recipe import validate
 from rankwise.store.checkpoints import TensorFiles, TensorPiece
 
-MODEL_FILES = [*HUB_FILES, "generation_config.json", "model*.safetensors", "model.safetensors.index.json"]
-CLASSES = {"olmo2": "Olmo2ForCausalLM", "llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-KEYS = {
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+MODEL_FILES = [*HUB_FILES, "generation_config.json", "model*.safetensors", INDEX_FILE]
+# Our name for each setting, and its name in config.json.
+HF_KEYS = {
     "arch": "model_type",
     "layers": "num_hidden_layers",
     "width": "hidden_size",
@@ -30,20 +33,14 @@ KEYS = {
     "norm_eps": "rms_norm_eps",
     "rope_theta": "rope_theta",
 }
-ROPE_SCALING_KEYS = {
+HF_ROPE_SCALING_KEYS = {
     "rope_factor": "factor",
     "rope_low_freq": "low_freq_factor",
     "rope_high_freq": "high_freq_factor",
     "rope_original_context": "original_max_position_embeddings",
 }
-# Where transformers' default for an absent key is not ours.
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "olmo2": {"rope_theta": 10_000, "rms_norm_eps": 1e-5},
-    "llama": {"rope_theta": 10_000},
-    "qwen3": {"rope_theta": 10_000, "head_dim": 128},
-}
-# Options that our transformer has only one way.
-FIXED = {
+# Options in config.json for which our transformer supports only one value, in every architecture.
+SUPPORTED_VALUES = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
@@ -51,87 +48,131 @@ FIXED = {
     "partial_rotary_factor": 1.0,
     "quantization_config": None,
 }
+SUPPORTED_ROPE_TYPES = ("default", "llama3")
+# Some folders also store these, although they follow from other values: a tied head, and the rotary frequencies.
+REDUNDANT_TENSORS = ("lm_head.weight", "rotary_emb.inv_freq")
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A Hugging Face model that a run can start from."""
+
     model: ModelConfig
     tensors: TensorFiles
 
 
+@dataclass(frozen=True)
+class _StoredTensor:
+    file: str
+    size: tuple[int, ...]
+
+
 def hf_name(name: str) -> str:
-    return name if name.startswith("lm_head.") else f"model.{name}"
+    """Return the name that one of our weights has in transformers."""
+    if name.startswith("lm_head."):
+        return name
+    return f"model.{name}"
 
 
 def to_hf_config(shape: Shape, eos: int | None) -> dict[str, Any]:
-    """In transformers 4's spelling of the rotary settings, which version 5 also reads."""
-    config = {theirs: getattr(shape, ours) for ours, theirs in KEYS.items()}
+    """Return the content of config.json. The rotary settings have the form of transformers 4, which 5 also reads."""
+    config: dict[str, Any] = {"architectures": [shape.architecture.hf_class]}
+    for our_key, hf_key in HF_KEYS.items():
+        config[hf_key] = getattr(shape, our_key)
     if shape.rope_factor != 1:
-        scaling = {theirs: getattr(shape, ours) for ours, theirs in ROPE_SCALING_KEYS.items()}
-        config["rope_scaling"] = {"rope_type": "llama3", **scaling}
-        config["max_position_embeddings"] = max(shape.context, int(shape.rope_original_context * shape.rope_factor))
-    ids = {"eos_token_id": eos, "bos_token_id": None, "pad_token_id": None}
-    return {"architectures": [CLASSES[shape.arch]], **config, **ids, "hidden_act": "silu", "dtype": "float32"}
+        config["rope_scaling"] = {"rope_type": "llama3"}
+        for our_key, hf_key in HF_ROPE_SCALING_KEYS.items():
+            config["rope_scaling"][hf_key] = getattr(shape, our_key)
+        scaled_context = int(shape.rope_original_context * shape.rope_factor)
+        config["max_position_embeddings"] = max(shape.context, scaled_context)
+    config.update(eos_token_id=eos, bos_token_id=None, pad_token_id=None, hidden_act="silu", dtype="float32")
+    config.update(shape.architecture.hf_required)
+    return config
 
 
 def open_pretrained(name: str) -> Pretrained:
-    """Check that our transformer computes the same function as the model `name`, from its config and file headers."""
-    model = _from_hf_config(name, hub.fetch(name, ["config.json"]))  # before downloading weights that are of no use
+    """Fetch the model `name`, and check from its config and file headers that our transformer can compute it."""
+    # The config comes first, so that the weights of an unsupported model are not downloaded.
+    model = _read_hf_config(name, hub.fetch(name, ["config.json"]))
     folder = hub.fetch(name, MODEL_FILES)
-    stored = _stored_tensors(name, folder)
-    needed = {hf_name(key): size for key, size in resolve_shape(model, 1).tensors().items()}
-    for key in sorted(needed.keys() | stored.keys()):
-        found = stored[key][1] if key in stored else None
-        spare = key not in needed and key.endswith(("lm_head.weight", "rotary_emb.inv_freq"))
-        if found != needed.get(key) and not spare:
-            raise UserError(
-                f"{name} does not match its config.json: {key} is {found or 'absent'}, "
-                f"where {needed.get(key, 'no such weight')} is expected. Save or download the model again."
-            )
-    return Pretrained(
-        model, TensorFiles(folder, {k: [TensorPiece(stored[k][0], 0, size[0])] for k, size in needed.items()})
-    )
+    stored = _list_stored_tensors(name, folder)
+    needed = {hf_name(key): size for key, size in resolve_shape(model, seq_len=1).tensors().items()}
+    _check_tensors(name, needed, stored)
+    pieces = {key: [TensorPiece(stored[key].file, 0, size[0])] for key, size in needed.items()}
+    return Pretrained(model, TensorFiles(folder, pieces))
 
 
-def _from_hf_config(name: str, folder: Path) -> ModelConfig:
+def _read_hf_config(name: str, folder: Path) -> ModelConfig:
+    """Translate a folder's config.json into our settings, or refuse it."""
     if not (folder / "config.json").exists():
         raise UserError(f"{name} has no config.json. To start from a run, `rankwise export` it first.")
     config = files.read_json(folder / "config.json")
-    arch = str(config.get("model_type"))
-    if arch not in CLASSES:
-        raise UserError(f"{name} is a {arch} model. model.init_from takes one of: {', '.join(CLASSES)}.")
+    model_type = str(config.get("model_type"))
+    architecture = ARCHITECTURES.get(model_type)
+    if architecture is None:
+        raise UserError(f"{name} is a {model_type} model. model.init_from takes one of: {', '.join(ARCHITECTURES)}.")
+
+    # transformers 4 and 5 have different names for the rotary settings.
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    config = DEFAULTS[arch] | config | rope
     rope_type = rope.get("rope_type", rope.get("type", "default"))
-    unsupported = [f"{key}={config[key]}" for key, value in FIXED.items() if config.get(key) not in (None, value)]
-    if rope_type not in ("default", "llama3"):
-        unsupported.append(f"rope_type={rope_type}")
+    config = {**architecture.hf_defaults, **config, **rope}
+    unsupported = _find_unsupported_option(architecture, config, rope_type)
     if unsupported:
-        raise UserError(f"{name} has {unsupported[0]:.100}, which rankwise's model lacks. Start from another model.")
-    keys = KEYS | ROPE_SCALING_KEYS if rope_type == "llama3" else KEYS
+        raise UserError(f"{name} has {unsupported:.100}, which rankwise does not support. Start from another model.")
+
+    keys = dict(HF_KEYS)
+    if rope_type == "llama3":
+        keys |= HF_ROPE_SCALING_KEYS
     try:
-        return validate({f"model.{ours}": config.get(theirs) for ours, theirs in keys.items()}).model
+        return validate({f"model.{our_key}": config.get(hf_key) for our_key, hf_key in keys.items()}).model
     except UserError as error:
         raise UserError(f"The config.json of {name} gives {error}") from None
 
 
-def _stored_tensors(name: str, folder: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """Each tensor's file and size."""
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists():
-        shards = ["model.safetensors"]
-    elif index.exists():
-        shards = sorted(set(files.read_json(index).get("weight_map", {}).values()))
-    else:
-        raise UserError(
-            f"{name} has no model.safetensors, and pickled weights are not read. "
-            "Load it in transformers and write it again with save_pretrained."
-        )
-    stored: dict[str, tuple[str, tuple[int, ...]]] = {}
-    for shard in shards:
+def _find_unsupported_option(architecture: Architecture, config: dict[str, Any], rope_type: str) -> str | None:
+    """Return the first option with which transformers would compute something else than we do, as key=value."""
+    for key, supported in {**SUPPORTED_VALUES, **architecture.hf_required}.items():
+        if config.get(key) not in (None, supported):
+            return f"{key}={config[key]}"
+    if rope_type not in SUPPORTED_ROPE_TYPES:
+        return f"rope_type={rope_type}"
+    return None
+
+
+def _check_tensors(name: str, needed: TensorSizes, stored: dict[str, _StoredTensor]) -> None:
+    """Refuse a model whose weights are not the ones that its config.json describes."""
+    for key in sorted(needed.keys() | stored.keys()):
+        if key not in stored:
+            mismatch = f"{key} is missing"
+        elif key not in needed and not key.endswith(REDUNDANT_TENSORS):
+            mismatch = f"it has {key}, but the config describes no such weight"
+        elif key in needed and stored[key].size != needed[key]:
+            mismatch = f"{key} is {stored[key].size} instead of {needed[key]}"
+        else:
+            continue
+        raise UserError(f"{name} does not match its config.json: {mismatch}. Save or download the model again.")
+
+
+def _list_stored_tensors(name: str, folder: Path) -> dict[str, _StoredTensor]:
+    """Return the file and the size of each tensor, from the headers of the files."""
+    stored = {}
+    for file in _list_weight_files(name, folder):
         try:
-            with safe_open(folder / shard, "np") as file:
-                stored |= {key: (shard, tuple(file.get_slice(key).get_shape())) for key in file.keys()}  # noqa: SIM118
+            with safe_open(folder / file, "np") as tensors:
+                for key in tensors.keys():  # noqa: SIM118 (it is not a dict)
+                    stored[key] = _StoredTensor(file, tuple(tensors.get_slice(key).get_shape()))
         except (SafetensorError, FileNotFoundError) as error:
-            raise UserError(f"{folder / shard} cannot be read ({error}). Copy or download it again.") from None
+            raise UserError(f"{folder / file} cannot be read ({error}). Copy or download it again.") from None
     return stored
+
+
+def _list_weight_files(name: str, folder: Path) -> list[str]:
+    if (folder / WEIGHTS_FILE).exists():
+        return [WEIGHTS_FILE]
+    if (folder / INDEX_FILE).exists():
+        file_by_tensor = files.read_json(folder / INDEX_FILE).get("weight_map", {})
+        return sorted(set(file_by_tensor.values()))
+    raise UserError(
+        f"{name} has no model.safetensors, and rankwise does not read pickled weights. "
+        "Load it in transformers and write it again with save_pretrained."
+    )

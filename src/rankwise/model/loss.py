@@ -1,8 +1,9 @@
-"""The output layer and the cross-entropy in one, so that all the logits never exist at once.
+"""The output layer and the cross-entropy as one operation, so that all the logits never exist at once.
 
-At 16,384 tokens and a vocabulary of 128k, the usual route holds fp32 logits, their log-softmax and their gradient,
-8 GB each. Here tokens are taken a chunk at a time, and a chunk's logits are turned into their own gradient in place and
-multiplied out at once, in the forward pass. No matmul is done twice.
+With 16,384 tokens and a vocabulary of 128k, the usual way holds the fp32 logits, their log-softmax and their gradient,
+which take 8 GB each. This module takes the tokens one chunk at a time. It turns a chunk's logits into their own
+gradient in place, and computes the gradients of the features and the head at once, in the forward pass. No matmul is
+done twice.
 """
 
 from collections.abc import Callable
@@ -12,75 +13,94 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rankwise.model.shape import chunk_tokens
-
-ALIGNMENT = 64  # tensor cores are several times slower on an odd size such as GPT-2's 50257
+from rankwise.model.shape import VOCAB_ALIGNMENT, chunk_tokens
 
 
-def softmax_in_place(logits: Tensor, live: Tensor, picked: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Overwrite each row of logits with its gradient, except for the target's entry, whose logit is `picked`.
+def softmax_in_place(
+    logits: Tensor, mask: Tensor, target_logit: Tensor, z_loss: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Overwrite each row of logits with its gradient, except for the target's entry, which the caller fills in.
 
-    Returns three columns: the cross-entropy, the z-loss, and the gradient of the target's entry.
+    `mask` is 1 for a row that counts and 0 for a row that is ignored.
+    Return three columns: the cross-entropy, the z-loss, and the gradient of the target's entry.
     """
     x = logits.float()
-    top = x.amax(dim=1, keepdim=True)
-    total = x.sub_(top).exp_().sum(dim=1, keepdim=True)
-    log_sum = top + total.log()
-    factor = live * (1 + 2 * z_loss * log_sum)  # the derivative of log_sum + z_loss * log_sum**2
+    largest = x.amax(dim=1, keepdim=True)
+    total = x.sub_(largest).exp_().sum(dim=1, keepdim=True)
+    log_sum = largest + total.log()
+    factor = mask * (1 + 2 * z_loss * log_sum)  # the derivative of log_sum + z_loss * log_sum**2
     logits.copy_(x.mul_(factor / total))
-    cross_entropy = log_sum - picked
-    # The target's entry is p - 1. It is worked out in fp32, since in bf16 a confident p has already rounded to 1.
-    target_grad = (-cross_entropy).exp() * factor - live
-    return cross_entropy * live, z_loss * log_sum.square() * live, target_grad.to(logits.dtype)
+    cross_entropy = log_sum - target_logit
+    # The target's entry is p - 1. It is computed in fp32, because in bf16 a confident p is already rounded to 1.
+    target_grad = (-cross_entropy).exp() * factor - mask
+    return cross_entropy * mask, z_loss * log_sum.square() * mask, target_grad.to(logits.dtype)
 
 
 class HeadLoss(nn.Module):
+    """The loss of the output layer. The objective is the cross-entropy plus the z-loss."""
+
     def __init__(self, z_loss: float) -> None:
         super().__init__()
         self.z_loss = z_loss
         self.softmax: Callable[..., tuple[Tensor, Tensor, Tensor]] = softmax_in_place
 
     def compile_softmax(self) -> None:
+        """Use torch.compile for the elementwise part of the loss."""
         self.softmax = torch.compile(softmax_in_place, fullgraph=True, dynamic=False)
 
     def forward(self, features: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """features [tokens, width], weight [vocab, width], targets [tokens] -> summed objective and cross-entropy."""
+        """Return the objective and the cross-entropy, each summed over the targets that are not negative.
+
+        `features` is [tokens, width], `weight` is [vocab, width] and `targets` is [tokens].
+        """
         device = features.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else features.dtype
+        dtype = features.dtype
+        if torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
         with torch.autocast(device, enabled=False):
-            return _Chunked.apply(features.to(dtype), weight.to(dtype), targets, self, torch.is_grad_enabled())
+            return _ChunkedLoss.apply(features.to(dtype), weight.to(dtype), targets, self, torch.is_grad_enabled())
 
 
-class _Chunked(torch.autograd.Function):
+class _ChunkedLoss(torch.autograd.Function):
+    """Computes the gradients in `forward`, so that `backward` only has to scale them."""
+
     @staticmethod
     def forward(
         ctx: Any, features: Tensor, head: Tensor, targets: Tensor, loss: HeadLoss, training: bool
     ) -> tuple[Tensor, Tensor]:
         vocab = len(head)
-        if head.dtype != torch.float32 and vocab % ALIGNMENT:
-            head = F.pad(head, (0, 0, 0, -vocab % ALIGNMENT))
+        needs_padding = head.dtype != torch.float32 and vocab % VOCAB_ALIGNMENT != 0
+        if needs_padding:
+            head = F.pad(head, (0, 0, 0, -vocab % VOCAB_ALIGNMENT))
         feature_grad = torch.empty_like(features)
         head_grad = torch.empty_like(head) if training else None
-        live, targets = (targets[:, None] >= 0).float(), targets[:, None].clamp(min=0)
-        cross_entropies, z_losses = [], []
+        mask = (targets[:, None] >= 0).float()
+        targets = targets[:, None].clamp(min=0)
+
+        cross_entropies = []
+        z_losses = []
         chunk = chunk_tokens(len(features))
         for start in range(0, len(features), chunk):
             rows = slice(start, start + chunk)
             logits = features[rows] @ head.T
-            logits[:, vocab:] = -torch.inf
-            picked = logits.gather(1, targets[rows])
-            cross_entropy, z_loss, target_grad = loss.softmax(logits, live[rows], picked, loss.z_loss)
+            logits[:, vocab:] = -torch.inf  # the padding gets no probability
+            target_logit = logits.gather(1, targets[rows])
+            cross_entropy, z_loss, target_grad = loss.softmax(logits, mask[rows], target_logit, loss.z_loss)
             cross_entropies.append(cross_entropy)
             z_losses.append(z_loss)
             if head_grad is not None:
-                logits.scatter_(1, targets[rows], target_grad)
+                logits.scatter_(1, targets[rows], target_grad)  # `logits` now holds the complete gradient
                 torch.mm(logits, head, out=feature_grad[rows])
                 # The matmul adds in fp32, so a bf16 gradient is rounded only once for each chunk.
+                # With beta=0, the first chunk overwrites the uninitialised memory.
                 head_grad.addmm_(logits.T, features[rows], beta=1 if start else 0)
-            del logits  # or it would live on beside the next chunk's
+            del logits  # free it before the next chunk's logits are made
+
         if head_grad is not None:
-            # Autograd adds a tied embedding's gradient in place only to a tensor that is not a view.
-            ctx.grads = feature_grad, head_grad[:vocab] if len(head) > vocab else head_grad
+            # Slice only if there is padding. Autograd adds a tied embedding's gradient in place only to a non-view.
+            if needs_padding:
+                head_grad = head_grad[:vocab]
+            ctx.grads = feature_grad, head_grad
         cross_entropy = torch.cat(cross_entropies).sum()
         ctx.mark_non_differentiable(cross_entropy)
         return cross_entropy + torch.cat(z_losses).sum(), cross_entropy
@@ -88,5 +108,5 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         feature_grad, head_grad = ctx.grads
-        del ctx.grads  # with no other owner, autograd adopts the tensor instead of copying it
+        del ctx.grads  # if nothing else refers to a tensor, autograd uses it without making a copy
         return feature_grad.mul_(scale), head_grad.mul_(scale), None, None, None

@@ -1,4 +1,4 @@
-"""Filling tensors with fresh or stored values. A rank handles only the rows it holds, never a whole model."""
+"""Fills tensors with initial or stored values. A rank handles only the rows that it holds, never the whole model."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -23,45 +23,61 @@ class Rows(NamedTuple):
 
     local: Tensor
     start: int
-    on_every_shard: bool = False  # the tensor is not cut at all
+    on_every_shard: bool = False  # the tensor is not sharded at all
 
     @property
     def stop(self) -> int:
         return self.start + len(self.local)
 
-    def fill(self, start: int, stop: int, read: Callable[[slice], Tensor]) -> int:
-        """Copy what overlaps from a source that has rows `start` to `stop`. Returns how many rows that was."""
-        first, last = max(start, self.start), min(stop, self.stop)
-        if first < last:
-            self.local[first - self.start : last - self.start] = read(slice(first - start, last - start))
-        return max(0, last - first)
+    def overlaps(self, start: int, stop: int) -> bool:
+        """Tell whether this rank may hold any of the rows from `start` to `stop`."""
+        return start < self.stop and self.start < stop
+
+    def fill(self, start: int, stop: int, source: Any) -> int:
+        """Copy our rows from `source`, which holds the rows from `start` to `stop`. Return how many were copied.
+
+        `source` is a tensor or a slice of a safetensors file. Only the rows that are needed are read from it.
+        """
+        first = max(start, self.start)
+        end = min(stop, self.stop)
+        if first >= end:
+            return 0
+        self.local[first - self.start : end - self.start] = source[first - start : end - start]
+        return end - first
 
 
 @torch.no_grad()
 def initialise(weights: Mapping[str, Rows], seed: int) -> None:
-    """Each block of rows has a random stream of its own, so the values are the same for any layout and device."""
+    """Set the norms to 1, and the matrices to normal random values.
+
+    Each block of rows has its own random stream, so the values are the same for any layout and any device.
+    """
     for name, rows in weights.items():
         if rows.local.ndim == 1:
             rows.local.fill_(1.0)
             continue
-        for start in range(rows.start - rows.start % INIT_BLOCK_ROWS, rows.stop, INIT_BLOCK_ROWS):
+        columns = rows.local.shape[1]
+        first_block_start = rows.start - rows.start % INIT_BLOCK_ROWS
+        for start in range(first_block_start, rows.stop, INIT_BLOCK_ROWS):
             random = np.random.default_rng([seed, zlib.crc32(name.encode()), start])
-            block = torch.from_numpy(random.standard_normal((INIT_BLOCK_ROWS, rows.local.shape[1]), np.float32))
-            rows.fill(start, start + INIT_BLOCK_ROWS, (block * INIT_STD).__getitem__)
+            block = torch.from_numpy(random.standard_normal((INIT_BLOCK_ROWS, columns), np.float32))
+            rows.fill(start, start + INIT_BLOCK_ROWS, block * INIT_STD)
 
 
 @torch.no_grad()
 def load(tensors: Mapping[str, Rows], source: TensorFiles, stored_name: Callable[[str], str] = str) -> None:
+    """Fill the tensors from stored files. `stored_name` turns a tensor's name into its name in those files."""
     with ExitStack() as open_files:
 
         @cache
-        def opened(file: str) -> Any:
+        def open_once(file: str) -> Any:
             return open_files.enter_context(safe_open(source.folder / file, "pt"))
 
         for name, rows in tensors.items():
-            key, filled = stored_name(name), 0
-            for file, start, stop in source.pieces.get(key, []):
-                if start < rows.stop and rows.start < stop:
-                    filled += rows.fill(start, stop, opened(file).get_slice(key).__getitem__)
+            key = stored_name(name)
+            filled = 0
+            for piece in source.pieces.get(key, []):
+                if rows.overlaps(piece.start, piece.stop):
+                    filled += rows.fill(piece.start, piece.stop, open_once(piece.file).get_slice(key))
             if filled != len(rows.local):
                 raise UserError(f"{source.folder} lacks {key}, or part of it. Was it copied here from another run?")

@@ -1,79 +1,186 @@
-"""What an experienced colleague would say about a planned run."""
+"""The advice that `plan` gives about a run's layout, data and batch."""
 
 import math
 
 from rankwise.config import Config
 from rankwise.core.console import format_count
-from rankwise.model.shape import Shape
+from rankwise.model.shape import Shape, default_hidden
+from rankwise.plan.launches import count_launches, host_seconds
+from rankwise.plan.layout import MIN_COMPILE_PARAMETERS, Layout, describe_step, smallest_change, uses_bf16
+from rankwise.plan.scenario import CLEARLY_FASTER, Scenario
+from rankwise.plan.speed import gpu_seconds
 
-TOKENS_A_PARAMETER = 20  # about the best use of compute (Hoffmann et al., 2022)
-USEFUL_EPOCHS = 4  # up to here, repeated data is nearly as good as new (Muennighoff et al., 2023)
-SHAPES = ((2, 64), (4, 128), (4, 192), (6, 256), (8, 384), (8, 512), (12, 768), (24, 1024), (16, 2048), (32, 4096))
+TOKENS_PER_PARAMETER = 20  # about the best use of compute (Hoffmann et al., 2022)
+USEFUL_EPOCHS = 4  # up to here, repeated data is nearly as good as new data (Muennighoff et al., 2023)
+MAX_BYTES_PER_TOKEN = 4  # in a token file
+
+# A model with more parameters than this in its blocks needs a batch of more tokens than this.
+LARGE_MODEL_PARAMETERS = 2e8
 SMALL_BATCH_TOKENS = 2**15
+USUAL_BATCH_TOKENS = 2**18
+MIN_USUAL_SEQ_LEN = 1024
+
+# The models that the advice chooses from, as layers and width.
+MODELS = ((2, 64), (4, 128), (4, 192), (6, 256), (8, 384), (8, 512), (12, 768), (24, 1024), (16, 2048), (32, 4096))
+HEAD_DIM = 64
 
 
-def on_data(config: Config, shape: Shape, data_tokens: int | None) -> list[str]:
-    trained = config.steps * config.tokens_per_step
-    wanted, advice = TOKENS_A_PARAMETER * shape.parameters, []
-    if data_tokens and wanted > USEFUL_EPOCHS * data_tokens:
+def on_layout(scenario: Scenario, layout: Layout, nodes: int) -> list[str]:
+    """Say whether the run fits, and what would make it fit or run faster."""
+    hardware = scenario.site.hardware(layout.ranks)
+    where = _describe_gpus(layout.ranks, nodes)
+    if scenario.estimate(layout).fits:
+        advice = [f"It fits on {where}.", *_on_speed(scenario, layout)]
+    else:
+        advice = [f"It does not fit on {where}. {smallest_change(scenario.config, scenario.shape, hardware)}"]
+    if uses_bf16(scenario.config, hardware) and not hardware.bf16:
         advice.append(
-            f"The data is about {_roundly(wanted / data_tokens)} times too small for this model: at "
-            f"{TOKENS_A_PARAMETER} tokens a parameter it wants {format_count(wanted)} tokens, and there are "
-            f"{format_count(data_tokens)}. {_suitable(shape, data_tokens)}"
+            f"The {scenario.gpu.name} only emulates bf16, which is slow. Set train.precision=fp32, and plan again."
         )
-    elif wanted > USEFUL_EPOCHS * trained:
+    return advice
+
+
+def waits_for_host(scenario: Scenario, layout: Layout) -> bool:
+    """Tell whether the host needs longer to launch a step than the GPU needs to compute it."""
+    gpu = gpu_seconds(scenario.config, scenario.shape, layout, scenario.machines(layout.ranks))
+    return host_seconds(scenario.config, scenario.shape, layout) > gpu
+
+
+def on_data(scenario: Scenario, data_tokens: int | None) -> list[str]:
+    """Warn if the model is too large for the data or for the length of the run, or if the data is repeated often."""
+    shape = scenario.shape
+    trained = scenario.tokens
+    needed = TOKENS_PER_PARAMETER * shape.parameters
+    advice = []
+    if data_tokens and needed > USEFUL_EPOCHS * data_tokens:
         advice.append(
-            f"The run is about {_roundly(wanted / trained)} times too short for this model: at {TOKENS_A_PARAMETER} "
-            f"tokens a parameter it wants train.tokens={wanted:.2g}, "
-            f"and it gets {format_count(trained)}. If there is no "
-            f"more data, the model is too large. {_suitable(shape, trained)}"
+            f"The data is about {_format_roughly(needed / data_tokens)} times too small for this model. At "
+            f"{TOKENS_PER_PARAMETER} tokens per parameter, the model needs {format_count(needed)} tokens, and the data "
+            f"has {format_count(data_tokens)}. {_suggest_model(shape, data_tokens)}"
+        )
+    elif needed > USEFUL_EPOCHS * trained:
+        advice.append(
+            f"The run is about {_format_roughly(needed / trained)} times too short for this model. At "
+            f"{TOKENS_PER_PARAMETER} tokens per parameter, the model needs train.tokens={needed:.2g}, and the run has "
+            f"{format_count(trained)}. If there is no more data, the model is too large. "
+            f"{_suggest_model(shape, trained)}"
         )
     if data_tokens and trained > (USEFUL_EPOCHS + 0.5) * data_tokens:
         advice.append(
-            f"The run reads its data {_roundly(trained / data_tokens)} times, and after {USEFUL_EPOCHS} it gains "
-            f"little and begins to memorise. Add text, or set train.tokens={USEFUL_EPOCHS * data_tokens:.2g}."
+            f"The run reads its data {_format_roughly(trained / data_tokens)} times. After {USEFUL_EPOCHS} epochs, a "
+            f"model gains little and begins to memorise. Add text, or set "
+            f"train.tokens={USEFUL_EPOCHS * data_tokens:.2g}."
         )
     return advice
 
 
 def on_batch(config: Config, shape: Shape, ranks: int) -> list[str]:
-    batch, advice = config.train.batch, []
-    if config.tokens_per_step < SMALL_BATCH_TOKENS and shape.block_parameters > 2e8:
-        seq_len = max(config.data.seq_len, 1024)
+    """Warn if the batch is too small for the model, or does not use all GPUs equally."""
+    batch = config.train.batch
+    advice = []
+    if config.tokens_per_step < SMALL_BATCH_TOKENS and shape.block_parameters > LARGE_MODEL_PARAMETERS:
+        seq_len = max(config.data.seq_len, MIN_USUAL_SEQ_LEN)
         advice.append(
-            f"Batch by tokens, not by sentences: a step of {batch} sequences of {config.data.seq_len} is only "
-            f"{config.tokens_per_step:,} tokens, and a model of this size usually takes 250,000 or more. Documents "
-            f"are packed, with no padding: try data.seq_len={seq_len} train.batch={max(1, 2**18 // seq_len)}."
+            f"Batch by tokens, not by sentences. A step with {batch} sequences of length {config.data.seq_len} has "
+            f"only {config.tokens_per_step:,} tokens, and a model of this size usually takes 250,000 or more. "
+            f"Documents are joined without padding, so try data.seq_len={seq_len} "
+            f"train.batch={max(1, USUAL_BATCH_TOKENS // seq_len)}."
         )
     if batch < ranks:
         advice.append(f"A batch of {batch} leaves {ranks - batch} of the {ranks} GPUs idle. Raise train.batch.")
     elif batch % ranks:
-        advice.append(
-            f"The batch does not divide by {ranks} GPUs; train.batch={-(-batch // ranks) * ranks} is as fast."
-        )
+        even_batch = math.ceil(batch / ranks) * ranks
+        advice.append(f"The batch does not divide by {ranks} GPUs. A step with train.batch={even_batch} is as fast.")
     return advice
 
 
 def on_loading(tokens_per_second: float, ranks: int, cpus: int) -> str:
+    """Explain that the run needs only a few CPUs, since users often request many for loading data."""
+    bytes_per_second = MAX_BYTES_PER_TOKEN * tokens_per_second / ranks
     return (
-        f"Loading data is not the limit, and more CPUs or loader workers will not help: each GPU reads "
-        f"{format_count(4 * tokens_per_second / ranks)}B a second at most, from token files, "
-        f"so {cpus} CPUs in all are enough."
+        f"Loading data is not the limit, and more CPUs or loader workers will not help. Each GPU reads at most "
+        f"{format_count(bytes_per_second)}B per second from the token files, so {cpus} CPUs in total are enough."
     )
 
 
-def _suitable(shape: Shape, tokens: int) -> str:
-    parameters = tokens / TOKENS_A_PARAMETER
-    vocab = min(shape.vocab, 8192 if parameters < 3e7 else 32768 if parameters < 3e8 else shape.vocab)
-    fitting = [(layers, width) for layers, width in SHAPES if (12 * layers * width + vocab) * width <= 2 * parameters]
-    suits = f"That much suits about {format_count(parameters)} parameters"
-    if not fitting:
-        return f"{suits}, which is too few to learn much: find more text."
-    layers, width = fitting[-1]
-    words = f"model.layers={layers} model.width={width} model.heads={width // 64} model.kv_heads={width // 64}"
-    words += f" model.hidden={math.ceil(width * 8 / 3 / 64) * 64} model.tie_embeddings=true"
-    return f"{suits}: try {words}{f' model.vocab={vocab}, with a tokenizer of that size' * (vocab < shape.vocab)}."
+def _describe_gpus(ranks: int, nodes: int) -> str:
+    if ranks == 1:
+        return "one GPU"
+    if nodes == 1:
+        return f"one node of {ranks} GPUs"
+    return f"{nodes} nodes"
 
 
-def _roundly(number: float) -> str:
-    return f"{float(f'{number:.1g}'):,.0f}"
+def _on_speed(scenario: Scenario, layout: Layout) -> list[str]:
+    """Name the settings that would make a run faster."""
+    current = scenario.estimate(layout)
+    advice = []
+    best = scenario.best_scale(layout.ranks)
+    if best != current:
+        advice.append(f"It should run {current.hours / best.hours:.1f} times as fast with {best.settings}.")
+    if waits_for_host(scenario, layout):
+        advice.append(_on_launches(scenario, layout))
+    in_bf16 = scenario.with_train(reduce_precision="bf16").scale(layout.ranks)
+    if in_bf16.hours < CLEARLY_FASTER * current.hours:
+        advice.append(
+            f"The links between the GPUs are the limit. With train.reduce_precision=bf16 it should run "
+            f"{current.hours / in_bf16.hours:.1f} times as fast, but the gradients are rounded a little more."
+        )
+    return advice
+
+
+def _on_launches(scenario: Scenario, layout: Layout) -> str:
+    """Say that the GPU waits for the host, and name the settings that give it more work for each launch."""
+    config = scenario.config
+    shape = scenario.shape
+    machines = scenario.machines(layout.ranks)
+    if describe_step(config, shape, layout, bf16=machines.bf16).accumulates:
+        fixes = "Raise train.micro_batch"
+    else:
+        fixes = "Raise train.batch"
+    if not layout.compile and shape.block_parameters >= MIN_COMPILE_PARAMETERS:
+        fixes += ", set train.compile=true"
+    host_ms = 1000 * host_seconds(config, shape, layout)
+    gpu_ms = 1000 * gpu_seconds(config, shape, layout, machines)
+    launches = round(count_launches(config, shape, layout), -1)
+    return (
+        f"The GPU would wait for the host, which needs about {host_ms:.0f} ms for a step's {launches:,} kernel "
+        f"launches. The GPU's work takes only {gpu_ms:.1f} ms. {fixes}, or use a cheaper GPU."
+    )
+
+
+def _suggest_model(shape: Shape, tokens: int) -> str:
+    """Return a sentence with the overrides for a model that suits this many tokens."""
+    parameters = tokens / TOKENS_PER_PARAMETER
+    vocab = _limit_vocab(shape.vocab, parameters)
+    suits = f"That many tokens suit about {format_count(parameters)} parameters"
+    # A block has about 12 * width**2 parameters. The sizes are far apart, so twice the ideal size is still allowed.
+    small_enough = [
+        (layers, width) for layers, width in MODELS if (12 * layers * width + vocab) * width <= 2 * parameters
+    ]
+    if not small_enough:
+        return f"{suits}, which is too few to learn much. Find more text."
+    layers, width = small_enough[-1]
+    heads = width // HEAD_DIM
+    overrides = (
+        f"model.layers={layers} model.width={width} model.heads={heads} model.kv_heads={heads} "
+        f"model.hidden={default_hidden(width, multiple=64)} model.tie_embeddings=true"
+    )
+    if vocab < shape.vocab:
+        return f"{suits}. Try {overrides} model.vocab={vocab}, with a tokenizer of that size."
+    return f"{suits}. Try {overrides}."
+
+
+def _limit_vocab(vocab: int, parameters: float) -> int:
+    """Return a vocabulary size at which the embedding does not take up most of a small model."""
+    if parameters < 30_000_000:
+        return min(vocab, 8192)
+    if parameters < 300_000_000:
+        return min(vocab, 32768)
+    return vocab
+
+
+def _format_roughly(number: float) -> str:
+    """Format a number with one significant digit, such as 2,000 for 2345."""
+    rounded = float(f"{number:.1g}")
+    return f"{rounded:,.0f}"

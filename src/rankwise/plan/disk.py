@@ -4,12 +4,16 @@ import math
 
 from rankwise.config import Config
 from rankwise.model.shape import Shape
+from rankwise.plan.optimizers import OPTIMIZER_COSTS
+from rankwise.plan.step import FP32
 
 
 def checkpoint_bytes(config: Config, shape: Shape) -> int:
-    """A weight and two moments in fp32; Muon's matrices have one."""
-    return 12 * shape.parameters - (4 * shape.block_parameters if config.optim.name == "muon" else 0)
+    """Return the size of one checkpoint: the weights in fp32, and the optimizer's state."""
+    return FP32 * shape.parameters + OPTIMIZER_COSTS[config.optim.name].state_bytes(shape)
 
 
 def checkpoints_at_once(config: Config) -> int:
-    return min(config.checkpoint.keep, math.ceil(config.steps / config.checkpoint.every)) + 1
+    """Count the checkpoints that can exist at the same time: those that are kept, and one that is being written."""
+    saves = math.ceil(config.steps / config.checkpoint.every)
+    return min(config.checkpoint.keep, saves) + 1

@@ -1,93 +1,40 @@
-"""Memory, time and cost of a run on a site, by arithmetic alone."""
+"""`rankwise plan`: estimates the memory, time and cost of a run on a site, without running anything."""
 
-import itertools
 import math
 import re
-import statistics
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from rankwise.config import Config
 from rankwise.core import gpus
 from rankwise.core.console import log
-from rankwise.data.batches import plan_passes
 from rankwise.data.corpus import open_corpus
-from rankwise.errors import UserError, ignore
+from rankwise.errors import UserError
 from rankwise.model.hf import open_pretrained
 from rankwise.model.shape import Shape, resolve_shape
 from rankwise.plan import advice
-from rankwise.plan import layout as layouts
+from rankwise.plan.calibration import calibrate
 from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
-from rankwise.plan.launches import count_launches, host_seconds
-from rankwise.plan.layout import Layout
-from rankwise.plan.results import Plan, Scale
-from rankwise.plan.speed import EFFICIENCY, Machines, gpu_seconds, step_seconds
+from rankwise.plan.layout import Layout, count_memory, headroom, uses_bf16
+from rankwise.plan.results import Plan
+from rankwise.plan.scenario import GIB, Scenario
 from rankwise.recipe import DEFAULT_RECIPE, load_config
 from rankwise.slurm import script
 from rankwise.slurm.site import Site
-from rankwise.store.run import RunFolder
 
-GIB = 2**30
-HOST_GIB, CPUS = 8, 4  # a rank: torch, CUDA's libraries and the compiler's processes
-TOKENS_A_WORD = 4 / 3  # of English, with a usual tokenizer
-UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
-SCALES = [2**power for power in range(9)]
+# What a rank needs on the host for torch, CUDA's libraries and the compiler's processes.
+HOST_GIB_PER_RANK = 8
+CPUS_PER_RANK = 4
+SCALING_RANKS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
-
-@dataclass(frozen=True)
-class _Subject:
-    config: Config
-    shape: Shape
-    site: Site
-    gpu: gpus.Gpu
-
-    def machines(self, ranks: int) -> Machines:
-        hardware = self.site.hardware(ranks)
-        fast_bf16 = layouts.uses_bf16(self.config, hardware) and hardware.bf16
-        return Machines(self.gpu, hardware.node_ranks, self.site.network_gbps * 1e9 / 8, fast_bf16)
-
-    def with_settings(self, **train: Any) -> "_Subject":
-        """Return the same run with other values for some keys of the train section."""
-        return replace(
-            self, config=self.config.model_copy(update={"train": self.config.train.model_copy(update=train)})
-        )
-
-    def scale(self, ranks: int, speedup: float = 1, given: Layout | None = None) -> tuple[Scale, Layout]:
-        config, shape, hardware = self.config, self.shape, self.site.hardware(ranks)
-        layout, machines = given or layouts.best_layout(config, shape, hardware), self.machines(ranks)
-        speed = speedup * config.tokens_per_step / step_seconds(config, shape, layout, machines)
-        hours = config.steps * config.tokens_per_step / speed / 3600
-        tensors, price = layouts.count_memory(config, shape, hardware, layout).total, self.site.cost_per_gpu_hour
-        return Scale(
-            ranks=ranks,
-            fits=layouts.fits(config, shape, hardware, layout),
-            parallel=layout.parallel,
-            micro_batch=layout.micro_batch,
-            activation_checkpointing=layout.recompute,
-            gpu_memory_gib=(tensors + layouts.headroom(tensors, hardware)) / GIB,
-            mfu=speed * shape.flops_per_token(config.data.seq_len) / ranks / self.gpu.peak_flops(machines.bf16),
-            tokens_per_s=speed,
-            hours=hours,
-            gpu_hours=hours * ranks,
-            cost=None if price is None else price * hours * ranks,
-        ), layout
-
-    def best_scale(self, ranks: int, speedup: float) -> Scale:
-        """With the recipe's own layout, unless another is clearly faster, or the only one to fit."""
-        others = []
-        kinds = ("ddp", "hsdp", "fsdp") if ranks > self.site.gpus_per_node else ("ddp", "fsdp")
-        for parallel, recompute in itertools.product(kinds, (False, True)):
-            changed = self.with_settings(
-                parallel=parallel, activation_checkpointing=recompute, micro_batch="auto", shard_ranks=None
-            )
-            others.append(changed.scale(ranks, speedup)[0])
-        other = min(others, key=lambda scale: (0, scale.hours) if scale.fits else (1, scale.gpu_memory_gib))
-        with ignore(UserError):  # the recipe's groups may not divide this many ranks
-            own = self.scale(ranks, speedup)[0]
-            return other if other.fits and (not own.fits or other.hours < 0.9 * own.hours) else own
-        return other
+TOKENS_PER_WORD = 4 / 3  # for English text and a usual tokenizer
+MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+DIGIT_SEPARATOR = re.compile(r"_|,(?=[0-9]{3}(?![0-9]))")  # as in 10_000 and 10,000
+DATA_SIZE = re.compile(
+    r"(?P<number>[0-9]{1,15}(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?) ?(?P<multiplier>[kmbgt]?)[ -]?(?P<unit>words?|tokens?)?"
+)
 
 
 def plan(
@@ -101,149 +48,137 @@ def plan(
     mfu: float | None,
     like: Path | None,
 ) -> Plan:
-    config, gpu = load_config(recipe or DEFAULT_RECIPE, overrides), _gpu_of(site)
-    shape, data_tokens = _shape_and_data(config, data_size)
-    subject, (nodes, per_node) = _Subject(config, shape, site, gpu), script.place(site, ranks)
-    hardware, (modelled, layout) = site.hardware(ranks), subject.scale(ranks)
-    bf16 = layouts.uses_bf16(config, hardware)
-    speedup, source = _calibrate(subject, modelled, mfu, like)
-    waits_for_host = _waits_for_host(subject, layout)
-    if waits_for_host:
-        source = source or "assumed: the GPU waits for the host"
-    source = source or f"assumed: matmuls at {EFFICIENCY[bf16 and hardware.bf16]:.0%} of the peak, less overheads"
-    if mfu and speedup * EFFICIENCY[bf16 and hardware.bf16] > 1:
-        raise UserError(f"--mfu {mfu:g} is more than this layout could reach even at the GPU's peak. Give less.")
-    here = subject.scale(ranks, speedup)[0]
-    memory, saved = layouts.count_memory(config, shape, hardware, layout), checkpoint_bytes(config, shape)
-    parts = asdict(memory) | {"headroom": layouts.headroom(memory.total, hardware)}
-    limit, tokens = script.time_limit(site, seconds), config.steps * config.tokens_per_step
-    host_gib = math.ceil(per_node * (HOST_GIB + saved / ranks / GIB))  # a save copies each rank's share to the host
+    """Estimate a run on `ranks` GPUs. `seconds` is the time limit of each job. See `api.plan` for the rest."""
+    config = load_config(recipe or DEFAULT_RECIPE, overrides)
+    gpu = _find_site_gpu(site)
+    shape, data_tokens = _read_shape_and_data_size(config)
+    if data_size:
+        data_tokens = _parse_data_size(data_size)
+    nodes, node_ranks = script.place(site, ranks)
+    hardware = site.hardware(ranks)
 
-    where = "one GPU" if ranks == 1 else f"one node of {ranks} GPUs" if nodes == 1 else f"{nodes} nodes"
-    said = [f"It fits on {where}."]
-    if not here.fits:
-        said = [f"It does not fit on {where}. {layouts.smallest_change(config, shape, hardware)}"]
-    elif (better := subject.best_scale(ranks, speedup)) != here:
-        said.append(f"It should run {here.hours / better.hours:.1f} times as fast with {better.settings}.")
-    if here.fits and waits_for_host:
-        said.append(_advice_on_launches(subject, layout))
-    in_bf16 = subject.with_settings(reduce_precision="bf16").scale(ranks, speedup)[0]
-    if here.fits and in_bf16.hours < 0.9 * here.hours:
-        said.append(
-            f"The links between the GPUs are the limit. With train.reduce_precision=bf16 it should run "
-            f"{here.hours / in_bf16.hours:.1f} times as fast, and the gradients are rounded a little more."
-        )
-    if bf16 and not hardware.bf16:
-        said.append(f"The {gpu.name} only emulates bf16, slowly. Set train.precision=fp32, and plan again.")
-    said += advice.on_data(config, shape, data_tokens) + advice.on_batch(config, shape, ranks)
-    said.append(advice.on_loading(here.tokens_per_s, ranks, CPUS * ranks))
-    if site.memory_per_gpu and site.memory_per_gpu * per_node < 1024 * host_gib:
-        said.append(f"Raise the site's memory_per_gpu to {math.ceil(host_gib / per_node)}G.")
+    scenario = Scenario(config, shape, site, gpu)
+    layout = scenario.layout(ranks)
+    calibration = calibrate(scenario, layout, mfu, like)
+    if calibration:
+        scenario = replace(scenario, speedup=calibration.speedup)
+        mfu_source = calibration.source
+    else:
+        mfu_source = _describe_assumed_mfu(scenario, layout)
+    scale = scenario.estimate(layout)
+
+    checkpoint = checkpoint_bytes(config, shape)
+    # A save copies each rank's part of the checkpoint to the host.
+    host_gib = math.ceil(node_ranks * (HOST_GIB_PER_RANK + checkpoint / ranks / GIB))
+    all_advice = [
+        *advice.on_layout(scenario, layout, nodes),
+        *advice.on_data(scenario, data_tokens),
+        *advice.on_batch(config, shape, ranks),
+        advice.on_loading(scale.tokens_per_s, ranks, CPUS_PER_RANK * ranks),
+    ]
+    if site.memory_per_gpu and site.memory_per_gpu * node_ranks < 1024 * host_gib:  # the site's figure is in MiB
+        all_advice.append(f"Raise the site's memory_per_gpu to {math.ceil(host_gib / node_ranks)}G.")
+
     return Plan(
-        **vars(here),
+        **asdict(scale),
         parameters=shape.parameters,
         gpu=gpu.name,
         gpu_capacity_gib=hardware.memory / GIB,
-        memory_parts_gib={name: size / GIB for name, size in parts.items()},
+        memory_parts_gib=_split_memory_gib(scenario, layout),
         nodes=nodes,
-        precision="bf16" if bf16 else "fp32",
+        precision="bf16" if uses_bf16(config, hardware) else "fp32",
         host_memory_gib=host_gib,
-        cpus=CPUS * per_node,
-        checkpoint_gib=saved / GIB,
-        disk_gib=checkpoints_at_once(config) * saved / GIB,
+        cpus=CPUS_PER_RANK * node_ranks,
+        checkpoint_gib=checkpoint / GIB,
+        disk_gib=checkpoints_at_once(config) * checkpoint / GIB,
         steps=config.steps,
-        tokens=tokens,
-        tokens_per_parameter=tokens / shape.parameters,
-        epochs=tokens / data_tokens if data_tokens else None,
-        mfu_source=source,
-        requeues=math.ceil(here.hours * 3600 / limit) - 1 if limit else None,
-        advice=said,
-        scaling=[subject.best_scale(count, speedup) for count in _scales(site.gpus_per_node)],
+        tokens=scenario.tokens,
+        tokens_per_parameter=scenario.tokens / shape.parameters,
+        epochs=scenario.tokens / data_tokens if data_tokens else None,
+        mfu_source=mfu_source,
+        requeues=_count_requeues(scale.hours, script.time_limit(site, seconds)),
+        advice=all_advice,
+        scaling=[scenario.best_scale(count) for count in _list_scaling_ranks(site.gpus_per_node)],
     )
 
 
-def _waits_for_host(subject: _Subject, layout: Layout) -> bool:
-    config, shape = subject.config, subject.shape
-    return host_seconds(config, shape, layout) > gpu_seconds(config, shape, layout, subject.machines(layout.ranks))
-
-
-def _advice_on_launches(subject: _Subject, layout: Layout) -> str:
-    """Say that the GPU waits for the host, and name the setting that gives it more work for each launch."""
-    config, shape = subject.config, subject.shape
-    host = host_seconds(config, shape, layout)
-    gpu = gpu_seconds(config, shape, layout, subject.machines(layout.ranks))
-    passes, _ = plan_passes(config.train.batch, layout.ranks, layout.micro_batch)
-    ways = "Raise train.micro_batch" if passes > 1 else "Raise train.batch"
-    if not layout.compile and shape.block_parameters >= layouts.COMPILE_PARAMETERS:
-        ways += ", set train.compile=true"
-    return (
-        f"The GPU would wait for the host, which needs about {1000 * host:.0f} ms for a step's "
-        f"{round(count_launches(config, shape, layout), -1):,} kernel launches. The work takes "
-        f"only {1000 * gpu:.1f} ms. {ways}, or use a cheaper GPU."
-    )
-
-
-def _scales(node_gpus: int) -> list[int]:
-    """Beyond one node, whole nodes."""
-    return sorted({count if count <= node_gpus else count // node_gpus * node_gpus for count in SCALES})
-
-
-def _gpu_of(site: Site) -> gpus.Gpu:
+def _find_site_gpu(site: Site) -> gpus.Gpu:
     if not site.gpus_per_node:
         raise UserError(f"Partition {site.partition} has gpus_per_node=0, and a plan is for GPUs. Give another site.")
-    if gpu := site.known_gpu():
-        return gpu
-    raise UserError(
-        f"The site's gpu is {site.gpu or 'not given'}, which says nothing of its memory or speed. Set it to one of "
-        f"{', '.join(gpu.name for gpu in gpus.KNOWN)}; or describe it with gpu_memory and gpu_tflops."
-    )
+    gpu = site.known_gpu()
+    if gpu is None:
+        known = ", ".join(known.name for known in gpus.KNOWN)
+        raise UserError(
+            f"The site's gpu is {site.gpu or 'not given'}, so its memory and speed are not known. "
+            f"Set it to one of {known}; or describe it with gpu_memory and gpu_tflops."
+        )
+    return gpu
 
 
-def _shape_and_data(config: Config, data_size: str | None) -> tuple[Shape, int | None]:
-    model = open_pretrained(config.model.init_from).model if config.model.init_from else config.model
-    vocab, tokens = None, None
+def _read_shape_and_data_size(config: Config) -> tuple[Shape, int | None]:
+    """Return the model's shape, and the number of training tokens if the data can be read."""
+    model = config.model
+    if model.init_from:
+        model = open_pretrained(model.init_from).model
+    data_vocab = None
+    data_tokens = None
     if config.data.path:
         try:
             corpus = open_corpus(config.data)
-            vocab, tokens = corpus.vocab, len(corpus.train)
+            data_vocab = corpus.vocab
+            data_tokens = len(corpus.train)
         except UserError as error:
             if not model.vocab:
                 raise UserError(f"{error} To plan without the data, set model.vocab.") from None
             log.warning(f"Planning without the data. {error}")
-    if not (model.vocab or vocab):
+    if not model.vocab and not data_vocab:
         raise UserError("The vocabulary is not known. Set data.path, or model.vocab (GPT-2's tokenizer has 50257).")
-    return resolve_shape(model, config.data.seq_len, vocab), _tokens_in(data_size) if data_size else tokens
+    return resolve_shape(model, config.data.seq_len, data_vocab), data_tokens
 
 
-def _tokens_in(size: str) -> int:
-    number = r"([0-9]{1,15}(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?) ?([kmbgt]?)[ -]?(words?|tokens?)?"
-    found = re.fullmatch(number, re.sub(r"_|,(?=[0-9]{3}(?![0-9]))", "", size.strip().lower()))
-    if not found or (count := float(found[1]) * UNITS[found[2]]) < 1:
-        raise UserError(f"--data-size {size} is not an amount. Write tokens as in 10B, or words as in '80M words'.")
-    return round(count * (TOKENS_A_WORD if (found[3] or "").startswith("w") else 1))
+def _parse_data_size(text: str) -> int:
+    """Convert an amount such as "10B" or "80M words" to a number of tokens."""
+    not_an_amount = UserError(
+        f"--data-size {text} is not an amount. Write tokens as in 10B, or words as in '80M words'."
+    )
+    match = DATA_SIZE.fullmatch(DIGIT_SEPARATOR.sub("", text.strip().lower()))
+    if not match:
+        raise not_an_amount
+    count = float(match["number"]) * MULTIPLIERS[match["multiplier"]]
+    if count < 1:
+        raise not_an_amount
+    if match["unit"] in ("word", "words"):
+        count *= TOKENS_PER_WORD
+    return round(count)
 
 
-def _calibrate(subject: _Subject, modelled: Scale, mfu: float | None, like: Path | None) -> tuple[float, str]:
-    """How much faster than the model of time things really go, and whose word that is."""
-    gpu = subject.gpu
-    if mfu is not None and like:
-        raise UserError("--mfu and --like both say how fast it runs. Give one of them.")
-    if mfu is not None:
-        if not 0.001 <= mfu <= 1:
-            raise UserError(f"--mfu {mfu:g} is not a share of the peak. Write 35% as 0.35.")
-        return mfu / modelled.mfu, "as given"
-    if like is None:
-        return 1, ""
-    run = RunFolder(like)
-    config = run.manifest().config
-    measured = [row["mfu"] for row in run.metrics()[1:] if row.get("mfu")]  # the first step compiles
-    if not measured:
-        raise UserError(f"{like} has logged too few steps to show its speed. Let it run longer, or give --mfu.")
-    attempts = run.history().attempts[::-1]
-    device = next((each.ready.device for each in attempts if each.ready), None) or "unknown device"
-    if (theirs := gpus.find(device)) is None or theirs.bf16_tflops != gpu.bf16_tflops:
-        log.warning(f"{like} ran on another device ({device}), so its MFU says little about the {gpu.name}.")
-    layout = Layout(**next(each.start.layout for each in attempts if each.start and each.start.layout))
-    earlier = replace(subject, config=config, shape=resolve_shape(config.model, config.data.seq_len))
-    median = statistics.median(measured[-100:])
-    return median / earlier.scale(layout.ranks, given=layout)[0].mfu, f"from the {median:.0%} of {like} on {device}"
+def _describe_assumed_mfu(scenario: Scenario, layout: Layout) -> str:
+    if advice.waits_for_host(scenario, layout):
+        return "assumed: the GPU waits for the host"
+    return f"assumed: matmuls at {scenario.machines(layout.ranks).efficiency:.0%} of the peak, less overheads"
+
+
+def _split_memory_gib(scenario: Scenario, layout: Layout) -> dict[str, float]:
+    """Return the parts of a rank's GPU memory at the peak of a step."""
+    hardware = scenario.site.hardware(layout.ranks)
+    memory = count_memory(scenario.config, scenario.shape, hardware, layout)
+    parts = asdict(memory)
+    parts["headroom"] = headroom(memory.total, hardware)
+    return {name: size / GIB for name, size in parts.items()}
+
+
+def _count_requeues(hours: float, limit_seconds: int | None) -> int | None:
+    if not limit_seconds:
+        return None
+    jobs = math.ceil(hours * 3600 / limit_seconds)
+    return jobs - 1
+
+
+def _list_scaling_ranks(node_gpus: int) -> list[int]:
+    """List the numbers of GPUs for the scaling table. Beyond one node, they are rounded down to full nodes."""
+    counts = set()
+    for ranks in SCALING_RANKS:
+        if ranks > node_gpus:
+            ranks -= ranks % node_gpus
+        counts.add(ranks)
+    return sorted(counts)

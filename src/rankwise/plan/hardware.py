@@ -1,6 +1,7 @@
-"""What there is to train on."""
+"""Finds out which devices this machine has for training, and how many ranks to start on them."""
 
 import os
+from dataclasses import dataclass
 
 import psutil
 
@@ -8,56 +9,90 @@ from rankwise.core.hardware import Hardware
 from rankwise.core.processes import DRIVEN, host_name
 from rankwise.doctor.render import render
 from rankwise.errors import JobFailed, UserError
+from rankwise.slurm import env
 from rankwise.verdict import CauseId, Verdict
 
-PROCESS_BYTES = 2**28  # Python and torch, before any tensor
+PROCESS_BYTES = 2**28  # Python and torch, before any tensor exists
 CPU_OPTION = "train.device=cpu"
-SLURM_GPU_VARIABLES = [f"SLURM_{name}" for name in ("JOB_GPUS", "STEP_GPUS", "GPUS", "GPUS_PER_NODE")]
+SLURM_GPU_VARIABLES = ("JOB_GPUS", "STEP_GPUS", "GPUS", "GPUS_PER_NODE")
+
+
+@dataclass(frozen=True)
+class _TaskPlacement:
+    """The tasks that srun started. Without srun, there is one. Each task starts the same number of ranks."""
+
+    total: int
+    on_node: int
+
+    def node_ranks(self, ranks: int) -> int:
+        """Return how many of the job's ranks run on this node."""
+        return ranks // self.total * self.on_node
 
 
 def find_hardware(wanted: str, ranks: int | None, tasks: int = 1, node_tasks: int = 1) -> Hardware:
-    """`wanted` is train.device. The ranks are shared evenly among `tasks`, of which `node_tasks` are on this node."""
+    """Describe the hardware for train.device=`wanted`. By default, there is one rank per GPU, or one per task.
+
+    The ranks are shared evenly among `tasks`, of which `node_tasks` are on this node.
+    """
     if ranks is not None and ranks < 1:
         raise UserError(f"--ranks {ranks} should be 1 or more.")
     if ranks and ranks % tasks:
         raise UserError(f"--ranks {ranks} does not divide among srun's {tasks} tasks. Leave --ranks out.")
-    if wanted != "cpu":
-        from rankwise.core import device
+    placement = _TaskPlacement(tasks, node_tasks)
+    if wanted == "cpu":
+        return _describe_cpu(ranks, placement)
 
-        if gpus := device.count_gpus():
-            device.check_build(CPU_OPTION)
-            # Under --gpus-per-task each task is shown only its own.
-            gpus *= node_tasks if gpus * node_tasks <= _given_gpus() else 1
-            here = ranks // tasks * node_tasks if ranks else max(1, gpus // node_tasks) * node_tasks
-            if here > gpus and DRIVEN not in os.environ:  # else the node has lost one, as its ranks will say
-                raise UserError(
-                    f"{here} ranks need a GPU each, and this machine shows {gpus}. Use fewer, or train.device=cpu."
-                )
-            return Hardware("cuda", here // node_tasks * tasks, here, device.gpu_memory(), device.gpu_has_bf16())
-        if wanted == "cuda" or any(os.environ.get(name) for name in SLURM_GPU_VARIABLES):
-            device.check_build(CPU_OPTION)
-            raise _no_gpu(wanted)
-        device.warn_of_unused_gpu()
-    ranks = ranks or tasks
-    here, total = ranks // tasks * node_tasks, psutil.virtual_memory().total
-    if here * PROCESS_BYTES >= total:
-        raise UserError(f"{here} ranks do not fit in this machine's {total / 2**30:.0f} GiB of memory. Use fewer.")
-    return Hardware("cpu", ranks, here, total // here - PROCESS_BYTES)
-
-
-def _given_gpus() -> int:
-    return int(text) if (text := os.environ.get("SLURM_GPUS_ON_NODE", "")).isdecimal() else 0
-
-
-def _no_gpu(wanted: str) -> Exception:
     from rankwise.core import device
 
-    asked = "train.device=cuda" if wanted == "cuda" else "This job was given GPUs"
-    problem = f"{asked}, but there is no GPU: {device.why_no_gpu()}."
-    if _given_gpus() and not device.is_cpu_build():
+    if device.count_gpus():
+        device.check_build(CPU_OPTION)
+        return _describe_gpus(ranks, placement)
+    job_has_gpus = any(env.text(name) for name in SLURM_GPU_VARIABLES)
+    if wanted == "cuda" or job_has_gpus:
+        device.check_build(CPU_OPTION)  # the driver may be too old for this torch
+        raise _no_gpu_error(wanted)
+    device.warn_of_unused_gpu()
+    return _describe_cpu(ranks, placement)
+
+
+def _describe_gpus(ranks: int | None, tasks: _TaskPlacement) -> Hardware:
+    from rankwise.core import device
+
+    node_gpus = device.count_gpus()
+    if node_gpus * tasks.on_node <= env.number("GPUS_ON_NODE"):  # under --gpus-per-task, a task sees only its own GPUs
+        node_gpus *= tasks.on_node
+    if ranks is None:
+        ranks = max(1, node_gpus // tasks.on_node) * tasks.total
+    node_ranks = tasks.node_ranks(ranks)
+    # In a job that rankwise submitted, too few GPUs mean that the node has lost one. The ranks will report that.
+    if node_ranks > node_gpus and DRIVEN not in os.environ:
+        raise UserError(
+            f"{node_ranks} ranks need a GPU each, and this machine shows {node_gpus}. "
+            f"Use fewer ranks, or set {CPU_OPTION}."
+        )
+    return Hardware("cuda", ranks, node_ranks, device.gpu_memory(), device.gpu_has_bf16())
+
+
+def _describe_cpu(ranks: int | None, tasks: _TaskPlacement) -> Hardware:
+    if ranks is None:
+        ranks = tasks.total
+    node_ranks = tasks.node_ranks(ranks)
+    memory = psutil.virtual_memory().total
+    if node_ranks * PROCESS_BYTES >= memory:
+        raise UserError(
+            f"{node_ranks} ranks do not fit in this machine's {memory / 2**30:.0f} GiB of memory. Use fewer ranks."
+        )
+    return Hardware("cpu", ranks, node_ranks, memory // node_ranks - PROCESS_BYTES)
+
+
+def _no_gpu_error(wanted: str) -> Exception:
+    """Build the error for a missing GPU. It blames the node if Slurm says that the node has GPUs for this job."""
+    from rankwise.core import device
+
+    expectation = "train.device=cuda" if wanted == "cuda" else "This job was given GPUs"
+    problem = f"{expectation}, but there is no GPU: {device.why_no_gpu()}."
+    if env.number("GPUS_ON_NODE") and not device.is_cpu_build():
         fix = "Run without that node, and tell the admins."
-        found = Verdict(CauseId.GPU_HARDWARE, problem, fix, host=host_name())
-        return JobFailed(render(found), found)
-    return UserError(
-        f"{problem} Run this where torch sees a GPU (in an allocation, under srun), or set train.device=cpu."
-    )
+        verdict = Verdict(CauseId.GPU_HARDWARE, problem, fix, host=host_name())
+        return JobFailed(render(verdict), verdict)
+    return UserError(f"{problem} Run this where torch sees a GPU (in an allocation, under srun), or set {CPU_OPTION}.")

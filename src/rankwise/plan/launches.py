@@ -1,75 +1,89 @@
-"""How many kernels, copies and collectives the host launches in a step, and how long that takes it.
+"""Estimates how many kernels, copies and collectives the host launches in a step, and how long that takes.
 
-The numbers were counted on the null GPU, and `tests/null_gpu/test_step.py` holds them against the real step.
+The numbers were counted on the null GPU. `tests/null_gpu/test_step.py` compares them with the real step.
 """
 
 import math
+from dataclasses import dataclass
 
 from rankwise.config import Config
-from rankwise.data.batches import plan_passes
 from rankwise.model.shape import Shape, chunk_tokens
-from rankwise.plan.layout import Layout
-from rankwise.plan.memory import UPDATE_ELEMENTS
+from rankwise.plan.layout import Layout, describe_step
+from rankwise.plan.optimizers import OPTIMIZER_COSTS
+from rankwise.plan.step import StepSpec
 
-# The host's time for a launch, with the Python around it. FSDP's hooks add much Python and few launches.
+# The host's time for a launch, including the Python code around it. FSDP's hooks add much Python and few launches.
 # These are near the low end of the host times in docs/benchmarks.md, which are from a slow virtual core.
 SECONDS_PER_LAUNCH = {"ddp": 30e-6, "fsdp": 50e-6, "hsdp": 50e-6}
 
-# In each pass. The tables are by whether the model is compiled.
-BLOCK = {True: 34, False: 66}  # forward and backward
-RECOMPUTED_BLOCK = {True: 9, False: 28}
-LOSS_CHUNK = {True: 7, False: 28}
-EMBEDDING_AND_FINAL_NORM = 60
-CASTING_BLOCK = 10  # its weights to bf16, and their gradients back
-ADDING_BLOCK = 8  # its gradients to those of earlier passes, or into DDP's buckets
-GATHERING_BLOCK = 5
-REDUCING_BLOCK = 8
 
-# Once in a step.
-CLIPPING_AND_LOGGING = 25
-UPDATE_BATCH = 5
-BLOCK_MATRICES = 4
-MUON_STACK = 35
-MUON_SHAPES = 3
+@dataclass(frozen=True)
+class _ComputeLaunches:
+    """The launches in a micro-step that depend on whether the model is compiled."""
+
+    block: int  # forward and backward
+    recomputed_block: int
+    loss_chunk: int
+
+
+COMPILED = _ComputeLaunches(block=34, recomputed_block=9, loss_chunk=7)
+EAGER = _ComputeLaunches(block=66, recomputed_block=28, loss_chunk=28)
+EMBEDDING_AND_FINAL_NORM = 60  # in each micro-step
+CLIPPING_AND_LOGGING = 25  # in each step
+
+# For one block.
+CAST_BLOCK = 10  # its weights to bf16, and their gradients back
+ADD_BLOCK = 8  # its gradients to those of earlier micro-steps, or into DDP's buckets
+GATHER_BLOCK = 5
+REDUCE_BLOCK = 8
 
 
 def host_seconds(config: Config, shape: Shape, layout: Layout) -> float:
-    """Estimate the time in which the host can queue a step. No GPU finishes a step sooner."""
+    """Estimate the time that the host needs to launch a step. No GPU can finish a step sooner."""
     return count_launches(config, shape, layout) * SECONDS_PER_LAUNCH[layout.parallel]
 
 
 def count_launches(config: Config, shape: Shape, layout: Layout) -> int:
     """Estimate the launches of one rank in one step."""
-    passes, size = plan_passes(config.train.batch, layout.ranks, layout.micro_batch)
-    tokens = size * config.data.seq_len
-    block = BLOCK[layout.compile]
-    if layout.recompute:
-        block += RECOMPUTED_BLOCK[layout.compile]
-    loss = math.ceil(tokens / chunk_tokens(tokens)) * LOSS_CHUNK[layout.compile]
-    computing = passes * (shape.layers * block + loss + EMBEDDING_AND_FINAL_NORM)
-    moving = shape.layers * _moving_launches(config, layout, passes)
-    return computing + moving + CLIPPING_AND_LOGGING + _optimizer_launches(config, shape, layout)
+    step = describe_step(config, shape, layout, bf16=config.train.precision != "fp32")
+    computing = step.micro_steps * _count_compute_launches(step)
+    if step.is_sharded:
+        moving = shape.layers * _count_fsdp_launches(step)
+    else:
+        moving = shape.layers * _count_ddp_launches(step)
+    updating = OPTIMIZER_COSTS[config.optim.name].launches(step)
+    return computing + moving + CLIPPING_AND_LOGGING + updating
 
 
-def _moving_launches(config: Config, layout: Layout, passes: int) -> int:
-    """Count those that cast, add up and exchange one block's weights and gradients."""
-    if layout.parallel == "ddp":
-        each_pass = ADDING_BLOCK if passes > 1 or layout.ranks > 1 else 0
-        if config.train.precision != "fp32" and not layout.keep_weights:
-            each_pass += CASTING_BLOCK
-        return passes * each_pass
-    gathers = 1 if layout.keep_weights else 2 * passes
-    reductions = 1 if layout.keep_gradients else passes
-    adding = passes * ADDING_BLOCK if passes > 1 else 0
-    return gathers * GATHERING_BLOCK + reductions * REDUCING_BLOCK + adding
+def _count_compute_launches(step: StepSpec) -> int:
+    """Count the launches of one forward and backward pass."""
+    launches = COMPILED if step.compiled else EAGER
+    per_block = launches.block
+    if step.recompute:
+        per_block += launches.recomputed_block
+    loss_chunks = math.ceil(step.tokens / chunk_tokens(step.tokens))
+    return step.shape.layers * per_block + loss_chunks * launches.loss_chunk + EMBEDDING_AND_FINAL_NORM
 
 
-def _optimizer_launches(config: Config, shape: Shape, layout: Layout) -> int:
-    batch = UPDATE_ELEMENTS["cuda"]
-    launches = math.ceil(shape.parameters / layout.shards / batch) * UPDATE_BATCH
-    if config.optim.name == "adamw" and layout.compile and layout.parallel == "ddp" and layout.keep_weights:
-        launches += shape.layers * BLOCK_MATRICES  # each is updated with its bf16 copy in a kernel of its own
-    if config.optim.name == "muon":
-        stacks = max(MUON_SHAPES, math.ceil(shape.block_parameters / layout.ranks / batch))
-        launches += stacks * MUON_STACK
+def _count_ddp_launches(step: StepSpec) -> int:
+    """Count the launches that cast one block's weights and add up its gradients."""
+    per_micro_step = 0
+    if step.uses_buckets:
+        per_micro_step += ADD_BLOCK
+    if step.bf16 and not step.keep_weights:
+        per_micro_step += CAST_BLOCK
+    return step.micro_steps * per_micro_step
+
+
+def _count_fsdp_launches(step: StepSpec) -> int:
+    """Count the launches that gather one block's weights, and that add up and reduce its gradients."""
+    gathers = 2 * step.micro_steps  # for each forward pass and each backward pass
+    if step.keep_weights:
+        gathers = 1
+    reductions = step.micro_steps
+    if step.keep_gradients:
+        reductions = 1
+    launches = gathers * GATHER_BLOCK + reductions * REDUCE_BLOCK
+    if step.accumulates:
+        launches += step.micro_steps * ADD_BLOCK
     return launches

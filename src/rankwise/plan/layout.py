@@ -1,6 +1,10 @@
-"""Fitting a run onto the hardware. None of this changes what a step computes, so a resume may choose anew."""
+"""Chooses how a run is spread over the hardware, so that it fits in memory and runs fast.
+
+The layout does not change what a step computes, so a resumed run may choose another one.
+"""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,8 +15,13 @@ from rankwise.core.hardware import Hardware
 from rankwise.data.batches import plan_passes
 from rankwise.errors import UserError
 from rankwise.model.shape import Shape
-from rankwise.plan.memory import Memory, Step, estimate
+from rankwise.plan.memory import Memory, estimate_peak
+from rankwise.plan.optimizers import OPTIMIZER_COSTS
+from rankwise.plan.step import StepSpec
 
+Parallelism = Literal["ddp", "fsdp", "hsdp"]
+
+# The keys of the train section that decide the layout.
 LAYOUT_KEYS = (
     "micro_batch",
     "device",
@@ -23,29 +32,46 @@ LAYOUT_KEYS = (
     "keep_weights",
     "keep_gradients",
 )
-CONTEXT_BYTES = 2 * 2**30  # of a GPU, for the CUDA context, cuBLAS and NCCL
-SLACK = 0.1  # of the tensors, for fragmentation; also the estimate's own error
-SPARE_SHARE = 0.75  # keeping weights or gradients is not worth filling more of the memory than this
-ENOUGH_TOKENS = 4096  # in a pass, to keep a GPU busy
-NETWORK_TOKENS = 12_288  # and to hide the gathering of weights from other nodes
-MOST_TOKENS = {"cuda": 32_768, "cpu": 8192}  # a larger pass is no faster
-MOST_RANKS = 1024
+CUDA_CONTEXT_BYTES = 2 * 2**30  # for the CUDA context, cuBLAS and NCCL
+MARGIN = 0.1  # of the tensors' size, for fragmentation and for the error of the estimate
+MAX_FILL_FOR_KEEPING = 0.75  # keeping weights or gradients is not worth filling more of the memory than this
+
+# Sizes of a micro-batch, in tokens.
+BUSY_GPU_TOKENS = 4096  # keeps a GPU busy
+BUSY_NETWORK_TOKENS = 12_288  # also takes longer than gathering the weights from other nodes
+MAX_TOKENS = {"cuda": 32_768, "cpu": 8192}  # a larger one is no faster
+# The tokens that a micro-batch must have and whether blocks are recomputed, from the best choice to the worst.
+# Recomputing costs a third more work, which is more than a micro-batch of a quarter of the size loses.
+PREFERENCES = ((BUSY_GPU_TOKENS, False), (BUSY_GPU_TOKENS // 4, False), (BUSY_GPU_TOKENS, True), (0, False), (0, True))
+
 # Compiling takes about a minute, which a smaller or shorter run does not win back.
-COMPILE_PARAMETERS = 10_000_000
-COMPILE_STEPS = 100
+MIN_COMPILE_PARAMETERS = 10_000_000
+MIN_COMPILE_STEPS = 100
+
+# What `smallest_change` may suggest.
+MAX_RANKS = 1024
+SEQ_LENS = [2**power for power in range(20, 6, -1)]
+AUTO_KEEPING: dict[str, Any] = {"keep_weights": "auto", "keep_gradients": "auto"}
+AUTO_MICRO_BATCH: dict[str, Any] = {"micro_batch": "auto"}
+AUTO_PARALLEL: dict[str, Any] = {"parallel": "auto", "shard_ranks": None}
+AUTO_RECOMPUTE: dict[str, Any] = {"activation_checkpointing": "auto"}
+ALL_AUTO = AUTO_MICRO_BATCH | AUTO_PARALLEL | AUTO_KEEPING | AUTO_RECOMPUTE
+CHANGES = (AUTO_KEEPING, AUTO_MICRO_BATCH, AUTO_PARALLEL, AUTO_RECOMPUTE, AUTO_MICRO_BATCH | AUTO_PARALLEL, ALL_AUTO)
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The values that the layout keys have in one attempt. The field names are stored in the run's events."""
+
     device: Literal["cpu", "cuda"]
     ranks: int
-    parallel: Literal["ddp", "fsdp", "hsdp"]
-    shards: int  # each weight is cut over this many neighbouring ranks, and such groups are replicas of each other
+    parallel: Parallelism
+    shards: int  # each weight is split over this many neighbouring ranks, and such groups are replicas of each other
     micro_batch: int
     compile: bool
-    recompute: bool
-    keep_weights: bool = False  # the weights that matmuls read stay whole and in their dtype for a whole step
-    keep_gradients: bool = False  # FSDP adds up whole gradients over the passes, and reduces them once
+    recompute: bool  # activation checkpointing
+    keep_weights: bool = False  # the weights that matmuls read stay unsharded and in their dtype for the whole step
+    keep_gradients: bool = False  # FSDP adds up unsharded gradients over the micro-steps, and reduces them once
 
     @property
     def replicas(self) -> int:
@@ -53,168 +79,246 @@ class Layout:
 
 
 def choose_layout(config: Config, shape: Shape, hardware: Hardware, earlier: Layout | None = None) -> Layout:
-    """`earlier` was chosen under the same settings. A run is refused only if it is sure not to fit."""
-    same_hardware = earlier and (earlier.device, earlier.ranks) == (hardware.device, hardware.ranks)
-    if earlier and same_hardware and fits(config, shape, hardware, earlier):
-        return earlier
+    """Return the layout to train with. Refuse the run only if it is certain not to fit.
+
+    `earlier` is the layout of an earlier attempt with the same settings. It is used again if it still suits.
+    """
+    if earlier:
+        is_same_hardware = earlier.device == hardware.device and earlier.ranks == hardware.ranks
+        if is_same_hardware and fits(config, shape, hardware, earlier):
+            return earlier
     layout = best_layout(config, shape, hardware)
-    if not fits(config, shape, hardware, layout):
-        tensors = count_memory(config, shape, hardware, layout).total
-        problem = (
-            f"A rank would hold about {format_bytes(tensors)} of tensors, and has {format_bytes(hardware.memory)}."
-        )
-        if tensors * (1 - SLACK) > hardware.memory:
-            raise UserError(f"{problem} {smallest_change(config, shape, hardware)}")
-        log.warning(f"{problem} That may be too tight. {smallest_change(config, shape, hardware)}")
+    if fits(config, shape, hardware, layout):
+        return layout
+    tensors = count_memory(config, shape, hardware, layout).total
+    problem = f"A rank would hold about {format_bytes(tensors)} of tensors, and has {format_bytes(hardware.memory)}."
+    fix = smallest_change(config, shape, hardware)
+    if tensors * (1 - MARGIN) > hardware.memory:
+        raise UserError(f"{problem} {fix}")
+    log.warning(f"{problem} That may not be enough. {fix}")
     return layout
 
 
 def best_layout(config: Config, shape: Shape, hardware: Hardware) -> Layout:
-    """The first that fits with a pass large enough; else the first that fits at all; else the least hungry."""
-    options = [_widened(config, shape, hardware, layout) for layout in _candidates(config, shape, hardware)]
-    fitting = [layout for layout in options if _may_choose(config, shape, hardware, layout)]
-    share = -(-config.train.batch // hardware.ranks)
-
-    def has_enough(layout: Layout, tokens: float) -> bool:
-        once_a_step = layout.keep_weights and layout.keep_gradients
-        if tokens and layout.shards > hardware.node_ranks and not once_a_step:
-            tokens = NETWORK_TOKENS
-        return layout.micro_batch >= min(share, tokens // config.data.seq_len)
-
-    # Recomputing costs a third more work, which is more than a pass of a quarter of the size loses.
-    tiers = (ENOUGH_TOKENS, False), (ENOUGH_TOKENS / 4, False), (ENOUGH_TOKENS, True), (0, False), (0, True)
-    for tokens, recompute in tiers:
-        for layout in fitting:
-            if has_enough(layout, tokens) and layout.recompute == recompute:
+    """Return the best layout that fits. If none fits, return the one that needs the least memory."""
+    candidates = [
+        _with_largest_micro_batch(config, shape, hardware, layout)
+        for layout in _list_candidates(config, shape, hardware)
+    ]
+    allowed = [layout for layout in candidates if _is_allowed(config, shape, hardware, layout)]
+    for min_tokens, recompute in PREFERENCES:
+        for layout in allowed:
+            if layout.recompute == recompute and _has_enough_tokens(config, hardware, layout, min_tokens):
                 return layout
-    return min(options, key=lambda layout: count_memory(config, shape, hardware, layout).total)
+    return min(candidates, key=lambda layout: count_memory(config, shape, hardware, layout).total)
 
 
-def count_memory(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> Memory:
-    passes, size = plan_passes(config.train.batch, layout.ranks, layout.micro_batch)
-    return estimate(
-        Step(
-            shape=shape,
-            device=layout.device,
-            seq_len=config.data.seq_len,
-            tokens=size * config.data.seq_len,
-            passes=passes,
-            ranks=layout.ranks,
-            shards=None if layout.parallel == "ddp" else layout.shards,
-            muon=config.optim.name == "muon",
-            bf16=uses_bf16(config, hardware),
-            reduce_bf16=config.train.reduce_precision == "bf16",
-            recompute=layout.recompute,
-            compiled=layout.compile,
-            keep_weights=layout.keep_weights,
-            keep_gradients=layout.keep_gradients,
-        )
+def describe_step(config: Config, shape: Shape, layout: Layout, *, bf16: bool) -> StepSpec:
+    """Collect the facts that the estimates need."""
+    micro_steps, micro_batch = plan_passes(config.train.batch, layout.ranks, layout.micro_batch)
+    return StepSpec(
+        shape=shape,
+        device=layout.device,
+        seq_len=config.data.seq_len,
+        tokens=micro_batch * config.data.seq_len,
+        micro_steps=micro_steps,
+        ranks=layout.ranks,
+        is_sharded=layout.parallel != "ddp",
+        shards=layout.shards,
+        bf16=bf16,
+        reduce_bf16=config.train.reduce_precision == "bf16",
+        recompute=layout.recompute,
+        compiled=layout.compile,
+        keep_weights=layout.keep_weights,
+        keep_gradients=layout.keep_gradients,
     )
 
 
+def count_memory(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> Memory:
+    """Estimate the bytes of one rank's tensors at the peak of a step."""
+    step = describe_step(config, shape, layout, bf16=uses_bf16(config, hardware))
+    optimizer = OPTIMIZER_COSTS[config.optim.name]
+    state = optimizer.state_bytes(shape) / layout.shards
+    return estimate_peak(step, optimizer_state=state, optimizer_workspace=optimizer.workspace_bytes(step))
+
+
 def uses_bf16(config: Config, hardware: Hardware) -> bool:
-    return config.train.precision == "bf16" or (config.train.precision == "auto" and hardware.bf16)
+    """Tell whether the matmuls run in bf16 on this hardware."""
+    if config.train.precision == "auto":
+        return hardware.bf16
+    return config.train.precision == "bf16"
 
 
 def headroom(tensors: float, hardware: Hardware) -> float:
-    return SLACK * tensors + CONTEXT_BYTES * (hardware.device == "cuda")
+    """Return the bytes that a rank needs in addition to its tensors."""
+    if hardware.device == "cuda":
+        return MARGIN * tensors + CUDA_CONTEXT_BYTES
+    return MARGIN * tensors
 
 
 def fits(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> bool:
+    """Tell whether a rank's tensors and headroom fit in its memory."""
     tensors = count_memory(config, shape, hardware, layout).total
     return tensors + headroom(tensors, hardware) <= hardware.memory
 
 
 def smallest_change(config: Config, shape: Shape, hardware: Hardware) -> str:
-    """For a run that does not fit: settings that cost nothing come first, then more GPUs, then another experiment."""
+    """Return a sentence that says how to make a run fit.
 
-    def fitted(changes: dict[str, Any], on: Hardware = hardware, seq_len: int = config.data.seq_len) -> str | None:
-        data = config.data.model_copy(update={"seq_len": seq_len})
-        changed = config.model_copy(update={"train": config.train.model_copy(update=changes), "data": data})
-        if not fits(changed, shape, on, layout := best_layout(changed, shape, on)):
-            return None
-        chosen: dict[str, Any] = {"micro_batch": layout.micro_batch, "parallel": layout.parallel}
-        chosen |= {"activation_checkpointing": str(layout.recompute).lower(), "shard_ranks": "none"}
-        chosen |= {key: str(getattr(layout, key)).lower() for key in ("keep_weights", "keep_gradients")}
-        pinned = [key for key, value in changes.items() if getattr(config.train, key) != value]
-        return "".join(f" train.{key}={chosen[key]}" for key in pinned)
-
-    micro: dict[str, Any] = {"micro_batch": "auto"}
-    spread: dict[str, Any] = {"parallel": "auto", "shard_ranks": None}
-    keeping: dict[str, Any] = {"keep_weights": "auto", "keep_gradients": "auto"}
-    free = micro | spread | keeping | {"activation_checkpointing": "auto"}
-    for changes in (keeping, micro, spread, {"activation_checkpointing": "auto"}, micro | spread, free):
-        if words := fitted(changes):
-            return f"It fits with{words}."
-    per_node = hardware.node_gpus or hardware.node_ranks
-    counts = [*range(2, per_node), *range(per_node, MOST_RANKS + 1, per_node)] if hardware.device == "cuda" else []
-    for ranks in (ranks for ranks in counts if ranks > hardware.ranks):
-        for changes in ({"shard_ranks": None}, free):
-            if (words := fitted(changes, replace(hardware, ranks=ranks, node_ranks=min(ranks, per_node)))) is not None:
-                return f"It fits with --ranks {ranks}{words}."
-    for seq_len in (2**power for power in range(20, 6, -1) if 2**power < config.data.seq_len):
-        if (words := fitted(free, seq_len=seq_len)) is not None:
-            return f"It fits with data.seq_len={seq_len}{words}."
+    Other layout settings come first, since they cost nothing. Then come more GPUs, and then shorter sequences.
+    """
+    for changes in CHANGES:
+        overrides = _find_overrides(config, shape, hardware, changes)
+        if overrides:
+            return _it_fits_with(*overrides)
+    for larger in _list_larger_hardware(hardware):
+        for changes in ({"shard_ranks": None}, ALL_AUTO):
+            overrides = _find_overrides(config, shape, larger, changes)
+            if overrides is not None:
+                return _it_fits_with(f"--ranks {larger.ranks}", *overrides)
+    for seq_len in SEQ_LENS:
+        if seq_len < config.data.seq_len:
+            shorter = config.model_copy(update={"data": config.data.model_copy(update={"seq_len": seq_len})})
+            overrides = _find_overrides(shorter, shape, hardware, ALL_AUTO)
+            if overrides is not None:
+                return _it_fits_with(f"data.seq_len={seq_len}", *overrides)
     return "Choose a smaller model."
 
 
-def _candidates(config: Config, shape: Shape, hardware: Hardware) -> Iterator[Layout]:
-    """Those with the least communication first."""
-    train, ranks = config.train, hardware.ranks
-    kinds: list[Literal["ddp", "fsdp", "hsdp"]] = ["ddp", "hsdp", "fsdp"]
-    useful = {"ddp": True, "hsdp": ranks > hardware.node_ranks > 1, "fsdp": ranks > 1}
-    worth_compiling = shape.block_parameters >= COMPILE_PARAMETERS and config.steps >= COMPILE_STEPS
-    compile_ = worth_compiling if train.compile == "auto" else train.compile
-    if hardware.device == "cuda" and train.precision == "bf16" and not hardware.bf16:
-        compile_ = False  # torch.compile refuses emulated bf16
-    recomputing = train.activation_checkpointing
-    for parallel in [kind for kind in kinds if useful[kind]] if train.parallel == "auto" else [train.parallel]:
-        shards = {"ddp": 1, "fsdp": ranks, "hsdp": train.shard_ranks or _hsdp_shards(hardware)}[parallel]
-        if ranks % shards:
-            raise UserError(f"{ranks} ranks do not divide into groups of {shards}. Set train.shard_ranks to a divisor.")
-        for recompute in (False, True) if recomputing == "auto" else (recomputing,):
-            for keep_weights, keep_gradients in _what_to_keep(config, hardware, parallel):
+def _it_fits_with(*arguments: str) -> str:
+    return f"It fits with {' '.join(arguments)}."
+
+
+def _find_overrides(config: Config, shape: Shape, hardware: Hardware, changes: dict[str, Any]) -> list[str] | None:
+    """Choose a layout with these changes to the train section. Return the overrides for it, or None if none fits."""
+    changed = config.with_train(**changes)
+    layout = best_layout(changed, shape, hardware)
+    if not fits(changed, shape, hardware, layout):
+        return None
+    chosen = {
+        "micro_batch": layout.micro_batch,
+        "parallel": layout.parallel,
+        "shard_ranks": None,
+        "activation_checkpointing": layout.recompute,
+        "keep_weights": layout.keep_weights,
+        "keep_gradients": layout.keep_gradients,
+    }
+    changed_keys = [key for key, value in changes.items() if getattr(config.train, key) != value]
+    return [f"train.{key}={chosen[key]}".lower() for key in changed_keys]
+
+
+def _list_larger_hardware(hardware: Hardware) -> Iterator[Hardware]:
+    """Yield the same hardware with more and more GPUs. Beyond one node, only full nodes are added."""
+    if hardware.device != "cuda":
+        return
+    node_gpus = hardware.node_gpus or hardware.node_ranks
+    for ranks in [*range(2, node_gpus), *range(node_gpus, MAX_RANKS + 1, node_gpus)]:
+        if ranks > hardware.ranks:
+            yield replace(hardware, ranks=ranks, node_ranks=min(ranks, node_gpus))
+
+
+def _list_candidates(config: Config, shape: Shape, hardware: Hardware) -> Iterator[Layout]:
+    """Yield the layouts that the settings allow, with a micro-batch of 1. Those that communicate least come first."""
+    should_compile = _should_compile(config, shape, hardware)
+    for parallel in _list_parallelisms(config, hardware):
+        shards = _count_shards(config, hardware, parallel)
+        for recompute in _list_choices(config.train.activation_checkpointing, preferred=False):
+            for keep_weights, keep_gradients in _list_what_to_keep(config, hardware, parallel):
                 yield Layout(
-                    hardware.device, ranks, parallel, shards, 1, compile_, recompute, keep_weights, keep_gradients
+                    device=hardware.device,
+                    ranks=hardware.ranks,
+                    parallel=parallel,
+                    shards=shards,
+                    micro_batch=1,
+                    compile=should_compile,
+                    recompute=recompute,
+                    keep_weights=keep_weights,
+                    keep_gradients=keep_gradients,
                 )
 
 
-def _what_to_keep(config: Config, hardware: Hardware, parallel: str) -> list[tuple[bool, bool]]:
-    """List the choices for keeping weights and gradients that the settings allow, the fastest first."""
-    train = config.train
-    weights = (True, False) if train.keep_weights == "auto" else (train.keep_weights,)
-    gradients = (True, False) if train.keep_gradients == "auto" else (train.keep_gradients,)
-    if parallel != "ddp":
-        return list(itertools.product(weights, gradients))
-    # DDP has whole gradients anyway, and in fp32 it needs no copies. Whether a CPU has bf16 is not known here.
-    may_use_bf16 = uses_bf16(config, hardware) or (train.precision == "auto" and hardware.device == "cpu")
-    return [(keep, False) for keep in weights] if may_use_bf16 else [(False, False)]
+def _list_choices(setting: bool | Literal["auto"], *, preferred: bool) -> list[bool]:
+    if setting == "auto":
+        return [preferred, not preferred]
+    return [setting]
 
 
-def _may_choose(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> bool:
-    """Say whether a layout fits. What it keeps without being told to may take only spare memory."""
-    train = config.train
-    keeps_weights = layout.keep_weights and train.keep_weights == "auto"
-    keeps_gradients = layout.keep_gradients and train.keep_gradients == "auto"
-    if keeps_weights or keeps_gradients:
-        hardware = replace(hardware, memory=round(SPARE_SHARE * hardware.memory))
+def _should_compile(config: Config, shape: Shape, hardware: Hardware) -> bool:
+    if hardware.device == "cuda" and config.train.precision == "bf16" and not hardware.bf16:
+        return False  # torch.compile refuses emulated bf16
+    if config.train.compile == "auto":
+        return shape.block_parameters >= MIN_COMPILE_PARAMETERS and config.steps >= MIN_COMPILE_STEPS
+    return config.train.compile
+
+
+def _list_parallelisms(config: Config, hardware: Hardware) -> list[Parallelism]:
+    if config.train.parallel != "auto":
+        return [config.train.parallel]
+    useful: list[Parallelism] = ["ddp"]
+    if hardware.ranks > hardware.node_ranks > 1:
+        useful.append("hsdp")
+    if hardware.ranks > 1:
+        useful.append("fsdp")
+    return useful
+
+
+def _count_shards(config: Config, hardware: Hardware, parallel: Parallelism) -> int:
+    """Return the number of ranks over which each weight is split."""
+    ranks = hardware.ranks
+    if parallel == "ddp":
+        return 1
+    if parallel == "fsdp":
+        return ranks
+    if config.train.shard_ranks:
+        shards = config.train.shard_ranks
+    elif hardware.node_ranks == ranks and ranks % 2 == 0:
+        shards = ranks // 2  # on a single node, HSDP is mostly useful for trying it out
+    else:
+        shards = hardware.node_ranks  # the links within a node are fast
+    if ranks % shards:
+        raise UserError(f"{ranks} ranks do not divide into groups of {shards}. Set train.shard_ranks to a divisor.")
+    return shards
+
+
+def _list_what_to_keep(config: Config, hardware: Hardware, parallel: Parallelism) -> list[tuple[bool, bool]]:
+    """List the pairs of keep_weights and keep_gradients that the settings allow, the fastest first."""
+    weights = _list_choices(config.train.keep_weights, preferred=True)
+    gradients = _list_choices(config.train.keep_gradients, preferred=True)
+    if parallel == "ddp":
+        gradients = [False]  # DDP has unsharded gradients anyway
+        cpu_may_have_bf16 = config.train.precision == "auto" and hardware.device == "cpu"  # only a rank can tell
+        if not uses_bf16(config, hardware) and not cpu_may_have_bf16:
+            weights = [False]  # in fp32, DDP needs no copies
+    return list(itertools.product(weights, gradients))
+
+
+def _is_allowed(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> bool:
+    """Tell whether a layout fits. If it keeps weights or gradients by our choice, it must leave memory to spare."""
+    chose_weights = layout.keep_weights and config.train.keep_weights == "auto"
+    chose_gradients = layout.keep_gradients and config.train.keep_gradients == "auto"
+    if chose_weights or chose_gradients:
+        hardware = replace(hardware, memory=round(MAX_FILL_FOR_KEEPING * hardware.memory))
     return fits(config, shape, hardware, layout)
 
 
-def _widened(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> Layout:
-    """With the largest micro-batch that fits, if the settings leave that open."""
-    batch, ranks = config.train.batch, hardware.ranks
+def _has_enough_tokens(config: Config, hardware: Hardware, layout: Layout, min_tokens: int) -> bool:
+    """Tell whether the micro-batch has `min_tokens`, or else is all that a rank gets of the batch."""
+    crosses_nodes = layout.shards > hardware.node_ranks
+    exchanges_once_per_step = layout.keep_weights and layout.keep_gradients
+    if min_tokens and crosses_nodes and not exchanges_once_per_step:
+        min_tokens = BUSY_NETWORK_TOKENS
+    sequences_per_rank = math.ceil(config.train.batch / hardware.ranks)
+    return layout.micro_batch >= min(sequences_per_rank, min_tokens // config.data.seq_len)
+
+
+def _with_largest_micro_batch(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> Layout:
+    """Return the layout with the largest micro-batch that fits, or with the micro-batch that the settings give."""
     if config.train.micro_batch != "auto":
         return replace(layout, micro_batch=config.train.micro_batch)
-    size = max(1, MOST_TOKENS[hardware.device] // config.data.seq_len)
+    limit = max(1, MAX_TOKENS[hardware.device] // config.data.seq_len)
     while True:
-        layout = replace(layout, micro_batch=plan_passes(batch, ranks, size)[1])
-        if layout.micro_batch == 1 or _may_choose(config, shape, hardware, layout):
+        _, micro_batch = plan_passes(config.train.batch, hardware.ranks, limit)
+        layout = replace(layout, micro_batch=micro_batch)
+        if micro_batch == 1 or _is_allowed(config, shape, hardware, layout):
             return layout
-        size = layout.micro_batch - 1 - layout.micro_batch // 16
-
-
-def _hsdp_shards(hardware: Hardware) -> int:
-    """Shard within a node, where the links are fast. A single node is halved, which is mostly of use for trying it."""
-    halve = hardware.node_ranks == hardware.ranks and hardware.ranks % 2 == 0
-    return hardware.ranks // 2 if halve else hardware.node_ranks
+        limit = micro_batch - 1 - micro_batch // 16  # larger sizes shrink in larger steps, to keep the search short

@@ -1,48 +1,24 @@
-"""How much memory one rank's tensors take at the fullest moment of a step, by counting them.
+"""Counts the bytes of one rank's tensors at the peak of a step.
 
-That moment is in the loss, in the backward pass of the last or the first block, at the end of the backward pass, or in
-the optimizer. `benchmarks/estimate.py` holds the count against the real step.
+The peak is at one of five moments: in the loss, in the backward pass of the last block or of the first block, at the
+end of the backward pass, or in the optimizer. `benchmarks/estimate.py` compares the count with the real step.
 """
 
-import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
-from rankwise.model.shape import PLAIN_ATTENTION_LENGTH, Shape, chunk_tokens
+from rankwise.core.architectures import NormPlacement, QkNorm
+from rankwise.model.shape import MAX_PLAIN_ATTENTION_LENGTH, VOCAB_ALIGNMENT, chunk_tokens
+from rankwise.plan.step import BF16, FP32, StepSpec
 
-# The optimizers update this many elements at a time. A GPU wants few launches, and a CPU wants them in its cache.
+# The trainer takes the sizes of its buffers from here, so that the estimate always agrees with it.
+# The optimizers update this many elements at a time. A GPU needs few launches, and a CPU needs them to fit its cache.
 UPDATE_ELEMENTS = {"cuda": 2**25, "cpu": 2**22}
 BUCKET_ELEMENTS = 6 * 2**20  # DDP all-reduces at least this many gradients together
-FP32, BF16 = 4, 2  # bytes
-
-
-@dataclass(frozen=True, kw_only=True)
-class Step:
-    """All that the count depends on."""
-
-    shape: Shape
-    device: str
-    seq_len: int
-    tokens: int  # in one pass
-    passes: int
-    ranks: int
-    shards: int | None  # None for DDP
-    muon: bool
-    bf16: bool
-    reduce_bf16: bool
-    recompute: bool
-    compiled: bool
-    keep_weights: bool
-    keep_gradients: bool
-
-    @property
-    def element(self) -> int:
-        """The bytes of a number in a matmul."""
-        return BF16 if self.bf16 else FP32
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes."""
+    """The bytes of a rank's tensors at one moment."""
 
     weights: float  # with their bf16 copies, and the blocks that FSDP has gathered
     gradients: float
@@ -52,12 +28,12 @@ class Memory:
 
     @property
     def total(self) -> float:
-        return sum(astuple(self))
+        return self.weights + self.gradients + self.optimizer + self.activations + self.logits
 
 
-@dataclass(frozen=True)
-class _Moments:
-    """The bytes of weights, or of gradients, at each moment."""
+@dataclass(frozen=True, kw_only=True)
+class _BytesByMoment:
+    """The bytes of one kind of tensor, at each moment at which the peak can be."""
 
     loss: float
     last_block: float
@@ -66,184 +42,261 @@ class _Moments:
     optimizer: float
 
 
-def estimate(step: Step) -> Memory:
-    shape, tokens = step.shape, step.tokens
-    if step.shards is None:
-        weights, gradients = _replicated_weights(step), _replicated_gradients(step)
+def estimate_peak(step: StepSpec, *, optimizer_state: float, optimizer_workspace: float) -> Memory:
+    """Return the bytes at the fullest moment of a step. The optimizer's bytes are those of one rank."""
+    if step.is_sharded:
+        weights = _sharded_weights(step)
+        gradients = _sharded_gradients(step)
     else:
-        weights, gradients = _sharded_weights(step, step.shards), _sharded_gradients(step, step.shards)
-    moments = 2 * shape.parameters
-    if step.muon:  # which has one moment for each matrix, and not two
-        moments -= shape.block_parameters
-    optimizer = FP32 * moments / (step.shards or 1)
-
-    stream = FP32 * tokens * shape.width
-    one_block = tokens * _kept_per_token(step)
-    kept = shape.layers * (stream if step.recompute else one_block)
-    recomputed = one_block if step.recompute else 0
-    working = tokens * _backward_per_token(step)
-    logits = chunk_tokens(tokens) * shape.vocab * step.element
-    if step.bf16 and not step.compiled:  # the softmax makes an fp32 copy
-        logits *= 3
-    return max(
-        Memory(weights.loss, gradients.loss, optimizer, kept + 3 * stream, logits),
-        Memory(weights.last_block, gradients.last_block, optimizer, kept + recomputed + working, 0),
-        Memory(weights.first_block, gradients.first_block, optimizer, one_block + working, 0),
-        Memory(weights.end, gradients.end, optimizer, stream, 0),
-        Memory(weights.optimizer, gradients.optimizer, optimizer + _update_bytes(step), 0, 0),
-        key=lambda moment: moment.total,
-    )
+        weights = _replicated_weights(step)
+        gradients = _replicated_gradients(step)
+    activations = _activations(step)
+    updating = optimizer_state + optimizer_workspace
+    moments = [
+        Memory(weights.loss, gradients.loss, optimizer_state, activations.loss, _logits_bytes(step)),
+        Memory(weights.last_block, gradients.last_block, optimizer_state, activations.last_block, logits=0),
+        Memory(weights.first_block, gradients.first_block, optimizer_state, activations.first_block, logits=0),
+        Memory(weights.end, gradients.end, optimizer_state, activations.end, logits=0),
+        Memory(weights.optimizer, gradients.optimizer, updating, activations.optimizer, logits=0),
+    ]
+    return max(moments, key=lambda moment: moment.total)
 
 
-def _replicated_weights(step: Step) -> _Moments:
+def _replicated_weights(step: StepSpec) -> _BytesByMoment:
+    """Count the weights under DDP: all of them in fp32, and their bf16 copies."""
     shape = step.shape
-    always = FP32 * shape.parameters
-    head_cast = all_casts = block_cast = 0.0
+    permanent = FP32 * shape.parameters
+    one_block_cast = 0.0
+    saved_casts = 0
     if step.bf16 and step.keep_weights:
-        always += BF16 * _linear_parameters(shape)
+        permanent += BF16 * step.linear_parameters
     elif step.bf16:
-        block_cast = BF16 * shape.block_parameters / shape.layers
-        if not (step.compiled or step.recompute):  # autocast keeps each cast for the backward pass
-            all_casts = BF16 * shape.block_parameters
-    if _casts_head(step):
-        head_cast = BF16 * _head(shape)
-    in_loss = always + all_casts + head_cast + _padded_head(step)
-    return _Moments(in_loss, always + all_casts + block_cast, always + block_cast, always, always)
+        one_block_cast = BF16 * step.parameters_per_block
+        if not step.compiled and not step.recompute:  # autocast saves each cast for the backward pass
+            saved_casts = BF16 * shape.block_parameters
 
-
-def _replicated_gradients(step: Step) -> _Moments:
-    shape, head = step.shape, _head(step.shape)
-    block = shape.block_parameters / shape.layers
-    whole = FP32 * shape.parameters
-    earlier = whole if step.passes > 1 else 0
-    in_buckets = step.passes > 1 or step.ranks > 1
-    open_bucket = FP32 * BUCKET_ELEMENTS if in_buckets and not earlier else 0  # it has memory before it is full
-    element = step.element if step.keep_weights and not in_buckets else FP32  # of a linear layer's gradient
-    of_head = 0 if earlier else element * head
-    if shape.tie_embeddings:  # it waits for the embedding's
-        of_head = FP32 * head
-    of_blocks: float = 0 if earlier else element * shape.block_parameters
-    if step.reduce_bf16 and step.ranks > 1 and not earlier:
-        of_blocks /= 2
-    being_made = step.element * block / 2
-    done = whole - (FP32 - element) * _linear_parameters(shape)
-    # The embedding's gradient is made whole. Then it is added to a tied head's, and copied into its bucket.
-    of_embedding = FP32 * head * (2 if shape.tie_embeddings or (in_buckets and not earlier) else 1)
-    return _Moments(
-        loss=earlier + step.element * head,
-        last_block=earlier + min(whole, of_head + open_bucket) + being_made,
-        first_block=earlier + min(whole, of_head + of_blocks + open_bucket) + being_made,
-        end=(earlier or done - FP32 * head) + of_embedding,
-        optimizer=done / 2 if step.reduce_bf16 and step.ranks > 1 else done,
+    head_cast = 0
+    head_has_copy = step.keep_weights and not shape.tie_embeddings
+    if step.bf16 and not head_has_copy:
+        head_cast = BF16 * shape.head_parameters
+    return _BytesByMoment(
+        loss=permanent + saved_casts + head_cast + _padded_head_bytes(step),
+        last_block=permanent + saved_casts + one_block_cast,
+        first_block=permanent + one_block_cast,
+        end=permanent,
+        optimizer=permanent,
     )
 
 
-def _sharded_weights(step: Step, shards: int) -> _Moments:
+def _replicated_gradients(step: StepSpec) -> _BytesByMoment:
+    """Count the gradients under DDP."""
+    if step.accumulates:
+        return _replicated_accumulated_gradients(step)
     shape = step.shape
-    own = FP32 * shape.parameters / shards
-    blocks = step.element * shape.block_parameters
-    block = blocks / shape.layers
-    rest = step.element * shape.parameters - blocks  # the embeddings and the head stay whole throughout
-    arriving = block if shards > 1 else 0  # the buffer of an all-gather
-    padded = _padded_head(step)
-    if not step.keep_weights:
-        in_block = own + rest + block + arriving
-        return _Moments(own + rest + arriving + padded, in_block, in_block, own + rest, own)
-    whole = own + rest + blocks
-    if step.passes > 1:
-        return _Moments(whole + padded, whole, whole, whole, own)
-    return _Moments(whole + arriving + padded, whole, own + rest + block, own + rest, own)
+    head = shape.head_parameters
+    all_in_fp32 = FP32 * shape.parameters
+    linear_bytes = FP32  # of a number in the gradient of a linear layer
+    if step.keep_weights and not step.uses_buckets:
+        linear_bytes = step.element_bytes
+    head_gradient = linear_bytes * head
+    if shape.tie_embeddings:  # it is kept in fp32 until the embedding's gradient is added
+        head_gradient = FP32 * head
+    block_gradients: float = linear_bytes * shape.block_parameters
+    complete = all_in_fp32 - (FP32 - linear_bytes) * step.linear_parameters
+    after_exchange: float = complete
+    if step.reduce_bf16 and step.ranks > 1:
+        block_gradients /= 2
+        after_exchange /= 2
 
-
-def _sharded_gradients(step: Step, shards: int) -> _Moments:
-    shape, head = step.shape, _head(step.shape)
-    block = shape.block_parameters / shape.layers
-    rest = shape.parameters - shape.block_parameters
-    reduced = BF16 if step.reduce_bf16 else FP32
-    own = FP32 * shape.parameters / shards
-    of_head = step.element * head
-    being_made = step.element * block / 2
-    reducing = reduced * block  # the buffer of the reduce-scatter that is under way
-    of_rest = 2 * of_head  # the head's and the embedding's
-    if shape.tie_embeddings and _padded_head(step):  # their sum is then a third tensor
-        of_rest += of_head
-    if step.keep_gradients and step.passes > 1:
-        whole = reduced * shape.parameters
-        in_block = whole + of_head + being_made
-        return _Moments(whole + of_head, in_block, in_block + reducing, whole + of_rest, own)
-    earlier = own if step.passes > 1 else 0
-    of_blocks = earlier or FP32 * shape.block_parameters / shards
-    return _Moments(
-        loss=earlier + of_head,
-        last_block=earlier + of_head + being_made,
-        first_block=of_blocks + of_head + reducing + being_made,
-        end=of_blocks + reducing + max(of_rest, reduced * rest),
-        optimizer=own,
+    open_bucket = 0
+    if step.uses_buckets:  # a bucket takes its memory before it is full
+        open_bucket = FP32 * BUCKET_ELEMENTS
+    # The embedding's gradient is a full tensor. It exists twice while it is added to a tied head's gradient, or while
+    # it is copied into its bucket.
+    embedding_copy = 0
+    if shape.tie_embeddings or step.uses_buckets:
+        embedding_copy = FP32 * head
+    return _BytesByMoment(
+        loss=step.element_bytes * head,
+        last_block=min(all_in_fp32, head_gradient + open_bucket) + _gradient_in_progress(step),
+        first_block=min(all_in_fp32, head_gradient + block_gradients + open_bucket) + _gradient_in_progress(step),
+        end=complete + embedding_copy,
+        optimizer=after_exchange,
     )
 
 
-def _head(shape: Shape) -> int:
-    return shape.vocab * shape.width
+def _replicated_accumulated_gradients(step: StepSpec) -> _BytesByMoment:
+    """Count the gradients under DDP when the buckets already hold the sum of earlier micro-steps."""
+    head = step.shape.head_parameters
+    buckets = FP32 * step.shape.parameters
+    tied_head_gradient = 0
+    if step.shape.tie_embeddings:  # it is kept until the embedding's gradient is added
+        tied_head_gradient = FP32 * head
+    after_exchange: float = buckets
+    if step.reduce_bf16 and step.ranks > 1:
+        after_exchange /= 2
+    in_block = buckets + tied_head_gradient + _gradient_in_progress(step)
+    return _BytesByMoment(
+        loss=buckets + step.element_bytes * head,
+        last_block=in_block,
+        first_block=in_block,
+        end=buckets + tied_head_gradient + FP32 * head,
+        optimizer=after_exchange,
+    )
 
 
-def _linear_parameters(shape: Shape) -> int:
-    """Count those that DDP keeps a bf16 copy of."""
-    return shape.block_parameters + (0 if shape.tie_embeddings else _head(shape))
+def _sharded_weights(step: StepSpec) -> _BytesByMoment:
+    """Count the weights under FSDP and HSDP: this rank's shard in fp32, and whatever is gathered."""
+    shape = step.shape
+    shard = FP32 * shape.parameters / step.shards
+    all_blocks = step.element_bytes * shape.block_parameters
+    one_block = all_blocks / shape.layers
+    # The embedding and the head stay gathered during the forward and the backward pass.
+    without_blocks = shard + step.element_bytes * (shape.parameters - shape.block_parameters)
+    gather_buffer = one_block if step.shards > 1 else 0
+    padded_head = _padded_head_bytes(step)
+
+    if not step.keep_weights:
+        in_block = without_blocks + one_block + gather_buffer
+        return _BytesByMoment(
+            loss=without_blocks + gather_buffer + padded_head,
+            last_block=in_block,
+            first_block=in_block,
+            end=without_blocks,
+            optimizer=shard,
+        )
+    gathered = without_blocks + all_blocks
+    if step.accumulates:
+        return _BytesByMoment(
+            loss=gathered + padded_head, last_block=gathered, first_block=gathered, end=gathered, optimizer=shard
+        )
+    return _BytesByMoment(
+        loss=gathered + gather_buffer + padded_head,
+        last_block=gathered,
+        first_block=without_blocks + one_block,
+        end=without_blocks,
+        optimizer=shard,
+    )
 
 
-def _casts_head(step: Step) -> bool:
-    return step.bf16 and (step.shape.tie_embeddings or not step.keep_weights)
+def _sharded_gradients(step: StepSpec) -> _BytesByMoment:
+    """Count the gradients under FSDP and HSDP."""
+    shape = step.shape
+    shard = FP32 * shape.parameters / step.shards
+    head_gradient = step.element_bytes * shape.head_parameters
+    in_progress = _gradient_in_progress(step)
+    reduce_buffer = step.reduced_bytes * step.parameters_per_block  # of the reduce-scatter that is running
+    head_and_embedding = 2 * head_gradient
+    if shape.tie_embeddings and _padded_head_bytes(step):  # their sum is then a third tensor
+        head_and_embedding += head_gradient
+
+    if step.keep_gradients and step.accumulates:
+        unsharded = step.reduced_bytes * shape.parameters
+        in_block = unsharded + head_gradient + in_progress
+        return _BytesByMoment(
+            loss=unsharded + head_gradient,
+            last_block=in_block,
+            first_block=in_block + reduce_buffer,
+            end=unsharded + head_and_embedding,
+            optimizer=shard,
+        )
+
+    if step.accumulates:
+        before_blocks = shard
+        after_blocks = shard
+    else:
+        before_blocks = 0
+        after_blocks = FP32 * shape.block_parameters / step.shards
+    last_reduce_buffer = step.reduced_bytes * (shape.parameters - shape.block_parameters)
+    return _BytesByMoment(
+        loss=before_blocks + head_gradient,
+        last_block=before_blocks + head_gradient + in_progress,
+        first_block=after_blocks + head_gradient + reduce_buffer + in_progress,
+        end=after_blocks + reduce_buffer + max(head_and_embedding, last_reduce_buffer),
+        optimizer=shard,
+    )
 
 
-def _padded_head(step: Step) -> int:
-    return BF16 * _head(step.shape) if step.bf16 and step.shape.vocab % 64 else 0
+def _gradient_in_progress(step: StepSpec) -> float:
+    """Count the gradient that a block's backward pass is computing, as half of the block."""
+    return step.element_bytes * step.parameters_per_block / 2
 
 
-def _kept_per_token(step: Step) -> float:
-    """Count the bytes that one block saves for its backward pass."""
-    shape, element = step.shape, step.element
-    width, queries, keys = shape.width, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    plain = step.device == "cpu" and step.bf16 and step.seq_len <= PLAIN_ATTENTION_LENGTH
-    repeats_keys = plain or (step.device == "cuda" and not step.bf16)
-    scores = shape.heads * step.seq_len if plain else 0
-    if step.compiled:  # the results of matmuls, and the block's input; what is elementwise is done again
-        attention = 2 * queries + 2 * keys + scores
-        outputs = width * (2 if shape.arch == "olmo2" else 1)
-        return element * (attention + 2 * shape.hidden + outputs) + FP32 * width
-    attention = element * (2 * queries + 2 * (queries if repeats_keys else keys)) + BF16 * scores
-    normed = 2 * width
-    if shape.arch != "llama":
-        normed += queries + keys
-    # A norm keeps its input in fp32, and on a CPU one more tensor. Each of two fused matmuls keeps its input.
-    norms = FP32 * normed * (2 if step.device == "cpu" else 1)
-    return attention + norms + element * (4 * shape.hidden + 2 * width)
+def _padded_head_bytes(step: StepSpec) -> int:
+    """Count the copy of the head that the loss makes in bf16 if the vocabulary has an odd size."""
+    if step.bf16 and step.shape.vocab % VOCAB_ALIGNMENT:
+        return BF16 * step.shape.head_parameters
+    return 0
 
 
-def _backward_per_token(step: Step) -> float:
-    """Count the bytes of the gradients that are alive together within one block."""
-    hidden = step.shape.hidden * (3 if step.compiled else 2)
-    return step.element * hidden + 2 * FP32 * step.shape.width
+def _logits_bytes(step: StepSpec) -> int:
+    """Count the logits of one chunk of the loss."""
+    logits = chunk_tokens(step.tokens) * step.shape.vocab
+    if step.bf16 and not step.compiled:  # the softmax makes an fp32 copy
+        return (BF16 + FP32) * logits
+    return step.element_bytes * logits
 
 
-def _update_bytes(step: Step) -> float:
-    """Count the bytes that the optimizers hold for a moment."""
-    shape, shards, batch = step.shape, step.shards or 1, UPDATE_ELEMENTS[step.device]
-    if not step.muon:
-        if step.compiled and step.keep_weights:  # one kernel reads a gradient of either dtype
-            return 0
-        if step.ranks > 1:
-            has_bf16_gradients = step.reduce_bf16
-        else:
-            has_bf16_gradients = step.bf16 and step.keep_weights and step.passes == 1
-        if step.shards is None and has_bf16_gradients:  # AdamW converts a batch of them at a time
-            return FP32 * max(_head(shape), min(batch, _linear_parameters(shape)))
-        return 0
-    local = shape.block_parameters / shards
-    largest = shape.width * max(shape.hidden, shape.heads * shape.head_dim)
-    stack = largest * min(max(1, batch // largest), math.ceil(2 * shape.layers / step.ranks))
-    orthogonalising = step.element * 3.5 * stack
-    if shards > 1:  # the owner holds its matrices as they arrive, and once more in order
-        orthogonalising += step.element * 2 * max(largest, shape.block_parameters / step.ranks)
-    longest_batch = max(largest / shards, min(batch, shape.block_parameters / step.ranks))
-    elementwise = FP32 * longest_batch * (1 if step.compiled else 2)
-    return step.element * local + max(orthogonalising, elementwise)
+def _activations(step: StepSpec) -> _BytesByMoment:
+    """Count the activations that are saved for the backward pass, and their gradients."""
+    layers = step.shape.layers
+    residual_stream = FP32 * step.tokens * step.shape.width
+    one_block = step.tokens * _saved_bytes_per_token(step)
+    backward = step.tokens * _backward_bytes_per_token(step)
+    if step.recompute:  # each block saves only its input
+        saved = layers * residual_stream
+        recomputed = one_block
+    else:
+        saved = layers * one_block
+        recomputed = 0
+    return _BytesByMoment(
+        loss=saved + 3 * residual_stream,
+        last_block=saved + recomputed + backward,
+        first_block=one_block + backward,
+        end=residual_stream,
+        optimizer=0,
+    )
+
+
+def _saved_bytes_per_token(step: StepSpec) -> int:
+    """Count what one block saves for its backward pass."""
+    is_plain_attention = step.device == "cpu" and step.bf16 and step.seq_len <= MAX_PLAIN_ATTENTION_LENGTH
+    scores = step.shape.heads * step.seq_len if is_plain_attention else 0
+    if step.compiled:
+        return _saved_when_compiled(step, scores)
+    repeats_keys = is_plain_attention or (step.device == "cuda" and not step.bf16)  # see model/attention.py
+    return _saved_when_eager(step, scores, repeats_keys)
+
+
+def _saved_when_compiled(step: StepSpec, scores: int) -> int:
+    """Count the results of the matmuls, and the block's input. The backward pass recomputes everything elementwise."""
+    shape = step.shape
+    attention = 2 * shape.query_width + 2 * shape.key_width + scores
+    branch_outputs = shape.width
+    if shape.architecture.norm is NormPlacement.POST:  # a norm reads the MLP's output too
+        branch_outputs += shape.width
+    return step.element_bytes * (attention + 2 * shape.hidden + branch_outputs) + FP32 * shape.width
+
+
+def _saved_when_eager(step: StepSpec, scores: int, repeats_keys: bool) -> int:
+    """Count what attention, the norms and the MLP save without torch.compile."""
+    shape = step.shape
+    key_width = shape.query_width if repeats_keys else shape.key_width
+    attention = step.element_bytes * (2 * shape.query_width + 2 * key_width) + BF16 * scores
+
+    normalised = 2 * shape.width
+    if shape.architecture.qk_norm is not QkNorm.NONE:
+        normalised += shape.query_width + shape.key_width
+    norms = FP32 * normalised  # a norm saves its input in fp32
+    if step.device == "cpu":  # and on a CPU, one more tensor of that size
+        norms *= 2
+
+    mlp = step.element_bytes * 4 * shape.hidden
+    fused_matmul_inputs = step.element_bytes * 2 * shape.width
+    return attention + norms + mlp + fused_matmul_inputs
+
+
+def _backward_bytes_per_token(step: StepSpec) -> int:
+    """Count the gradients of activations that exist at the same time within one block."""
+    hidden_tensors = 3 if step.compiled else 2
+    return step.element_bytes * hidden_tensors * step.shape.hidden + 2 * FP32 * step.shape.width

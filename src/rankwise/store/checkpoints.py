@@ -1,8 +1,8 @@
 """The checkpoint format, and a run's folder of checkpoints.
 
-`step-N/` holds one safetensors file a rank and `manifest.json`, which has each file's size and SHA-256 and says which
-rows of which tensor lie in which file. Since every layout cuts tensors by rows, any number of ranks can read what any
-other wrote, and nothing is pickled. A folder gets its name only when it is whole.
+`step-N/` holds one safetensors file for each rank, and `manifest.json`. The manifest has the size and the SHA-256 of
+each file, and says which rows of which tensor are in which file. Every layout splits tensors by rows, so any number of
+ranks can read what any other number wrote. Nothing is pickled. A folder gets its name only when it is complete.
 """
 
 import hashlib
@@ -21,13 +21,14 @@ from rankwise.errors import UserError
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-READERS = 8  # threads of a process that read files to check them
-# Takes checksums by absolute path, has them checked by several nodes, and returns the paths that were found whole.
+READERS = 8  # the threads with which a process checks files
+STEP_FOLDER = re.compile(r"step-([1-9][0-9]*)")
+# Takes checksums by absolute path, lets several nodes share the reading, and returns the paths whose checksums match.
 SharedCheck = Callable[[dict[str, str]], set[str]]
 
 
 class TensorPiece(NamedTuple):
-    """Rows `start` to `stop` of a tensor, stored under the tensor's name in `file`."""
+    """The rows from `start` to `stop` of a tensor, stored under the tensor's name in `file`."""
 
     file: str
     start: int
@@ -44,127 +45,165 @@ class TensorFiles:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint that has been checked and can be loaded."""
+
     step: int
-    checksum: str
+    checksum: str  # of the manifest, which includes the checksums of the files
     tensors: TensorFiles
 
 
 class Part(NamedTuple):
-    """What one rank wrote."""
+    """The file that one rank wrote."""
 
     file: str
     size: int
     sha256: str
-    rows: dict[str, tuple[int, int]]
+    rows: dict[str, tuple[int, int]]  # the start and the stop, by the name of the tensor
 
 
-class _Damaged(Exception):
-    pass
+class _DamagedCheckpoint(Exception):
+    """A file of a checkpoint is missing or has changed."""
 
 
 class Checkpoints:
+    """The checkpoints/ folder of a run."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def path(self, step: int) -> Path:
+        """Return the folder of a complete checkpoint."""
         return self.folder / f"step-{step}"
 
     def partial(self, step: int) -> Path:
+        """Return the folder of a checkpoint that is being written or deleted."""
         return self.folder / f".partial-{step}"
 
     def steps(self) -> list[int]:
-        """Oldest first."""
-        paths = self.folder.iterdir() if self.folder.exists() else ()  # glob would take unreadable for empty
-        matches = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in paths)
-        return sorted(int(match[1]) for match in matches if match)
+        """List the steps that have a checkpoint, the oldest first."""
+        if not self.folder.exists():
+            return []
+        steps = []
+        for path in self.folder.iterdir():  # glob would treat an unreadable folder as empty
+            match = STEP_FOLDER.fullmatch(path.name)
+            if match:
+                steps.append(int(match[1]))
+        return sorted(steps)
 
     def newest(self, *, thorough: bool = True, shared: SharedCheck | None = None) -> Checkpoint | None:
-        """The newest checkpoint whose checksums hold, or else just its sizes; None if the folder has none at all."""
-        damage: list[str] = []
+        """Return the newest checkpoint that is not damaged, or None if the folder has no checkpoint at all.
+
+        With thorough=False, only the sizes of the files are checked, and not their checksums.
+        """
+        problems: list[str] = []
         for step in reversed(self.steps()):
             try:
-                checkpoint = self._verified(step, thorough, shared)
-            except _Damaged as error:
-                damage.append(f"{self.path(step)} is damaged: {error}.")
+                checkpoint = self._open(step, thorough=thorough, shared=shared)
+            except _DamagedCheckpoint as error:
+                problems.append(f"{self.path(step)} is damaged: {error}.")
                 continue
-            for text in damage:
-                log.warning(f"{text} Skipping it for step {step}.")
+            for problem in problems:
+                log.warning(f"{problem} Using the checkpoint of step {step} instead.")
             return checkpoint
-        if damage:
+        if problems:
             raise UserError(
-                f"{' '.join(damage)} No whole checkpoint is left. "
+                f"{' '.join(problems)} No complete checkpoint is left. "
                 "Restore one from a copy, or give another --out to train again from step 0."
             )
         return None
 
     def at(self, step: int) -> Checkpoint:
+        """Return the checkpoint of this step, after checking it."""
         if step not in self.steps():
             raise UserError(f"{self.folder} has no checkpoint of step {step}. It has: {self.steps()}.")
         try:
-            return self._verified(step)
-        except _Damaged as error:
+            return self._open(step)
+        except _DamagedCheckpoint as error:
             raise UserError(f"{self.path(step)} is damaged: {error}. Choose another of {self.steps()}.") from None
 
     def was_undone(self, checkpoint: Checkpoint) -> bool:
-        """Whether the run has been rolled back past it since it was read. One that was only pruned has a successor."""
+        """Tell whether the run was rolled back to before this checkpoint, since the checkpoint was read."""
         try:
-            return self._verified(checkpoint.step, thorough=False).checksum != checkpoint.checksum
-        except _Damaged:
+            return self._open(checkpoint.step, thorough=False).checksum != checkpoint.checksum
+        except _DamagedCheckpoint:
+            # If it was only deleted to make room, there is a later checkpoint.
             return max(self.steps(), default=0) <= checkpoint.step
 
     def commit(self, step: int, parts: list[Part]) -> None:
         """Turn the partial folder that all ranks have written and synced into a checkpoint."""
+        partial = self.partial(step)
         pieces: dict[str, list[TensorPiece]] = {}
         for part in parts:
-            (self.partial(step) / part.file).stat()  # raises if that rank wrote to a folder of its own node
-            for name, rows in part.rows.items():
-                pieces.setdefault(name, []).append(TensorPiece(part.file, *rows))
+            (partial / part.file).stat()  # raises if that rank wrote to a folder that is local to its node
+            for name, (start, stop) in part.rows.items():
+                pieces.setdefault(name, []).append(TensorPiece(part.file, start, stop))
         manifest = {
             "format": FORMAT,
             "step": step,
             "files": {part.file: {"bytes": part.size, "sha256": part.sha256} for part in parts},
             "tensors": pieces,
         }
-        files.write_atomic(self.partial(step) / MANIFEST, json.dumps(manifest | {"sha256": _checksum(manifest)}))
-        files.publish(self.partial(step), self.path(step))
+        manifest["sha256"] = _checksum(manifest)
+        files.write_atomic(partial / MANIFEST, json.dumps(manifest))
+        files.publish(partial, self.path(step))
 
     def prune(self, keep: int) -> None:
+        """Delete all checkpoints except the newest `keep`."""
         for step in self.steps()[:-keep]:
-            # Renamed first, so that a kill cannot leave half a checkpoint under its real name.
-            _remove(self.path(step).rename(self.partial(step)))
+            # It is renamed first, so that a kill cannot leave half a checkpoint under its real name.
+            self.path(step).rename(self.partial(step))
+            _remove(self.partial(step))
 
     def roll_back(self, step: int) -> None:
-        """Make way for training on from `step`: drop unfinished saves, and set later (damaged) checkpoints aside."""
+        """Prepare to resume from `step`: delete unfinished saves, and rename later checkpoints, which are damaged."""
         for partial in self.folder.glob(".partial-*"):
             _remove(partial)
         for later in self.steps():
             if later > step:
-                aside = self.folder / f"damaged-step-{later}"
-                _remove(aside)
-                self.path(later).rename(aside)
+                damaged = self.folder / f"damaged-step-{later}"
+                _remove(damaged)
+                self.path(later).rename(damaged)
 
-    def _verified(self, step: int, thorough: bool = True, shared: SharedCheck | None = None) -> Checkpoint:
-        # Other read errors are not damage: a file server's bad minute must not roll a run back.
+    def _open(self, step: int, *, thorough: bool = True, shared: SharedCheck | None = None) -> Checkpoint:
+        """Read a checkpoint's manifest and check its files.
+
+        Only a missing or changed file counts as damage. Any other read error is passed on, because a short outage of
+        the file server must not roll a run back.
+        """
         folder = self.path(step)
-        try:
-            manifest = files.read_json(folder / MANIFEST)
-        except (FileNotFoundError, NotADirectoryError, UserError):
-            raise _Damaged(f"{MANIFEST} is missing or cut short") from None
-        checksum = manifest.pop("sha256", None)
-        if checksum != _checksum(manifest):
-            raise _Damaged(f"{MANIFEST} does not match its checksum")
-        files.check_format(manifest, folder / MANIFEST, FORMAT)
+        manifest = _read_manifest(folder / MANIFEST)
         if manifest["step"] != step:
-            raise _Damaged(f"it holds step {manifest['step']}")
-        _verify_each(_verify_size, {folder / name: facts["bytes"] for name, facts in manifest["files"].items()})
+            raise _DamagedCheckpoint(f"it holds step {manifest['step']}")
+        entries = manifest["files"].items()
+        _verify_in_parallel(_verify_size, {folder / name: entry["bytes"] for name, entry in entries})
         if thorough:
-            _verify_checksums({folder / name: facts["sha256"] for name, facts in manifest["files"].items()}, shared)
-        pieces = {name: [TensorPiece(*piece) for piece in rows] for name, rows in manifest["tensors"].items()}
-        return Checkpoint(step, checksum, TensorFiles(folder, pieces))
+            _verify_checksums({folder / name: entry["sha256"] for name, entry in entries}, shared)
+        pieces = {}
+        for name, stored_pieces in manifest["tensors"].items():
+            pieces[name] = [TensorPiece(*piece) for piece in stored_pieces]
+        return Checkpoint(step, manifest["sha256"], TensorFiles(folder, pieces))
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    """Read a manifest, and check its own checksum and its format."""
+    try:
+        manifest = files.read_json(path)
+    except (FileNotFoundError, NotADirectoryError, UserError):
+        raise _DamagedCheckpoint(f"{MANIFEST} is missing or truncated") from None
+    if manifest.get("sha256") != _checksum(manifest):
+        raise _DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
+    files.check_format(manifest, path, FORMAT)
+    return manifest
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    """Return the SHA-256 of everything in a manifest except its own checksum."""
+    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _remove(folder: Path) -> None:
-    """A checkpoint that was moved elsewhere and linked back loses only its link."""
+    """Delete a folder if it exists. If it is a link to a checkpoint that was moved elsewhere, delete only the link."""
     if folder.is_symlink():
         folder.unlink()
     elif folder.exists():
@@ -172,30 +211,28 @@ def _remove(folder: Path) -> None:
 
 
 def _verify_checksums(expected: dict[Path, str], shared: SharedCheck | None) -> None:
-    """Read every file that the shared check did not find whole, so that one node's bad read rolls no run back."""
-    whole = shared({str(path.absolute()): sha256 for path, sha256 in expected.items()}) if shared else set()
-    doubtful = {path: sha256 for path, sha256 in expected.items() if str(path.absolute()) not in whole}
-    _verify_each(_verify_checksum, doubtful)
+    """Read every file that the shared check did not confirm, so that one node's bad read cannot roll a run back."""
+    confirmed: set[str] = set()
+    if shared:
+        confirmed = shared({str(path.absolute()): sha256 for path, sha256 in expected.items()})
+    unconfirmed = {path: sha256 for path, sha256 in expected.items() if str(path.absolute()) not in confirmed}
+    _verify_in_parallel(_verify_checksum, unconfirmed)
 
 
-def _verify_each(verify: Callable[[Path, Any], None], expected: dict[Path, Any]) -> None:
+def _verify_in_parallel(verify: Callable[[Path, Any], None], expected: dict[Path, Any]) -> None:
     with ThreadPoolExecutor(READERS) as pool:
-        list(pool.map(verify, expected.keys(), expected.values()))
+        list(pool.map(verify, expected.keys(), expected.values()))  # reading the results raises the first error
 
 
 def _verify_size(path: Path, expected: int) -> None:
     try:
         size = path.stat().st_size
     except FileNotFoundError:
-        raise _Damaged(f"{path.name} is missing") from None
+        raise _DamagedCheckpoint(f"{path.name} is missing") from None
     if size != expected:
-        raise _Damaged(f"{path.name} has {size:,} bytes instead of {expected:,}")
+        raise _DamagedCheckpoint(f"{path.name} has {size:,} bytes instead of {expected:,}")
 
 
 def _verify_checksum(path: Path, expected: str) -> None:
     if files.sha256(path) != expected:
-        raise _Damaged(f"{path.name} does not match its checksum")
-
-
-def _checksum(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+        raise _DamagedCheckpoint(f"{path.name} does not match its checksum")

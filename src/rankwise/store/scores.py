@@ -1,4 +1,4 @@
-"""What an evaluation finds, and a run's scores.jsonl."""
+"""The results of an evaluation, and the scores.jsonl in which a run keeps them."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,51 +13,62 @@ from rankwise.core import files
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """Of one task, or of a group that averages its tasks."""
+    """The result of one task, or of a group that averages its tasks."""
 
     task: str
     metrics: dict[str, float]
-    stderr: dict[str, float]  # of those metrics that have one
+    stderr: dict[str, float]  # the standard error, for the metrics that have one
     examples: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluated:
-    """The fields from `loss` to `bytes` are None if only tasks were run."""
+    """The result of an evaluation. The fields from `loss` to `bytes` are None if only tasks were run."""
 
-    step: int | None  # of a run's checkpoint
-    loss: float | None = None  # nats a token
+    step: int | None  # of the checkpoint, if the model is from a run
+    loss: float | None = None  # in nats per token
     perplexity: float | None = None
-    bits_per_byte: float | None = None  # None also if the tokens do not tell their bytes
-    tokens: int | None = None  # that were scored
+    bits_per_byte: float | None = None  # also None if the number of bytes of each token is not known
+    tokens: int | None = None  # the number that was scored
     bytes: int | None = None
     scores: tuple[Score, ...] = ()
 
 
 class ScoresFile:
-    """An entry is a word of --tasks or eval.tasks, which may stand for several tasks."""
+    """A run's scores.jsonl. An "entry" is one item of --tasks or eval.tasks, and may stand for several tasks."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def add(self, step: int, entry: str, scores: Iterable[Score]) -> None:
-        """In one write, so that an entry is there whole or not at all."""
-        rows = ({"step": step, "time": time.time(), **asdict(score), "asked": entry} for score in scores)
+        """Append an entry's scores in one write, so that the file has either all of them or none."""
+        rows = [{"step": step, "time": time.time(), **asdict(score), "asked": entry} for score in scores]
         files.append_jsonl(self.path, *rows)
 
     def add_failure(self, step: int, error: str) -> None:
-        text = error.encode(errors="replace").decode()  # a path in it may not be UTF-8
+        """Record that the checkpoint of this step could not be scored."""
+        text = error.encode(errors="replace").decode()  # a path in the message may not be UTF-8
         files.append_jsonl(self.path, {"step": step, "time": time.time(), "error": text})
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        return (row for row in files.read_jsonl(self.path) if isinstance(row.get("step"), int))
+        """Yield the scores and the failures, in the order in which they were written."""
+        for row in files.read_jsonl(self.path):
+            if isinstance(row.get("step"), int):
+                yield row
 
     def missing(self, steps: Iterable[int], entries: Sequence[str]) -> list[tuple[int, str]]:
-        """The newest step's first."""
-        done = {(row["step"], str(row.get("asked"))) for row in self.rows() if "metrics" in row}
-        return [(step, entry) for step in sorted(steps, reverse=True) for entry in entries if (step, entry) not in done]
+        """List the pairs of step and entry that have no score yet, the newest step first."""
+        scored = {(row["step"], str(row.get("asked"))) for row in self.rows() if "metrics" in row}
+        missing = []
+        for step in sorted(steps, reverse=True):
+            for entry in entries:
+                if (step, entry) not in scored:
+                    missing.append((step, entry))
+        return missing
 
     def roll_back(self, step: int) -> None:
+        """Remove the rows of all later steps."""
         rows = list(self.rows())
-        if any(row["step"] > step for row in rows):  # seldom, which matters: a scoring job may be appending
-            files.write_atomic(self.path, b"".join(orjson.dumps(row) + b"\n" for row in rows if row["step"] <= step))
+        kept = [row for row in rows if row["step"] <= step]
+        if len(kept) < len(rows):  # rewrite the file only if necessary, because a scoring job may be appending to it
+            files.write_atomic(self.path, b"".join(orjson.dumps(row) + b"\n" for row in kept))
