@@ -1,3 +1,5 @@
+import ast
+import inspect
 import re
 import tomllib
 
@@ -5,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankwise.config import Config
 from rankwise.errors import UserError
 from rankwise.model.shape import resolve_shape
 from rankwise.recipe import KEYS, load_config, packaged_recipes, parse_overrides, to_toml
@@ -41,8 +44,10 @@ def test_values_are_read_by_the_type_of_their_key():
     config = configure(
         "data.path=2024", 'data.val=["a.npy", "b.npy"]', "train.tokens=1e6", "train.compile=False", "optim.lr=3e-4"
     )
-    assert (config.data.path, config.data.val) == ("2024", ["a.npy", "b.npy"])
-    assert (config.train.compile, config.optim.lr) == (False, 3e-4)
+    assert config.data.path == "2024"
+    assert config.data.val == ["a.npy", "b.npy"]
+    assert config.train.compile is False
+    assert config.optim.lr == 3e-4
     assert configure("log.wandb=false").log.wandb is None
     assert config.steps == 977  # train.tokens replaces the recipe's train.steps, and rounds up
 
@@ -74,11 +79,13 @@ def test_an_empty_recipe_is_not_taken_for_the_defaults(tmp_path):
         load_config(tmp_path / "mine.toml")
 
 
-def test_all_problems_come_at_once(tmp_path):
+def test_all_problems_are_reported_at_once(tmp_path):
     (tmp_path / "mine.toml").write_text("seed = 3\n[train]\nbatch = true\n[optim]\nlr = -1\n")
     with pytest.raises(UserError) as error:
         load_config(tmp_path / "mine.toml")
-    assert all(text in str(error.value) for text in ("Did you mean train.seed?", "train.batch=True", "optim.lr=-1"))
+    assert "Did you mean train.seed?" in str(error.value)
+    assert "train.batch=True" in str(error.value)
+    assert "optim.lr=-1" in str(error.value)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -93,6 +100,7 @@ def test_a_recipe_saved_on_windows_is_read(encoding, tmp_path):
         (["model.heads=3"], "model.width=128 does not divide by model.heads=3"),
         (["model.kv_heads=3"], "model.heads=4 does not divide by model.kv_heads=3"),
         (["model.width=12"], "need an even number"),
+        (["model.arch=llama", "model.heads=3", "model.head_dim=8"], "transformers would not load a llama model"),
     ],
 )
 def test_impossible_shapes_are_refused(words, message):
@@ -111,7 +119,15 @@ def test_any_override_is_refused_or_can_be_stored(key, text):
 
 
 def test_the_manual_lists_every_key():
-    listed = re.findall(
-        r"`((?:model|data|train|optim|checkpoint|eval|log)\.\w+)`", (REPOSITORY / "docs/configuration.md").read_text()
-    )
+    manual = (REPOSITORY / "docs/configuration.md").read_text()
+    listed = re.findall(r"`((?:model|data|train|optim|checkpoint|eval|log)\.\w+)`", manual)
     assert set(listed) == set(KEYS)
+
+
+@pytest.mark.parametrize("section", Config.model_fields)
+def test_every_key_has_a_docstring(section):
+    source = inspect.getsource(Config.model_fields[section].annotation)
+    statements = ast.parse(source).body[0].body
+    for statement, following in zip(statements, [*statements[1:], None], strict=True):
+        if isinstance(statement, ast.AnnAssign):
+            assert isinstance(following, ast.Expr), f"{section}.{statement.target.id} has no docstring"

@@ -24,7 +24,8 @@ CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
         ([], (8, 0), True),
     ],
 )
-def test_a_build_runs_on_later_gpus_of_the_same_major_version_and_its_ptx_on_all(architectures, capability, runs):
+def test_which_gpus_a_build_runs_on(architectures, capability, runs):
+    """Kernels run on later GPUs of the same major version, and PTX (compute_*) runs on all later GPUs."""
     assert torch_build.has_kernels(architectures, capability) == runs
 
 

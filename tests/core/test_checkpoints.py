@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise.errors import UserError
@@ -12,37 +12,59 @@ from rankwise.store.checkpoints import Checkpoints
 
 @pytest.fixture(scope="module")
 def store(finished_run, tmp_path_factory):
-    return Checkpoints(shutil.copytree(finished_run / "checkpoints", tmp_path_factory.mktemp("copy") / "checkpoints"))
+    """A copy of the checkpoints of steps 30 and 40."""
+    copy = tmp_path_factory.mktemp("copy") / "checkpoints"
+    shutil.copytree(finished_run / "checkpoints", copy)
+    return Checkpoints(copy)
 
 
-@given(
-    st.sampled_from(["manifest.json", "rank-00000.safetensors"]), st.floats(0, 1, exclude_max=True), st.integers(0, 8)
-)
-def test_any_flipped_bit_or_cut_is_noticed(store, name, place, bit):
-    path = store.path(40) / name
-    whole = path.read_bytes()
-    at = int(place * len(whole))
-    path.write_bytes(whole[:at] if bit == 8 else whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :])
+FILES = st.sampled_from(["manifest.json", "rank-00000.safetensors"])
+POSITIONS = st.floats(0, 1, exclude_max=True)  # as a fraction of the file's size
+
+
+def newest_step_with(store, path, damaged_content):
+    """Return the step that would be resumed while the file has this content."""
+    original = path.read_bytes()
+    path.write_bytes(damaged_content)
     try:
-        assert store.newest().step == 30
+        return store.newest().step
     finally:
-        path.write_bytes(whole)
+        path.write_bytes(original)
+
+
+def test_the_newest_checkpoint_is_chosen(store):
     assert store.newest().step == 40
 
 
-def test_with_no_whole_checkpoint_left_nothing_starts_over_silently(store, tmp_path):
+@given(FILES, POSITIONS, st.integers(0, 7))
+def test_any_flipped_bit_is_noticed(store, name, position, bit):
+    path = store.path(40) / name
+    content = bytearray(path.read_bytes())
+    content[int(position * len(content))] ^= 1 << bit
+    assert newest_step_with(store, path, content) == 30
+
+
+@settings(max_examples=10)
+@given(FILES, POSITIONS)
+def test_a_truncated_file_is_noticed(store, name, position):
+    path = store.path(40) / name
+    content = path.read_bytes()
+    assert newest_step_with(store, path, content[: int(position * len(content))]) == 30
+
+
+def test_with_no_complete_checkpoint_left_a_run_does_not_silently_start_again(store, tmp_path):
     copy = Checkpoints(shutil.copytree(store.folder, tmp_path / "checkpoints"))
     (copy.path(40) / "manifest.json").unlink()
     (copy.path(30) / "rank-00000.safetensors").unlink()
-    with pytest.raises(UserError, match=r"step-40 is damaged.*step-30 is damaged.*No whole checkpoint"):
+    with pytest.raises(UserError, match=r"step-40 is damaged.*step-30 is damaged.*No complete checkpoint"):
         copy.newest()
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(store, tmp_path):
     copy = Checkpoints(shutil.copytree(store.folder, tmp_path / "checkpoints"))
     manifest = json.loads((copy.path(40) / "manifest.json").read_text()) | {"format": 99}
-    del manifest["sha256"]
-    (copy.path(40) / "manifest.json").write_text(json.dumps(manifest | {"sha256": checkpoints._checksum(manifest)}))
+    manifest["sha256"] = checkpoints._checksum(manifest)
+    (copy.path(40) / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(UserError, match=r"format 99.*Upgrade"):
         copy.newest()
 

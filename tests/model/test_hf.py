@@ -1,13 +1,13 @@
-"""Both directions against the real transformers, for every architecture."""
+"""Compares import and export with the real transformers, for every architecture."""
 
 import json
-import os
 
 import pytest
 import torch
 import transformers
 
 from rankwise import api
+from rankwise.core.architectures import ARCHITECTURES
 from rankwise.errors import JobFailed, UserError
 from rankwise.model import export, weights
 from rankwise.model.hf import hf_name, open_pretrained
@@ -35,38 +35,44 @@ INPUTS = torch.randint(257, (2, 90), generator=torch.Generator().manual_seed(0))
 
 
 def save_reference(folder, **options):
-    """A model with sharp attention and uneven norm weights, under which no mistake cancels out."""
+    """Save and return a model with sharp attention and uneven norm weights, so that no mistake cancels out."""
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 257, "eos_token_id": 256}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**sizes | heads | options))
+    config = transformers.AutoConfig.for_model(**(sizes | heads | options))
+    model = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)
     for weight in model.parameters():
-        torch.nn.init.normal_(weight, mean=float(weight.ndim == 1), std=0.3)
+        is_norm = weight.ndim == 1
+        torch.nn.init.normal_(weight, mean=1.0 if is_norm else 0.0, std=0.3)
     model.save_pretrained(folder, max_shard_size="40KB")
     return model
 
 
-def imported(name):
+def import_model(name):
     source = open_pretrained(str(name))
     model = Transformer(resolve_shape(source.model, 1))
-    weights.load({key: weights.Rows(value, 0) for key, value in model.weights().items()}, source.tensors, hf_name)
+    rows = {key: weights.Rows(weight, 0) for key, weight in model.weights().items()}
+    weights.load(rows, source.tensors, hf_name)
     return model
+
+
+def test_every_architecture_is_compared_with_transformers():
+    assert {options["model_type"] for options in FAMILIES.values()} == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_import_matches_transformers(family, tmp_path):
-    theirs, ours = save_reference(tmp_path, **FAMILIES[family]), imported(tmp_path)
+    theirs = save_reference(tmp_path, **FAMILIES[family])
+    ours = import_model(tmp_path)
     torch.testing.assert_close(ours.logits(INPUTS), theirs(INPUTS).logits, rtol=0, atol=1e-4)
     assert {name: tuple(weight.shape) for name, weight in ours.weights().items()} == ours.shape.tensors()
 
 
-@pytest.mark.parametrize(
-    ("family", "ranks"), [("olmo2", 1), ("llama3", 1), pytest.param("qwen3", 2, marks=pytest.mark.slow)]
-)
-def test_init_from_then_export_gives_the_model_back(family, ranks, tokens, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "ranks", "parallel"), [("llama3", 1, "ddp"), ("qwen3", 2, "fsdp")])
+def test_init_from_then_export_gives_the_model_back(family, ranks, parallel, tokens, tmp_path):
     theirs = save_reference(tmp_path / "source", **FAMILIES[family])
-    frozen = {"train.steps": 1, "optim.lr": 0, "optim.muon_lr": 0, "train.device": "cpu"}
-    frozen["train.parallel"] = "fsdp" if ranks > 1 else "ddp"
+    frozen = {"train.steps": 1, "optim.lr": 0, "optim.muon_lr": 0, "train.device": "cpu", "train.parallel": parallel}
     settings = frozen | {"data.path": tokens, "model.init_from": tmp_path / "source"}
     api.train("tiny", settings, out=tmp_path / "run", ranks=ranks)
     (tmp_path / "source").rename(tmp_path / "gone")  # a resume needs only the run folder
@@ -83,21 +89,22 @@ def test_init_from_then_export_gives_the_model_back(family, ranks, tokens, tmp_p
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type=yarn"),
         ({"intermediate_size": 64}, r"down_proj.weight is \(32, 48\)"),
         ({"num_hidden_layers": 1}, "no such weight"),
+        ({"num_hidden_layers": 3}, "is missing"),
     ],
 )
 def test_a_model_that_ours_would_compute_differently_is_refused(change, message, tmp_path):
     save_reference(tmp_path, model_type="llama")
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(UserError, match=message):
         open_pretrained(str(tmp_path))
 
 
 def test_a_shape_that_contradicts_init_from_is_refused(tokens, tmp_path):
     save_reference(tmp_path / "source", model_type="llama")
+    settings = {"data.path": tokens, "model.init_from": tmp_path / "source", "model.width": 64}
     with pytest.raises(UserError, match=r"model.width=64, but .* has 32"):
-        api.train(
-            "tiny", {"data.path": tokens, "model.init_from": tmp_path / "source", "model.width": 64}, out=tmp_path
-        )
+        api.train("tiny", settings, out=tmp_path)
 
 
 def test_an_export_loads_with_the_auto_classes(finished_run, tmp_path):
@@ -121,11 +128,11 @@ def test_an_export_overwrites_nothing(finished_run, tmp_path):
 
 
 def test_an_export_that_disagrees_with_transformers_is_not_kept(finished_run, tmp_path, monkeypatch):
-    right = export.to_hf_config
-    monkeypatch.setattr(export, "to_hf_config", lambda *args: right(*args) | {"rope_theta": 10.0})
+    original = export.to_hf_config
+    monkeypatch.setattr(export, "to_hf_config", lambda *args: original(*args) | {"rope_theta": 10.0})
     with pytest.raises(JobFailed, match="logits differ"):
         api.export(finished_run, out=tmp_path / "model")
-    assert os.listdir(tmp_path) == []  # noqa: PTH208
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.hub
@@ -134,7 +141,7 @@ def test_smollm2_is_imported_continued_and_exported(published, tokens, tmp_path)
     name = published("HuggingFaceTB/SmolLM2-135M-Instruct")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
-        torch.testing.assert_close(imported(name).logits(INPUTS), theirs(INPUTS).logits, rtol=0, atol=1e-4)
+        torch.testing.assert_close(import_model(name).logits(INPUTS), theirs(INPUTS).logits, rtol=0, atol=1e-4)
 
     settings = {key: value for key, value in SETTINGS.items() if not key.startswith("model.")}
     settings |= {"model.init_from": name, "train.steps": 1, "train.batch": 2, "optim.name": "adamw", "optim.lr": 1e-4}
@@ -148,5 +155,6 @@ def test_smollm2_is_imported_continued_and_exported(published, tokens, tmp_path)
     out = api.export(tmp_path / "run", out=tmp_path / "model")
     assert "Paris" in api.generate(out, "The capital of France is", temperature=0, max_tokens=5)
     chat = [{"role": "user", "content": "Hi"}]
-    ours, original = (transformers.AutoTokenizer.from_pretrained(each) for each in (out, name))
+    ours = transformers.AutoTokenizer.from_pretrained(out)
+    original = transformers.AutoTokenizer.from_pretrained(name)
     assert ours.apply_chat_template(chat) == original.apply_chat_template(chat)

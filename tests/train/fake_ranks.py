@@ -1,4 +1,7 @@
-"""One rank's step of llama3-1b among 256, on tensors that have shapes and no values: fake_ranks.py RANK PARALLEL."""
+"""Takes one step of llama3-1b as one of 256 ranks, on tensors that have shapes but no values.
+
+Usage: python fake_ranks.py RANK PARALLEL. It prints what the rank held and which collectives it called, as JSON.
+"""
 
 import json
 import sys
@@ -19,27 +22,41 @@ from rankwise.plan.layout import choose_layout
 from rankwise.recipe import load_config
 from rankwise.train.step import Trainer
 
+RANKS = 256
 
-class Collectives(TorchDispatchMode):
-    seen = Counter()  # noqa: RUF012
 
-    def __torch_dispatch__(self, operation, _, args=(), keywords=None):
+class CollectiveCounter(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if operation.namespace == "c10d":
-            self.seen[operation.__name__.split(".")[0].strip("_")] += 1
-        return operation(*args, **keywords or {})
+            name = operation.__name__.split(".")[0].strip("_")
+            self.counts[name] += 1
+        return operation(*args, **(kwargs or {}))
 
 
-config = load_config("llama3-1b", {"data.path": "none", "train.compile": False, "train.parallel": sys.argv[2]})
-shape = resolve_shape(config.model, config.data.seq_len)
-layout = choose_layout(config, shape, Hardware("cuda", 256, 4, 94 * 10**9))
-dist.init_process_group("fake", store=FakeStore(), rank=int(sys.argv[1]), world_size=256)
-# A mesh reads its own ranks out of a tensor, so that one must be real.
-device_mesh.init_device_mesh = unset_fake_temporarily()(device_mesh.init_device_mesh)
-with FakeTensorMode(allow_non_fake_inputs=True):
-    trainer = Trainer(config, shape, layout, torch.device("cpu"))
-    trainer.warm_up()
-    passes, size = plan_passes(config.train.batch, layout.ranks, layout.micro_batch)
-    with Collectives():
-        result = trainer.step(1, np.zeros((passes, size, config.data.seq_len + 1), np.int64))
-held = sum(rows.local.numel() for rows in trainer.weights().values())
-print(json.dumps({"share": held / shape.parameters, "result": list(result.shape), "collectives": Collectives.seen}))
+def main(rank, parallel):
+    config = load_config("llama3-1b", {"data.path": "none", "train.compile": False, "train.parallel": parallel})
+    shape = resolve_shape(config.model, config.data.seq_len)
+    layout = choose_layout(config, shape, Hardware("cuda", RANKS, node_ranks=4, memory=94 * 10**9))
+    micro_steps, micro_batch = plan_passes(config.train.batch, layout.ranks, layout.micro_batch)
+    batch = np.zeros((micro_steps, micro_batch, config.data.seq_len + 1), np.int64)
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=RANKS)
+    # A mesh reads its own ranks from a tensor, so that tensor must be real.
+    device_mesh.init_device_mesh = unset_fake_temporarily()(device_mesh.init_device_mesh)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        trainer = Trainer(config, shape, layout, torch.device("cpu"))
+        trainer.warm_up()
+        with CollectiveCounter() as collectives:
+            result = trainer.step(1, batch)
+
+    held = sum(rows.local.numel() for rows in trainer.weights().values())
+    report = {"share": held / shape.parameters, "result": list(result.shape), "collectives": collectives.counts}
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,4 +1,4 @@
-"""The measured peak of live tensors in a real training step, beside the estimate. One process plays one rank."""
+"""Measures the peak of live tensors in a real training step, to compare it with the estimate."""
 
 import gc
 from itertools import accumulate
@@ -15,35 +15,51 @@ from rankwise.plan.layout import choose_layout, count_memory
 from rankwise.recipe import load_config
 from rankwise.train.step import Trainer
 
+DEFAULTS = {
+    "train.compile": False,
+    "train.activation_checkpointing": False,
+    "train.parallel": "ddp",
+    "model.tie_embeddings": False,
+}
+
 
 def measure(settings, device="cpu"):
-    """Bytes, estimated and measured, as a rank of the process group that the caller has joined."""
+    """Return the estimated and the measured bytes of this rank. The caller must have joined a process group."""
     ranks = dist.get_world_size()
-    fixed = {"train.compile": False, "train.activation_checkpointing": False, "train.parallel": "ddp"}
-    config = load_config("tiny", fixed | {"model.tie_embeddings": False} | settings)
+    config = load_config("tiny", DEFAULTS | settings)
     shape = resolve_shape(config.model, config.data.seq_len)
-    hardware = Hardware(device, ranks, ranks, 2**60, bf16=True)
+    hardware = Hardware(device, ranks, ranks, memory=2**60, bf16=True)
     layout = choose_layout(config, shape, hardware)
-    passes, size = plan_passes(config.train.batch, ranks, layout.micro_batch)
-    batch = np.random.default_rng(0).integers(shape.vocab, size=(passes, size, config.data.seq_len + 1))
+    estimate = count_memory(config, shape, hardware, layout).total
+    micro_steps, micro_batch = plan_passes(config.train.batch, ranks, layout.micro_batch)
+    batch = np.random.default_rng(0).integers(shape.vocab, size=(micro_steps, micro_batch, config.data.seq_len + 1))
 
     gc.collect()  # an earlier trainer must not be freed during this measurement
-    before = torch.cuda.memory_allocated() if device == "cuda" else 0
+    allocated_before = torch.cuda.memory_allocated() if device == "cuda" else 0
     trainer = Trainer(config, shape, layout, torch.device(device))
     weights.initialise(trainer.weights(), 1)
     trainer.warm_up()
     trainer.step(1, batch)
-    estimate = count_memory(config, shape, hardware, layout).total
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         trainer.step(2, batch)
-        return estimate, torch.cuda.max_memory_allocated() - before
+        return estimate, torch.cuda.max_memory_allocated() - allocated_before
+    return estimate, _bytes_between_steps(trainer) + _peak_growth_on_cpu(trainer, batch)
 
-    staying = [rows.local for rows in trainer.state().values()]
-    staying += [local.parameter for local in trainer.model.parameters.values() if local.fp32_master is not None]
-    held = sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in staying}.values())
+
+def _bytes_between_steps(trainer):
+    """Count the weights, their bf16 copies and the optimizer's state. Views of one storage count once."""
+    tensors = [rows.local for rows in trainer.state().values()]
+    tensors += [local.parameter for local in trainer.model.parameters.values() if local.fp32_master is not None]
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    bytes_by_address = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    return sum(bytes_by_address.values())
+
+
+def _peak_growth_on_cpu(trainer, batch):
+    """Take a step, and return the most bytes that it had allocated and not yet freed."""
     with torch.profiler.profile(profile_memory=True) as profile:
         trainer.step(2, batch)
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
-    return estimate, held + peak
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events))

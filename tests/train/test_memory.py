@@ -1,4 +1,4 @@
-"""The memory estimate against the peak of live tensors in the real step."""
+"""Compares the memory estimate with the peak of live tensors in the real step."""
 
 import pytest
 import torch.distributed as dist
@@ -9,7 +9,7 @@ from tests.train.peak import measure
 SHAPES = {
     "deep": {"arch": "olmo2", "layers": 8, "width": 64, "heads": 4, "vocab": 257},
     "wide": {"arch": "llama", "layers": 3, "width": 128, "heads": 8, "kv_heads": 2, "vocab": 512},
-    "wordy": {"arch": "qwen3", "layers": 4, "width": 48, "heads": 4, "vocab": 6000, "tie_embeddings": True},
+    "large-vocab": {"arch": "qwen3", "layers": 4, "width": 48, "heads": 4, "vocab": 6000, "tie_embeddings": True},
 }
 CASES = [
     ("deep", 1, "ddp", "adamw", False, "fp32"),
@@ -20,22 +20,30 @@ CASES = [
     ("wide", 4, "ddp", "adamw", False, "bf16"),
     ("wide", 8, "fsdp", "adamw", True, "fp32"),
     ("wide", 4, "hsdp", "muon", False, "fp32"),
-    ("wordy", 1, "ddp", "muon", False, "fp32"),
-    ("wordy", 2, "ddp", "adamw", True, "fp32"),
-    ("wordy", 4, "fsdp", "muon", True, "bf16"),
-    ("wordy", 8, "hsdp", "adamw", False, "fp32"),
+    ("large-vocab", 1, "ddp", "muon", False, "fp32"),
+    ("large-vocab", 2, "ddp", "adamw", True, "fp32"),
+    ("large-vocab", 4, "fsdp", "muon", True, "bf16"),
+    ("large-vocab", 8, "hsdp", "adamw", False, "fp32"),
 ]
+
+
+def make_settings(shape, ranks, precision, device):
+    settings = {f"model.{key}": value for key, value in SHAPES[shape].items()}
+    settings["train.micro_batch"] = 4
+    settings["train.batch"] = 4 * ranks
+    if device == "cpu":
+        return settings | {"data.seq_len": 64, "train.precision": precision}
+    # On a GPU, the model must be much larger than cuBLAS's workspace. One shape is compiled, as in a real run.
+    settings["model.width"] *= 16
+    settings["model.vocab"] *= 16
+    return settings | {"data.seq_len": 1024, "train.precision": "bf16", "train.compile": shape == "deep"}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("shape", "ranks", "parallel", "optimizer", "recompute", "precision"), CASES)
 def test_the_estimate_is_within_a_tenth(shape, ranks, parallel, optimizer, recompute, precision, device):
-    on_gpu = device == "cuda"  # where the model must dwarf cuBLAS's workspace, and is compiled as in a real run
-    grown = {key: value * 16 for key, value in SHAPES[shape].items() if key in ("width", "vocab") and on_gpu}
-    settings = {f"model.{key}": value for key, value in (SHAPES[shape] | grown).items()}
-    settings |= {"data.seq_len": 1024 if on_gpu else 64, "train.micro_batch": 4, "train.batch": 4 * ranks}
+    settings = make_settings(shape, ranks, precision, device)
     settings |= {"train.parallel": parallel, "optim.name": optimizer, "train.activation_checkpointing": recompute}
-    settings |= {"train.precision": "bf16" if on_gpu else precision, "train.compile": on_gpu and shape == "deep"}
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         estimated, measured = measure(settings, device)
