@@ -16,7 +16,7 @@ from rankwise.model.hf import to_hf_config
 from rankwise.model.shape import Shape
 from rankwise.plan.hardware import find_hardware
 from rankwise.plan.layout import choose_layout
-from rankwise.train.optim import schedule
+from rankwise.train.optim.schedule import schedule
 from rankwise.train.step import Trainer
 
 Step = Callable[[np.ndarray], Tensor]  # from ids of [passes, micro-batch, seq_len + 1] to the loss

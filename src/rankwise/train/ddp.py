@@ -1,8 +1,8 @@
-"""Data parallelism with the whole model on every rank.
+"""Data parallelism with the complete model on every rank (DDP).
 
-In bf16 the matmuls read bf16 copies of their weights, so a pass casts no weight and no gradient. torch's own DDP would
-then add up the gradients in bf16 too. Here they are added up in fp32 buckets instead, and each bucket is all-reduced
-while the backward pass goes on. The buckets never change, so a resumed run rounds exactly as the first one did.
+In bf16 the matmuls read bf16 copies of their weights, so a micro-step casts no weight and no gradient. torch's own DDP
+would then add up the gradients in bf16 too. This module adds them up in fp32 buckets instead, and all-reduces each
+bucket while the backward pass continues. The buckets never change, so a resumed run rounds exactly as the first did.
 """
 
 from collections.abc import Iterator
@@ -26,17 +26,22 @@ class Bucket:
     def __init__(self) -> None:
         self.members: list[LocalParameter] = []
         self.size = 0
-        self.missing = 0  # how many members have not had their gradient in this pass
+        self.missing = 0  # the number of members that have not had their gradient in this micro-step
         self._flat: Tensor | None = None
-        self._work: Any = None
+        self._all_reduce: Any = None
 
-    def add(self, member: LocalParameter, *, first_pass: bool) -> None:
-        """Move the gradient of one pass from a member into the bucket."""
+    def add_member(self, member: LocalParameter) -> None:
+        """Make room for a parameter's gradient."""
+        self.members.append(member)
+        self.size += member.parameter.numel()
+
+    def take_gradient(self, member: LocalParameter, *, is_first_micro_step: bool) -> None:
+        """Move the gradient of one micro-step from a member into the bucket."""
         grad = member.parameter.grad
         assert grad is not None
         if member.summed_grad is None:
-            self._use(torch.empty(self.size, device=grad.device))
-        if first_pass:
+            self._store_in(torch.empty(self.size, device=grad.device))
+        if is_first_micro_step:
             member.grad.copy_(grad)
         else:
             member.grad.add_(grad)
@@ -44,18 +49,21 @@ class Bucket:
         self.missing -= 1
 
     def start_all_reduce(self, dtype: torch.dtype) -> None:
+        """Start adding up the bucket over all ranks, in the background."""
         assert self._flat is not None
         if dtype != self._flat.dtype:
-            self._use(self._flat.to(dtype))
-        self._work = dist.all_reduce(self._flat, async_op=True)
+            self._store_in(self._flat.to(dtype))
+        self._all_reduce = dist.all_reduce(self._flat, async_op=True)
 
     def finish(self) -> None:
         """Wait for the all-reduce. On a GPU only the stream waits. The memory is freed with the members' gradients."""
-        if self._work is not None:
-            self._work.wait()
-        self._flat = self._work = None
+        if self._all_reduce is not None:
+            self._all_reduce.wait()
+        self._all_reduce = None
+        self._flat = None
 
-    def _use(self, flat: Tensor) -> None:
+    def _store_in(self, flat: Tensor) -> None:
+        """Make each member's summed gradient a view of `flat`."""
         self._flat = flat
         parts = flat.split([member.parameter.numel() for member in self.members])
         for member, part in zip(self.members, parts, strict=True):
@@ -71,27 +79,27 @@ class ReplicatedModel:
         self, model: Transformer, layout: Layout, device: torch.device, dtype: torch.dtype, reduce_dtype: torch.dtype
     ) -> None:
         self.module = model
-        self.grid = Mesh(layout.replicas, 1, dist.get_rank())
-        self.parameters = _allocate(model, device, dtype if layout.keep_weights else torch.float32)
+        self.mesh = Mesh(layout.replicas, shards=1, rank=dist.get_rank())
+        matmul_dtype = dtype if layout.keep_weights else torch.float32
+        self.parameters = _allocate(model, device, matmul_dtype)
         self._reduce_dtype = reduce_dtype
-        self._buckets = [Bucket()]
-        for member in reversed(self.parameters.values()):  # the order in which their gradients come
-            if self._buckets[-1].size >= BUCKET_ELEMENTS:
-                self._buckets.append(Bucket())
-            self._buckets[-1].members.append(member)
-            self._buckets[-1].size += member.parameter.numel()
+        self._buckets = _make_buckets(list(self.parameters.values()))
 
     @contextmanager
-    def accumulating(self, number: int, passes: int) -> Iterator[None]:
-        """Add the gradients of the enclosed pass to the buckets. A step's last pass also all-reduces them."""
-        if passes == 1 and self.grid.replicas == 1:  # there is nothing to add up
+    def micro_step(self, number: int, count: int) -> Iterator[None]:
+        """Add the gradients of this micro-step to the buckets. In a step's last one, also all-reduce them."""
+        if count == 1 and self.mesh.replicas == 1:  # there is nothing to add up
             yield
             return
-        to_reduce = list(self._buckets) if number == passes and self.grid.replicas > 1 else []
+        is_last = number == count
+        to_reduce: list[Bucket] = []
+        if is_last and self.mesh.replicas > 1:
+            to_reduce = list(self._buckets)
 
         def on_gradient(bucket: Bucket, member: LocalParameter, _: Tensor) -> None:
-            bucket.add(member, first_pass=number == 1)
-            while to_reduce and to_reduce[0].missing == 0:  # in the same order on every rank
+            bucket.take_gradient(member, is_first_micro_step=number == 1)
+            # Every rank must start its all-reduces in the same order, whichever bucket is full first.
+            while to_reduce and to_reduce[0].missing == 0:
                 to_reduce.pop(0).start_all_reduce(self._reduce_dtype)
 
         with ExitStack() as hooks:
@@ -102,13 +110,23 @@ class ReplicatedModel:
                     hooks.enter_context(member.parameter.register_post_accumulate_grad_hook(hook))
             yield
         assert not any(bucket.missing for bucket in self._buckets), "every parameter must get a gradient"
-        if number == passes:
+        if is_last:
             for bucket in self._buckets:
                 bucket.finish()
 
 
+def _make_buckets(parameters: list[LocalParameter]) -> list[Bucket]:
+    """Group the parameters from last to first, which is the order in which the backward pass reaches them."""
+    buckets = [Bucket()]
+    for parameter in reversed(parameters):
+        if buckets[-1].size >= BUCKET_ELEMENTS:
+            buckets.append(Bucket())
+        buckets[-1].add_member(parameter)
+    return buckets
+
+
 def _allocate(model: Transformer, device: torch.device, matmul_dtype: torch.dtype) -> dict[str, LocalParameter]:
-    """Replace the meta parameters, with those of linear layers in `matmul_dtype` beside an fp32 master."""
+    """Replace the meta parameters with real ones. A linear layer gets one in `matmul_dtype`, and an fp32 master."""
     parameters = {}
     for name, meta in list(model.named_parameters()):
         module = model.get_submodule(name.removesuffix(".weight"))

@@ -1,7 +1,7 @@
-"""Data parallelism with each weight cut over several ranks, by torch's FSDP2. HSDP has several replicas of that.
+"""Data parallelism with each weight split over several ranks, by torch's FSDP2. HSDP has several replicas of that.
 
 With the least memory, a block is gathered for each forward and each backward pass, and its gradient is reduce-scattered
-after each pass. A layout with `keep_weights` gathers once a step, and one with `keep_gradients` reduces once a step.
+after each micro-step. `keep_weights` gathers it only once per step, and `keep_gradients` reduces it only once.
 """
 
 from collections.abc import Iterator
@@ -22,32 +22,44 @@ class ShardedModel:
     def __init__(
         self, model: Transformer, layout: Layout, device: torch.device, dtype: torch.dtype, reduce_dtype: torch.dtype
     ) -> None:
-        from torch.distributed.device_mesh import init_device_mesh  # these take seconds to import
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # this takes seconds to import
 
-        replicas, shards = layout.replicas, layout.shards
-        if replicas == 1:
-            mesh = init_device_mesh(device.type, (shards,))
-            self.grid = Mesh(replicas, shards, dist.get_rank())
-        else:
-            mesh = init_device_mesh(device.type, (replicas, shards), mesh_dim_names=("replica", "shard"))
-            self.grid = Mesh(replicas, shards, dist.get_rank(), mesh.get_group(0), mesh.get_group(1))
+        self.mesh, device_mesh = _make_meshes(layout, device)
         # Casting a block's inputs would round the residual stream and the rotary tables.
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
         for block in model.layers:
-            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=not layout.keep_weights)
-        fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+            fully_shard(block, mesh=device_mesh, mp_policy=policy, reshard_after_forward=not layout.keep_weights)
+        fully_shard(model, mesh=device_mesh, mp_policy=policy, reshard_after_forward=False)
         model.to_empty(device=device)
+
         self.module: Any = model
         self.parameters = {name: LocalParameter(parameter) for name, parameter in model.named_parameters()}
-        self.gradient_divisor = layout.ranks
+        self.gradient_divisor = layout.ranks  # FSDP takes the mean over the ranks
         self._layout = layout
 
     @contextmanager
-    def accumulating(self, number: int, passes: int) -> Iterator[None]:
-        """Tell FSDP what to exchange and what to free in the enclosed pass."""
-        last = number == passes
-        self.module.set_reshard_after_backward(last or not self._layout.keep_weights)
-        self.module.set_requires_gradient_sync(last or not self._layout.keep_gradients)
-        self.module.set_requires_all_reduce(last)  # between HSDP's replicas
+    def micro_step(self, number: int, count: int) -> Iterator[None]:
+        """Tell FSDP what to exchange and what to free in this micro-step."""
+        is_last = number == count
+        self.module.set_reshard_after_backward(is_last or not self._layout.keep_weights)
+        self.module.set_requires_gradient_sync(is_last or not self._layout.keep_gradients)
+        self.module.set_requires_all_reduce(is_last)  # between HSDP's replicas
         yield
+
+
+def _make_meshes(layout: Layout, device: torch.device) -> tuple[Mesh, Any]:
+    """Create the process groups. Return our own description of them, and torch's."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    rank = dist.get_rank()
+    if layout.replicas == 1:
+        return Mesh(layout.replicas, layout.shards, rank), init_device_mesh(device.type, (layout.shards,))
+    device_mesh = init_device_mesh(device.type, (layout.replicas, layout.shards), mesh_dim_names=("replica", "shard"))
+    mesh = Mesh(
+        layout.replicas,
+        layout.shards,
+        rank,
+        across_replicas=device_mesh.get_group("replica"),
+        across_shards=device_mesh.get_group("shard"),
+    )
+    return mesh, device_mesh

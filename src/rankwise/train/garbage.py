@@ -1,6 +1,6 @@
-"""Python's garbage collection, moved out of the steps.
+"""Python's garbage collection, moved to the time between steps.
 
-Left alone, each rank pauses for it at another step, and all the others wait for that rank every time.
+With automatic collection each rank pauses at a different step, and all the others wait for that rank every time.
 """
 
 import gc
@@ -10,7 +10,7 @@ FULL_COLLECTION_STEPS = 1000
 
 
 class GarbageCollector:
-    """Automatic collection stays on until the first step has ended, since compiling makes a lot of garbage."""
+    """Automatic collection stays on until the first step has ended, because compiling makes a lot of garbage."""
 
     def __enter__(self) -> Self:
         self._was_enabled = gc.isenabled()
@@ -22,7 +22,7 @@ class GarbageCollector:
             gc.enable()
 
     def after(self, step: int) -> None:
-        """Collect the young objects, which takes microseconds, and now and then all objects."""
+        """Collect the young objects, which takes microseconds. After some steps, collect all objects."""
         gc.disable()
         if self._is_first_step or step % FULL_COLLECTION_STEPS == 0:
             gc.collect()

@@ -1,21 +1,44 @@
-"""What `prepare` hands to the ranks, and what they hand back."""
+"""What the processes of a training job pass to each other: the request, the plan for an attempt, and the result."""
 
+import errno
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from rankwise.config import Config
+from rankwise.core.processes import DRIVEN, host_name
 from rankwise.data.batches import plan_passes
 from rankwise.data.stream import TokenStream
+from rankwise.errors import JobFailed, fault
 from rankwise.model.shape import Shape
 from rankwise.plan.layout import Layout
 from rankwise.store.checkpoints import Checkpoint, TensorFiles
 from rankwise.store.run import RunFolder
 from rankwise.store.sweep import Rungs
-from rankwise.verdict import Verdict
+from rankwise.verdict import CauseId, Verdict
+
+DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    """What the user asked for."""
+
+    out: Path
+    recipe: str | Path | None
+    overrides: Mapping[str, Any]
+    ranks: int | None
+    # Under srun or torchrun: the number of processes that share the ranks, in all and on this node.
+    tasks: int = 1
+    node_tasks: int = 1
 
 
 @dataclass(frozen=True)
 class TrainPlan:
+    """All that the ranks need for one attempt. `prepare` makes it."""
+
     run: RunFolder
     run_id: str
     config: Config
@@ -25,17 +48,23 @@ class TrainPlan:
     val: TokenStream | None
     resume: Checkpoint | None
     pretrained: TensorFiles | None
-    rungs: Rungs | None  # for a trial that its sweep may prune
+    rungs: Rungs | None  # set for a trial that its sweep may prune
 
     @property
-    def pass_size(self) -> int:
-        """The sequences that a rank takes at a time: the micro-batch, or fewer where the batch has no more."""
-        return plan_passes(self.config.train.batch, self.layout.ranks, self.layout.micro_batch)[1]
+    def start_step(self) -> int:
+        """The number of steps that were taken before this attempt."""
+        return self.resume.step if self.resume else 0
+
+    @property
+    def micro_batch(self) -> int:
+        """The sequences in one micro-step of a rank. That is fewer than the layout allows if the batch has no more."""
+        _, sequences = plan_passes(self.config.train.batch, self.layout.ranks, self.layout.micro_batch)
+        return sequences
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a call to `train` ended, and the step of the run's newest checkpoint."""
+    """How an attempt ended if it did not fail, and the step of the run's newest checkpoint."""
 
     state: Literal["finished", "stopped"]
     step: int
@@ -43,17 +72,34 @@ class Outcome:
 
 @dataclass(frozen=True)
 class RankArgs:
-    """From a launcher to one of its ranks."""
+    """What a launcher sends to each of its ranks."""
 
-    job: TrainPlan | None  # None if it is to come from rank 0
-    address: str
+    plan: TrainPlan | None  # None if the rank gets it from rank 0
+    address: str  # where the ranks find each other
     device: str
-    listener: int | None
+    listener: int | None  # the descriptor of the socket at that address, for rank 0
     stall_after: float
 
 
 @dataclass(frozen=True)
 class RankFailure:
+    """What a rank sends back to its launcher after an exception."""
+
     time: float
     traceback: str
-    verdict: Verdict | None  # if the code foresaw it
+    verdict: Verdict | None  # set if the code that raised the exception knew the cause
+
+
+def has_slurm_driver() -> bool:
+    """Tell whether this process is part of a Slurm job that rankwise submitted.
+
+    The driver of such a job restarts it after a failure, and submits other jobs to evaluate its checkpoints.
+    """
+    return DRIVEN in os.environ
+
+
+def node_fault(rank: int, problem: str) -> JobFailed:
+    """Build the exception for broken hardware on this node. `problem` ends the sentence "Rank N on HOST ..."."""
+    host = host_name()
+    summary = f"Rank {rank} on {host} {problem}."
+    return fault(CauseId.GPU_HARDWARE, summary, f"Run without {host}, and tell the admins.", rank=rank)

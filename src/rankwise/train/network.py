@@ -1,6 +1,6 @@
 """The network interface on which gloo listens, in a job on several nodes.
 
-Left alone, gloo takes the address that the node's own name resolves to. On many systems that is a loopback address,
+By default, gloo takes the address that the node's own name resolves to. On many systems that is a loopback address,
 which no other node can reach.
 """
 
@@ -10,6 +10,8 @@ import socket
 
 import psutil
 
+from rankwise.core.console import log
+from rankwise.slurm import env
 from rankwise.slurm.parse import expand
 
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
@@ -21,9 +23,10 @@ def gloo_settings(first_node: str) -> dict[str, str]:
     if GLOO_INTERFACE in os.environ:
         return {}
     # The first node may itself know its name only as loopback. It then takes the route to another of the job's nodes.
-    nodes = expand(os.environ.get("SLURM_STEP_NODELIST", ""))
+    nodes = expand(env.text("STEP_NODELIST"))
     for host in (first_node, *nodes[:2]):
-        if interface := _interface_towards(host):
+        interface = _interface_towards(host)
+        if interface:
             return {GLOO_INTERFACE: interface}
     return {}
 
@@ -34,11 +37,12 @@ def _interface_towards(host: str) -> str | None:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((host, ANY_PORT))
             own_address = probe.getsockname()[0]
-    except OSError:
+    except OSError as error:
+        log.debug("There is no route to %s: %s", host, error)
         return None
     if ipaddress.ip_address(own_address).is_loopback:
         return None
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(each.address == own_address for each in addresses):
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == own_address for entry in entries):
             return interface
     return None

@@ -1,9 +1,10 @@
-"""What all layouts have in common.
+"""What DDP, FSDP and HSDP have in common.
 
-The ranks form a grid of replicas by shards: DDP is one shard wide, FSDP one replica high, HSDP in between. The
-optimizers and checkpoints see only that grid and each weight's local rows, so they have one code path for all three.
+The ranks form a mesh of replicas by shards. DDP has one shard, FSDP has one replica, and HSDP has several of both. The
+optimizers and checkpoints see only that mesh and each weight's local rows, so they have one code path for all three.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -18,10 +19,13 @@ from rankwise.model.weights import Rows
 
 @dataclass(frozen=True)
 class Mesh:
+    """The arrangement of the ranks, and this rank's place in it. Neighbouring ranks are the shards of one replica."""
+
     replicas: int
     shards: int
     rank: int
-    across_replicas: Any = None  # process groups; None is all ranks
+    # The process groups that this rank belongs to. None is the group of all ranks.
+    across_replicas: Any = None
     across_shards: Any = None
 
     @property
@@ -33,9 +37,14 @@ class Mesh:
         return self.rank % self.shards
 
     def rows_of(self, shard: int, rows: int) -> range:
-        """As FSDP cuts them: equal parts rounded up, so the last shards may be short or empty."""
-        part = -(-rows // self.shards)
-        return range(min(rows, shard * part), min(rows, (shard + 1) * part))
+        """Return which of a tensor's `rows` rows a shard holds.
+
+        FSDP rounds the size of a shard up, so the last shards may be short or empty.
+        """
+        size = math.ceil(rows / self.shards)
+        start = min(rows, shard * size)
+        stop = min(rows, start + size)
+        return range(start, stop)
 
 
 @dataclass(eq=False)
@@ -43,34 +52,42 @@ class LocalParameter:
     """This rank's rows of one parameter of the model."""
 
     parameter: nn.Parameter  # what the model computes with
-    fp32_master: Tensor | None = None  # if the parameter is only a bf16 copy
-    summed_grad: Tensor | None = None  # if the step's gradient is added up outside the parameter
+    fp32_master: Tensor | None = None  # set if the parameter is only a bf16 copy
+    summed_grad: Tensor | None = None  # set if the step's gradient is added up outside the parameter
 
     @property
     def master(self) -> Tensor:
-        return _local(self.parameter) if self.fp32_master is None else self.fp32_master
+        """The fp32 values."""
+        if self.fp32_master is not None:
+            return self.fp32_master
+        return _local_part(self.parameter)
 
     @property
     def grad(self) -> Tensor:
-        return _local(self.parameter.grad) if self.summed_grad is None else self.summed_grad
+        """The step's gradient, in fp32 or bf16."""
+        if self.summed_grad is not None:
+            return self.summed_grad
+        return _local_part(self.parameter.grad)
 
     def clear_grad(self) -> None:
-        self.parameter.grad = self.summed_grad = None
+        """Free the step's gradient."""
+        self.parameter.grad = None
+        self.summed_grad = None
 
 
 @dataclass(frozen=True)
 class Weight:
-    """This rank's rows of one stored weight, which may be a part of a fused parameter."""
+    """This rank's rows of one weight of a checkpoint. Several weights may be fused into one parameter of the model."""
 
     name: str
     source: LocalParameter
-    source_rows: range  # where the whole weight lies in the whole parameter
+    source_rows: range  # where the complete weight lies in the complete parameter
     local_rows: slice  # where our rows of the weight lie in our rows of the parameter
     start: int  # the first row of the weight that we hold
 
     @property
     def shape(self) -> torch.Size:
-        """The shape of the whole weight."""
+        """The shape of the complete weight."""
         return torch.Size((len(self.source_rows), *self.source.parameter.shape[1:]))
 
     @property
@@ -83,51 +100,55 @@ class Weight:
         """The step's gradient, in fp32 or bf16."""
         return self.source.grad[self.local_rows]
 
-    def rows(self, like: Tensor | None = None) -> Rows:
-        """Its local rows, or those of optimizer state that is shaped like it."""
-        return Rows(self.local if like is None else like, self.start)
+    def rows(self, state: Tensor | None = None) -> Rows:
+        """Return the local rows for a checkpoint: those of the weight, or of optimizer state that is shaped like it."""
+        if state is None:
+            return Rows(self.local, self.start)
+        return Rows(state, self.start)
 
-    def size_on(self, grid: Mesh, shard: int) -> int:
+    def size_on(self, mesh: Mesh, shard: int) -> int:
         """Count the elements that a shard holds of this weight."""
-        held = grid.rows_of(shard, len(self.source.parameter))
-        return len(_overlap(self.source_rows, held)) * self.shape[1:].numel()
+        held = mesh.rows_of(shard, len(self.source.parameter))
+        row_size = self.shape[1:].numel()
+        return len(_overlap(self.source_rows, held)) * row_size
 
 
 class ParallelModel(Protocol):
     """A model that is spread over the ranks. `ddp.py` and `fsdp.py` each have one."""
 
     module: Any
-    grid: Mesh
+    mesh: Mesh
     parameters: dict[str, LocalParameter]
-    gradient_divisor: int  # what the exchange divides the sum of the ranks' gradients by
+    gradient_divisor: int  # the exchange of gradients divides their sum over the ranks by this
 
-    def accumulating(self, number: int, passes: int) -> AbstractContextManager[None]:
-        """Enclose the forward and backward pass `number` of a step, counted from 1."""
+    def micro_step(self, number: int, count: int) -> AbstractContextManager[None]:
+        """Wrap the forward and backward pass of one of a step's `count` micro-steps. `number` counts from 1."""
 
 
-def list_weights(module: Transformer, parameters: Mapping[str, LocalParameter], grid: Mesh) -> list[Weight]:
-    """Find this rank's rows of every stored weight."""
+def list_weights(module: Transformer, parameters: Mapping[str, LocalParameter], mesh: Mesh) -> list[Weight]:
+    """Find this rank's rows of every weight of a checkpoint."""
     weights = []
-    for name, parameter, rows in module.stored_weights():
-        source = parameters[parameter]
-        held = grid.rows_of(grid.shard, len(source.parameter))
+    for name, parameter_name, rows in module.stored_weights():
+        source = parameters[parameter_name]
+        held = mesh.rows_of(mesh.shard, len(source.parameter))
         ours = _overlap(rows, held)
         if ours:
             local_rows = slice(ours.start - held.start, ours.stop - held.start)
-            weights.append(Weight(name, source, rows, local_rows, ours.start - rows.start))
+            weights.append(Weight(name, source, rows, local_rows, start=ours.start - rows.start))
         else:
-            weights.append(Weight(name, source, rows, slice(0, 0), 0))
+            weights.append(Weight(name, source, rows, slice(0, 0), start=0))
     return weights
 
 
-def in_batches(weights: Sequence[Weight], elements: int) -> Iterator[list[Weight]]:
-    """Cut a list into batches of at most this many local elements. A larger weight is a batch by itself."""
+def in_batches(weights: Sequence[Weight], max_elements: int) -> Iterator[list[Weight]]:
+    """Split a list into batches of at most this many local elements. A larger weight is a batch by itself."""
     batch: list[Weight] = []
     size = 0
     for weight in weights:
-        if batch and size + weight.local.numel() > elements:
+        if batch and size + weight.local.numel() > max_elements:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
         batch.append(weight)
         size += weight.local.numel()
     if batch:
@@ -146,6 +167,9 @@ def _overlap(one: range, other: range) -> range:
     return range(max(one.start, other.start), min(one.stop, other.stop))
 
 
-def _local(tensor: Any) -> Tensor:
+def _local_part(tensor: Any) -> Tensor:
+    """Return this rank's part of one of FSDP's distributed tensors, or all of a plain tensor."""
+    if not hasattr(tensor, "to_local"):
+        return tensor.detach()
     with torch.no_grad():
-        return tensor.to_local() if hasattr(tensor, "to_local") else tensor.detach()
+        return tensor.to_local()

@@ -14,5 +14,6 @@ else:
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
+    """Mark the block with this name in a profile."""
     with annotate(name), record_function(name):
         yield

@@ -1,9 +1,9 @@
-"""The checks of `prepare` that a login node can make, in seconds and without torch, for a job that will queue."""
+"""The checks that a login node can make before a job is queued, in seconds and without torch."""
 
-import operator
 import shutil
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 from rankwise.core.console import format_bytes, log
 from rankwise.core.hardware import Hardware
@@ -11,37 +11,49 @@ from rankwise.errors import UserError
 from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
 from rankwise.plan.layout import choose_layout
 from rankwise.store.run import RunFolder
-from rankwise.train.prepare import Corpora, TrainRequest, ValidatedRun, check_request
+from rankwise.train.job import TrainRequest
+from rankwise.train.validation import Corpora, ValidatedRun, check_request
 
 
 def check(
     run: RunFolder, request: TrainRequest, hardware: Hardware, corpora: Corpora | None = None
 ) -> ValidatedRun | None:
-    """None if the run has already finished."""
-    checked = check_request(run, request, thorough=False, corpora=corpora)
-    config = checked.manifest.config
-    if checked.is_finished():
+    """Check that the request can run on this hardware. Return None if the run has already finished."""
+    validated = check_request(run, request, thorough=False, corpora=corpora)
+    if validated.is_finished:
+        validated.announce_finished()
         return None
+    config = validated.manifest.config
     if config.train.device == "cuda" and hardware.device == "cpu":
         raise UserError("train.device=cuda, but there are no GPUs to run on. Leave that setting out.")
     if config.train.device == "cpu" and hardware.device == "cuda":
-        log.info("train.device=cpu, so the job's GPUs will stand idle.")
+        log.info("train.device=cpu, so the job's GPUs will not be used.")
         hardware = replace(hardware, device="cpu", memory=sys.maxsize, bf16=False)
-    choose_layout(config, checked.shape, hardware)  # for what it refuses
-    return checked
+    choose_layout(config, validated.shape, hardware)  # this refuses a run that cannot fit
+    return validated
 
 
 def check_room(runs: list[ValidatedRun]) -> None:
-    """They share a disk."""
-    sizes = [checkpoint_bytes(each.manifest.config, each.shape) for each in runs]
-    counts = [max(1, checkpoints_at_once(each.manifest.config) - len(each.run.checkpoints.steps())) for each in runs]
-    first = runs[0].run.checkpoints.folder
-    folder = next(path for path in (first, *first.parents) if path.exists())
-    needed, free = sum(map(operator.mul, sizes, counts)), shutil.disk_usage(folder).free
+    """Refuse runs whose checkpoints will not fit on the disk that they share."""
+    needed = 0
+    largest = 0
+    for validated in runs:
+        config = validated.manifest.config
+        size = checkpoint_bytes(config, validated.shape)
+        existing = len(validated.run.checkpoints.steps())
+        needed += size * max(1, checkpoints_at_once(config) - existing)
+        largest = max(largest, size)
+    folder = _nearest_existing(runs[0].run.checkpoints.folder)
+    free = shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
-            f"Checkpoints of {format_bytes(max(sizes))} will need {format_bytes(needed)} more "
-            f"(checkpoint.keep, and the one being "
-            f"written), and {folder} has {format_bytes(free)} free. "
-            f"Lower checkpoint.keep, or give an --out on a larger disk."
+            f"Checkpoints of {format_bytes(largest)} will need {format_bytes(needed)} more "
+            f"(checkpoint.keep, and the one being written), and {folder} has {format_bytes(free)} free. "
+            "Lower checkpoint.keep, or give an --out on a larger disk."
         )
+
+
+def _nearest_existing(path: Path) -> Path:
+    while not path.exists() and path != path.parent:
+        path = path.parent
+    return path

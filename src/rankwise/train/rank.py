@@ -1,4 +1,7 @@
-"""The life of one rank's process, whether `launch` started it (this is then the main module) or torchrun."""
+"""The process of one rank. Either `launch.py` starts it, with this as its main module, or torchrun does.
+
+This module imports torch only inside functions, so that the signal handlers are set before that slow import.
+"""
 
 import errno
 import faulthandler
@@ -16,177 +19,53 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from rankwise.core import files
 from rankwise.core.console import log, show_notices
-from rankwise.core.processes import DRIVEN, STOP_SIGNALS, host_name
+from rankwise.core.exit_status import REFUSED
+from rankwise.core.processes import STOP_SIGNALS
 from rankwise.errors import JobFailed, UserError, fault, ignore
 from rankwise.jobs.supervisor import StopSignals
 from rankwise.slurm import caches
 from rankwise.train import network
-from rankwise.train.checking import Check
-from rankwise.train.job import Outcome, RankArgs, RankFailure, TrainPlan
-from rankwise.train.prepare import TrainRequest, prepare
+from rankwise.train.checksums import ChecksumRequest
+from rankwise.train.job import (
+    DISK_FULL_ERRNOS,
+    Outcome,
+    RankArgs,
+    RankFailure,
+    TrainPlan,
+    TrainRequest,
+    has_slurm_driver,
+    node_fault,
+)
+from rankwise.train.prepare import prepare
 from rankwise.train.supervise import record_end, verdict_of
-from rankwise.verdict import CauseId, Verdict
+from rankwise.verdict import CauseId
 
 if TYPE_CHECKING:
     from rankwise.train.distributed import Communicator
 
-T = TypeVar("T")
-CAUSES_BY_ERRNO: dict[int | None, CauseId] = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), CauseId.DISK_FULL),
-    **dict.fromkeys((errno.ESTALE, errno.EBUSY, errno.EIO), CauseId.FILE_SYSTEM_ERROR),
-}
+TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+FILE_SYSTEM_ERRNOS = (errno.ESTALE, errno.EBUSY, errno.EIO)
 
 
-def under_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
-
-
-def train_as_rank(request: TrainRequest) -> Outcome:
-    """Under torchrun there is no launcher of ours, so rank 0 holds the lock, prepares the job and hands it out."""
-    size = int(os.environ["WORLD_SIZE"])
-    if request.ranks not in (None, size):
-        raise UserError(f"--ranks {request.ranks}, but torchrun started {size}. Leave --ranks out.")
-    signals = _catch_stop_signals()
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    os.environ.update(caches.on_this_node())
-    if here < size:
-        os.environ.update(network.gloo_settings(os.environ["MASTER_ADDR"]))
-    with _importing():
-        import torch.distributed as dist
-
-        from rankwise.core import device
-        from rankwise.train.distributed import join
-
-    device.tune_allocators()
-    world = join()
-    with ExitStack() as held:
-        answer: TrainPlan | Outcome | Verdict | Exception | None = None
-        if world.rank == 0:
-            request = replace(request, ranks=size, tasks=size, node_tasks=here)
-            try:
-                answer = held.enter_context(prepare(request, partial(_check_together, world)))
-            except (UserError, JobFailed, OSError) as error:
-                answer = error
-        answer = _hear_from_rank_0(world, answer)
-        if isinstance(answer, TrainPlan):
-            if answer.config.eval.tasks and world.rank == 0:
-                log.warning("Under torchrun nothing scores eval.tasks. Use `rankwise eval` afterwards.")
-            _prove_device(answer.layout.device)
-            work = partial(_train, answer, world, signals)
-            answer = record_end(answer, work, StopSignals(signals)) if world.rank == 0 else work()
-    dist.destroy_process_group()  # not after a failure: it could wait for ranks that are stuck, and hide the cause
-    if isinstance(answer, Outcome):
-        return answer
-    raise answer if isinstance(answer, Exception) and world.rank == 0 else SystemExit(2)  # rank 0 says why
-
-
-def _check_together(world: "Communicator", checksums: dict[str, str]) -> set[str]:
-    """On rank 0: have each rank check its share of a checkpoint's files. Return those that are whole."""
-    check = world.broadcast(Check(checksums))
-    answers = world.gather(check.run(world.rank, world.size))
-    return {path for whole in answers for path in whole}
-
-
-def _hear_from_rank_0(world: "Communicator", answer: T) -> T:
-    """Return rank 0's answer on every rank. Until it has one, the others check the files that it asks about."""
-    while isinstance(told := world.broadcast(answer), Check):
-        world.gather(told.run(world.rank, world.size))
-    return told
-
-
-def _catch_stop_signals() -> list[int]:
-    received: list[int] = []
-    for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as nohup asks
-            signal.signal(number, lambda number, _: received.append(number))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    return received
-
-
-@contextmanager
-def _importing() -> Iterator[None]:
-    """What is imported stays for good, and searching it for garbage again and again takes a fifth of the time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-        gc.freeze()
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _prove_device(kind: str) -> None:
-    from rankwise.core import device
-
-    rank = int(os.environ["RANK"])
-    problem = device.problem_with(kind, int(os.environ.get("LOCAL_RANK", 0)))
-    if kind == "cuda" and DRIVEN in os.environ and 0 < device.count_gpus() < int(os.environ["LOCAL_WORLD_SIZE"]):
-        problem = f"the node shows {device.count_gpus()} of the job's {os.environ['LOCAL_WORLD_SIZE']} GPUs"
-    if problem:
-        summary = f"Rank {rank} on {host_name()} cannot use its {kind} device: {problem}."
-        raise fault(CauseId.GPU_HARDWARE, summary, f"Run without {host_name()}, and tell the admins.", rank=rank)
-
-
-def _train(job: TrainPlan, world: "Communicator", signals: list[int]) -> Outcome:
-    with _importing():
-        from rankwise.train.loop import train
-
-        if world.size > 1:  # DDP and FSDP import it, even without torch.compile
-            importlib.import_module("torch._dynamo")
-
-    if world.rank > 0:
-        log.setLevel(logging.ERROR)  # every notice is true of all ranks
-    else:
-        log.addHandler(_LogFile(job.run.logs / "train.log", encoding="utf-8"))
-    try:
-        return train(job, world, lambda: bool(signals))
-    except OSError as error:
-        cause = CAUSES_BY_ERRNO.get(error.errno, CauseId.UNKNOWN)
-        summary = f"Rank {world.rank} failed on {files.explain(error)}."
-        raise fault(cause, summary, "Check the disk and the quota.", rank=world.rank) from error
-
-
-class _LogFile(logging.FileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported by the writes that matter."""
-
-
-def _listen(launcher: Connection, may_leave: threading.Event) -> None:
-    """The line closes when the launcher is killed. Its lock is gone by then, so we must not write any more."""
-    with ignore(EOFError, OSError):
-        while launcher.recv():
-            may_leave.set()
-    os.killpg(0, signal.SIGKILL)  # this rank, and any compiler processes of its own
-
-
-def _follow(orders: RankArgs, signals: list[int]) -> Outcome:
-    os.environ.update(caches.on_this_node())
-    with _importing():
-        from rankwise.core import device
-        from rankwise.train.distributed import join
-
-    device.tune_allocators()
-    _prove_device(orders.device)
-    world = join(orders.address, orders.listener, orders.stall_after)
-    job = world.broadcast(orders.job)
-    assert job
-    return _train(job, world, signals)
+# A rank that our own launcher has started.
 
 
 def _main(launcher: Connection) -> None:
+    """Get the arguments from the launcher, train, and send back the result."""
     signals = _catch_stop_signals()
     faulthandler.enable(sys.stdout)  # which is this rank's log
-    orders, may_leave = launcher.recv(), threading.Event()
-    threading.Thread(target=_listen, args=(launcher, may_leave), daemon=True).start()
+    arguments = launcher.recv()
+    may_exit = threading.Event()
+    threading.Thread(target=_listen, args=(launcher, may_exit), daemon=True).start()
     show_notices()
+
     result: Outcome | RankFailure
     try:
-        result = _follow(orders, signals)
+        result = _join_and_train(arguments, signals)
     except UserError as error:
         result = RankFailure(time.time(), "", verdict_of(error))
     except JobFailed as error:
@@ -198,9 +77,189 @@ def _main(launcher: Connection) -> None:
     with ignore(OSError):
         sys.stdout.flush()
     launcher.send(result)
-    # The launcher ends us once it has heard from everyone. Leaving sooner would break the others' connections, and
-    # tearing down a process group can hang after a failure.
-    may_leave.wait()
+    # The launcher kills this process once it has every rank's result. Exiting sooner would break the other ranks'
+    # connections, and tearing down a process group can hang after a failure.
+    may_exit.wait()
+
+
+def _join_and_train(arguments: RankArgs, signals: StopSignals) -> Outcome:
+    os.environ.update(caches.on_this_node())
+    with _importing():
+        from rankwise.core import device
+        from rankwise.train.distributed import join
+
+    device.tune_allocators()
+    _prove_device(arguments.device)
+    world = join(arguments.address, arguments.listener, arguments.stall_after)
+    plan = world.broadcast(arguments.plan)
+    assert plan is not None
+    return _train(plan, world, signals)
+
+
+def _listen(launcher: Connection, may_exit: threading.Event) -> None:
+    """Kill this rank if the launcher dies. The run's lock is gone by then, so the rank must not write any more."""
+    with ignore(EOFError, OSError):
+        while launcher.recv():  # its only further message allows a normal exit
+            may_exit.set()
+    os.killpg(0, signal.SIGKILL)  # this rank, and any compiler processes of its own
+
+
+# A rank that torchrun has started.
+
+
+def under_torchrun() -> bool:
+    """Tell whether torchrun, or a launcher that sets the same variables, started this process."""
+    return all(name in os.environ for name in TORCHRUN_VARIABLES)
+
+
+def train_as_rank(request: TrainRequest) -> Outcome:
+    """Train as one of torchrun's ranks. There is no launcher of ours, so rank 0 holds the lock and prepares the job."""
+    size = int(os.environ["WORLD_SIZE"])
+    node_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    if request.ranks not in (None, size):
+        raise UserError(f"--ranks is {request.ranks}, but torchrun started {size}. Leave --ranks out.")
+    request = replace(request, ranks=size, tasks=size, node_tasks=node_size)
+
+    signals = _catch_stop_signals()
+    os.environ.update(caches.on_this_node())
+    if node_size < size:
+        os.environ.update(network.gloo_settings(os.environ["MASTER_ADDR"]))
+    with _importing():
+        import torch.distributed as dist
+
+        from rankwise.core import device
+        from rankwise.train.distributed import join
+
+    device.tune_allocators()
+    world = join()
+    with ExitStack() as run_lock:
+        result = _prepare_on_rank_0(request, world, run_lock)
+        if isinstance(result, TrainPlan):
+            result = _train_under_torchrun(result, world, signals)
+    # An exception skips this on purpose: it could wait for ranks that are stuck, and so hide the cause.
+    dist.destroy_process_group()
+    if isinstance(result, Outcome):
+        return result
+    if world.rank == 0:
+        raise result
+    raise SystemExit(REFUSED)  # rank 0 says why
+
+
+def _prepare_on_rank_0(
+    request: TrainRequest, world: "Communicator", run_lock: ExitStack
+) -> TrainPlan | Outcome | Exception:
+    """Return on every rank the plan, the outcome of a finished run, or the error with which the job is refused."""
+    if world.rank > 0:
+        return _wait_for_rank_0(world)
+    result: TrainPlan | Outcome | Exception
+    try:
+        result = run_lock.enter_context(prepare(request, partial(_check_together, world)))
+    except (UserError, JobFailed, OSError) as error:
+        result = error
+    return world.broadcast(result)
+
+
+def _check_together(world: "Communicator", checksums: dict[str, str]) -> set[str]:
+    """Have each rank check its share of a checkpoint's files, and return those that are intact. Rank 0 calls this."""
+    request = world.broadcast(ChecksumRequest(checksums))
+    intact = set()
+    for paths in world.gather(request.check_share(world.rank, world.size)):
+        intact.update(paths)
+    return intact
+
+
+def _wait_for_rank_0(world: "Communicator") -> TrainPlan | Outcome | Exception:
+    """Check the files that rank 0 asks about, until it sends the result of preparing the job."""
+    while True:
+        message: Any = world.broadcast(None)
+        if not isinstance(message, ChecksumRequest):
+            return message
+        world.gather(message.check_share(world.rank, world.size))
+
+
+def _train_under_torchrun(plan: TrainPlan, world: "Communicator", signals: StopSignals) -> Outcome:
+    if plan.config.eval.tasks and world.rank == 0:
+        log.warning("Under torchrun, eval.tasks is not evaluated during training. Use `rankwise eval` afterwards.")
+    _prove_device(plan.layout.device)
+    if world.rank > 0:
+        return _train(plan, world, signals)
+    return record_end(plan, lambda: _train(plan, world, signals), signals)
+
+
+# What both kinds of rank do.
+
+
+def _train(plan: TrainPlan, world: "Communicator", signals: StopSignals) -> Outcome:
+    with _importing():
+        from rankwise.train.loop import train
+
+        if world.size > 1:  # DDP and FSDP import it, even without torch.compile
+            importlib.import_module("torch._dynamo")
+
+    if world.rank == 0:
+        log.addHandler(_QuietFileHandler(plan.run.logs / "train.log", encoding="utf-8"))
+    else:
+        log.setLevel(logging.ERROR)  # rank 0's notices are true of all ranks
+    try:
+        return train(plan, world, lambda: bool(signals))
+    except OSError as error:
+        summary = f"Rank {world.rank} failed on {files.explain(error)}."
+        raise fault(_cause_of(error), summary, "Check the disk and the quota.", rank=world.rank) from error
+
+
+def _cause_of(error: OSError) -> CauseId:
+    if error.errno in DISK_FULL_ERRNOS:
+        return CauseId.DISK_FULL
+    if error.errno in FILE_SYSTEM_ERRNOS:
+        return CauseId.FILE_SYSTEM_ERROR
+    return CauseId.UNKNOWN
+
+
+class _QuietFileHandler(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Ignore a failed write. The writes that matter report a full disk."""
+
+
+def _catch_stop_signals() -> StopSignals:
+    """Collect the stop signals from now on, including any that arrived while the launcher had them blocked."""
+    signals = StopSignals()
+    for number in STOP_SIGNALS:
+        if number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
+            continue  # the user chose this with nohup
+        signal.signal(number, lambda number, _: signals.received.append(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    return signals
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Keep the garbage collector away from the modules that this block imports.
+
+    They stay for good, and searching them for garbage again and again takes about a fifth of the time to import torch.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _prove_device(kind: str) -> None:
+    """Check that this rank's device can compute, and blame the node if it cannot."""
+    from rankwise.core import device
+
+    rank = int(os.environ["RANK"])
+    problem = device.problem_with(kind, int(os.environ.get("LOCAL_RANK", 0)))
+    if kind == "cuda" and has_slurm_driver():  # Slurm gave the job a GPU for each rank, so none may be missing
+        visible = device.count_gpus()
+        expected = int(os.environ["LOCAL_WORLD_SIZE"])
+        if 0 < visible < expected:
+            problem = f"the node shows {visible} of the job's {expected} GPUs"
+    if problem:
+        raise node_fault(rank, f"cannot use its {kind} device: {problem}")
 
 
 if __name__ == "__main__":

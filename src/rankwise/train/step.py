@@ -18,104 +18,133 @@ from rankwise.model.weights import Rows
 from rankwise.plan.layout import Layout
 from rankwise.train.ddp import ReplicatedModel
 from rankwise.train.fsdp import ShardedModel
-from rankwise.train.muon import Muon
-from rankwise.train.optim import AdamW, schedule
-from rankwise.train.parallel import ParallelModel, Weight, list_weights, update_copies
+from rankwise.train.optim import OPTIMIZERS, OptimizerSetup
+from rankwise.train.optim.schedule import schedule
+from rankwise.train.parallel import ParallelModel, list_weights, update_copies
 from rankwise.train.phases import phase
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 class Trainer:
-    """After construction, fill `weights()` or all of `state()`, then call `warm_up`."""
+    """One rank's part of the model and of its optimizers.
+
+    After construction, fill in `weights()` or all of `state()`, and then call `warm_up`.
+    """
 
     def __init__(self, config: Config, shape: Shape, layout: Layout, device: torch.device) -> None:
-        self.config, self.layout, self.device = config, layout, device
+        self.config = config
+        self.layout = layout
+        self.device = device
         self.dtype = _choose_dtype(config.train.precision, device)
         if config.train.deterministic:
             _make_deterministic()
-        with torch.device("meta"):
+
+        with torch.device("meta"):  # no memory is allocated yet, so no rank ever holds more than its part
             model = Transformer(shape, recompute=layout.recompute, z_loss=config.optim.z_loss)
         self.compiled = layout.compile and devices.can_compile(device, self.dtype)
         if self.compiled:
             _compile(model)
-        parallel = ReplicatedModel if layout.parallel == "ddp" else ShardedModel
-        self.model: ParallelModel = parallel(model, layout, device, self.dtype, DTYPES[config.train.reduce_precision])
-        self._weights = list_weights(model, self.model.parameters, self.model.grid)
-        self._is_warm = False
+        model_class = ReplicatedModel if layout.parallel == "ddp" else ShardedModel
+        reduce_dtype = DTYPES[config.train.reduce_precision]
+        self.model: ParallelModel = model_class(model, layout, device, self.dtype, reduce_dtype)
+        self._weights = list_weights(model, self.model.parameters, self.model.mesh)
+        self._has_copies = False
 
-        for_muon: list[Weight] = []
-        for_adamw: list[Weight] = []
-        for weight in self._weights:
-            hidden_matrix = weight.name.startswith("layers.") and len(weight.shape) == 2
-            (for_muon if hidden_matrix and config.optim.name == "muon" else for_adamw).append(weight)
-        self.optimizers: list[AdamW | Muon] = [AdamW(for_adamw, config.optim, compiled=self.compiled)]
-        if for_muon:
-            self.optimizers.append(Muon(for_muon, config.optim, self.model.grid, self.dtype, compiled=self.compiled))
+        setup = OptimizerSetup(config.optim, self.model.mesh, self.dtype, self.compiled)
+        self.optimizers = OPTIMIZERS[config.optim.name].build(self._weights, setup)
 
     def weights(self) -> dict[str, Rows]:
+        """Return this rank's rows of each weight, in fp32. Writing to them changes the model."""
         return {weight.name: weight.rows() for weight in self._weights}
 
     def state(self) -> dict[str, Rows]:
-        """All that a checkpoint needs besides the step: the data order and the schedule follow from that."""
-        return self.weights() | {name: rows for each in self.optimizers for name, rows in each.state().items()}
+        """Return all that a checkpoint needs besides the step, from which the data order and the schedule follow."""
+        state = self.weights()
+        for optimizer in self.optimizers:
+            state.update(optimizer.state())
+        return state
 
     def warm_up(self) -> None:
-        """Make the bf16 copies of the weights that were just filled in. From here on, the optimizers update them."""
+        """Make the bf16 copies of the weights that were just filled in. After this, the optimizers update them."""
         update_copies(self._weights)
-        self._is_warm = True
+        self._has_copies = True
 
     def step(self, step: int, batch: NDArray[np.int64]) -> Tensor:
-        """Train on [passes, micro-batch, seq_len + 1]. Returns [loss, gradient norm], the same on all ranks.
+        """Train on [micro-steps, micro-batch, seq_len + 1]. Return [loss, gradient norm], the same on all ranks.
 
         If the norm is not finite, every rank leaves its weights and optimizer state exactly as they were.
         """
-        config, parameters = self.config, self.model.parameters.values()
-        loss = torch.zeros((), device=self.device)
-        for number, micro_batch in enumerate(devices.upload(batch, self.device), 1):
-            with self.model.accumulating(number, len(batch)):
-                with phase("forward"):
-                    objective, cross_entropy = self._forward(micro_batch)
-                # The ranks' shares of the batch may differ, so each token gets its weight in the whole batch.
-                with phase("backward"):
-                    (objective * (self.model.gradient_divisor / config.tokens_per_step)).backward()
-            loss += cross_entropy / config.tokens_per_step
-
-        squares = devices.sum_of_squares([parameter.grad for parameter in parameters]) / self.layout.replicas
-        totals = torch.stack([loss, squares])
-        dist.all_reduce(totals)
-        loss, norm = totals[0], torch.where(totals[0].isfinite(), totals[1].sqrt(), torch.nan)
+        local_loss = self._compute_gradients(batch)
+        loss, norm = self._total_loss_and_norm(local_loss)
         skip = (~norm.isfinite()).float()
-        divisor = (norm / config.optim.clip).clamp(min=1) if config.optim.clip else torch.ones_like(norm)
+        divisor = self._clipping_divisor(norm)
+        lr_factor = schedule(self.config.optim, step, self.config.steps)
         with phase("optimizer"):
             for optimizer in self.optimizers:
-                optimizer.step(schedule(config.optim, step, config.steps), divisor, skip)
-        for parameter in parameters:
+                optimizer.step(lr_factor, divisor, skip)
+        for parameter in self.model.parameters.values():
             parameter.clear_grad()
         return torch.stack([loss, norm])
 
     @torch.no_grad()
     def evaluate(self, micro_batches: Iterable[NDArray[np.int64]]) -> float:
-        """The mean cross-entropy over all ranks' micro-batches."""
-        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
+        """Return the mean cross-entropy over all ranks' micro-batches."""
+        totals = torch.zeros(2, dtype=torch.float64, device=self.device)  # [cross-entropy, tokens]
         for micro_batch in micro_batches:
             ids = devices.upload(micro_batch, self.device)
-            totals[0] += self._forward(ids)[1]
+            _, cross_entropy = self._forward(ids)
+            totals[0] += cross_entropy
             totals[1] += (ids[:, 1:] != PADDING).sum()
         dist.all_reduce(totals)
         return float(totals[0] / totals[1])
 
+    def _compute_gradients(self, batch: NDArray[np.int64]) -> Tensor:
+        """Run the micro-steps, which also add up the gradients over the ranks. Return this rank's part of the loss."""
+        tokens = self.config.tokens_per_step
+        # The ranks' shares of the batch may differ, so each token gets its weight in the complete batch.
+        token_weight = self.model.gradient_divisor / tokens
+        loss = torch.zeros((), device=self.device)
+        for number, micro_batch in enumerate(devices.upload(batch, self.device), start=1):
+            with self.model.micro_step(number, len(batch)):
+                with phase("forward"):
+                    objective, cross_entropy = self._forward(micro_batch)
+                with phase("backward"):
+                    (objective * token_weight).backward()
+            loss += cross_entropy / tokens
+        return loss
+
+    def _total_loss_and_norm(self, local_loss: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the loss and the gradient norm over all ranks. The norm is NaN if the loss is not finite."""
+        grads = [parameter.grad for parameter in self.model.parameters.values()]
+        local_squares = devices.sum_of_squares(grads) / self.layout.replicas  # each replica holds the same gradients
+        totals = torch.stack([local_loss, local_squares])
+        dist.all_reduce(totals)  # one collective carries both numbers
+        loss = totals[0]
+        norm = torch.where(loss.isfinite(), totals[1].sqrt(), torch.nan)
+        return loss, norm
+
+    def _clipping_divisor(self, norm: Tensor) -> Tensor:
+        """Return what the gradients must be divided by, so that their norm is at most optim.clip."""
+        clip = self.config.optim.clip
+        if not clip:
+            return torch.ones_like(norm)
+        return (norm / clip).clamp(min=1)
+
     def _forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        assert self._is_warm, "call warm_up once the weights are filled in"
+        """Return the objective and the cross-entropy, each summed over the tokens."""
+        assert self._has_copies, "call warm_up once the weights are filled in"
+        inputs = ids[:, :-1].clamp(min=0)  # padding is negative, and carries no loss
+        targets = ids[:, 1:]
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return self.model.module(ids[:, :-1].clamp(min=0), ids[:, 1:])
+            return self.model.module(inputs, targets)
 
 
 def _choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    fast = devices.has_fast_bf16(device)
+    has_fast_bf16 = devices.has_fast_bf16(device)
     if precision == "auto":
-        return torch.bfloat16 if fast else torch.float32
-    if precision == "bf16" and not fast:
+        return torch.bfloat16 if has_fast_bf16 else torch.float32
+    if precision == "bf16" and not has_fast_bf16:
         log.warning(f"This {devices.name(device)} only emulates bf16. train.precision=fp32 would be far faster.")
     return DTYPES[precision]
 
@@ -133,7 +162,7 @@ def _compile(model: Transformer) -> None:
     import torch._functorch.config
 
     torch._dynamo.config.recompile_limit = 64  # Muon is compiled for each shape of stack
-    # Just below 1, cheap elementwise results are worked out again inside the backward kernels instead of being kept.
+    # Just below 1, cheap elementwise results are computed again inside the backward kernels instead of being kept.
     torch._functorch.config.activation_memory_budget = 0.99
     for block in model.layers:
         block.compile(fullgraph=True, dynamic=False)

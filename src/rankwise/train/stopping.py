@@ -1,9 +1,9 @@
-"""How the ranks agree to stop at the same step, without a wait for each other or for the shared disk in every step."""
+"""How the ranks agree to stop at the same step, without waiting for each other or for the shared disk in every step."""
 
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -14,39 +14,40 @@ POLL_SECONDS = 0.25
 
 
 class StopVote:
-    """A rank votes to stop if `wish()` is true, or once its `stop_file` exists. Only one rank needs to have that."""
+    """A rank votes to stop if `wants_to_stop()` is true, or once its `stop_file` exists. One vote is enough.
 
-    def __init__(self, wish: Callable[[], bool], stop_file: Path | None) -> None:
-        self._wish = wish
+    Only one rank needs to be given the stop file. All ranks must call `cast` and then `result`.
+    """
+
+    def __init__(self, wants_to_stop: Callable[[], bool], stop_file: Path | None) -> None:
+        self._wants_to_stop = wants_to_stop
         self._stop_file = stop_file
-        self._requested = False
+        self._has_seen_stop_file = False
         self._closed = threading.Event()
+        self._votes = torch.tensor([0])
+        self._all_reduce: Any = None
 
     def __enter__(self) -> Self:
         if self._stop_file:
-            self._requested = self._stop_file.exists()
+            self._has_seen_stop_file = self._stop_file.exists()
             threading.Thread(target=self._poll, args=(self._stop_file,), daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
 
-    def cast(self) -> Callable[[], bool]:
-        """Send this rank's vote, and return a function that waits for the answer. All ranks must call both.
+    def cast(self) -> None:
+        """Send this rank's vote. It travels on the CPU and in the background, while the GPU finishes its step."""
+        votes_to_stop = self._has_seen_stop_file or self._wants_to_stop()
+        self._votes = torch.tensor([int(votes_to_stop)])
+        self._all_reduce = dist.all_reduce(self._votes, async_op=True)
 
-        The votes travel on the CPU and in the background, so they are counted while the GPU finishes its step.
-        """
-        votes = torch.tensor([int(self._requested or self._wish())])
-        counting = dist.all_reduce(votes, async_op=True)
-        assert counting is not None
-
-        def any_rank_wants_to_stop() -> bool:
-            counting.wait()
-            return bool(votes)
-
-        return any_rank_wants_to_stop
+    def result(self) -> bool:
+        """Wait for all votes, and return whether any rank wants to stop."""
+        self._all_reduce.wait()
+        return bool(self._votes)
 
     def _poll(self, stop_file: Path) -> None:
-        while not self._requested and not self._closed.wait(POLL_SECONDS):
+        while not self._has_seen_stop_file and not self._closed.wait(POLL_SECONDS):
             with ignore(OSError):  # the file server may answer next time
-                self._requested = stop_file.exists()
+                self._has_seen_stop_file = stop_file.exists()

@@ -1,4 +1,4 @@
-"""Copies of the metrics for W&B and TensorBoard. Each has a thread of its own, so it can fail or hang harmlessly."""
+"""Copies of the metrics for W&B and TensorBoard. Each has a thread, so training continues if it fails or hangs."""
 
 import queue
 import threading
@@ -7,78 +7,91 @@ from typing import Any
 
 from rankwise.core.console import log
 from rankwise.errors import ignore
-from rankwise.store import sweep as sweepdir
+from rankwise.store import sweep
 from rankwise.train.job import TrainPlan
 
-Row = dict[str, Any]
 MAX_WAITING_ROWS = 10_000
 CLOSING_SECONDS = 20
 
+MetricsRow = dict[str, Any]  # one line of metrics.jsonl
+RowWriter = Callable[[TrainPlan, Iterator[MetricsRow]], None]
+
 
 class Tracker:
-    def __init__(self, name: str, copy: Callable[[TrainPlan, Iterator[Row]], None], job: TrainPlan) -> None:
+    """A thread that passes rows of metrics to `write_rows`. `name` is the package that it needs."""
+
+    def __init__(self, name: str, write_rows: RowWriter, plan: TrainPlan) -> None:
         self._name = name
-        self._rows: queue.Queue[Row | None] = queue.Queue(MAX_WAITING_ROWS)
-        self._thread = threading.Thread(target=self._run, args=(copy, job), daemon=True)
+        self._rows: queue.Queue[MetricsRow | None] = queue.Queue(MAX_WAITING_ROWS)  # None marks the end
+        self._thread = threading.Thread(target=self._run, args=(write_rows, plan), daemon=True)
         self._thread.start()
 
-    def send(self, row: Row | None) -> None:
+    def send(self, row: MetricsRow) -> None:
+        """Queue a row without waiting. It is dropped if the thread is too far behind."""
         with ignore(queue.Full):
             self._rows.put_nowait(row)
 
     def close(self) -> None:
-        self.send(None)
+        """Give the thread a limited time to write the remaining rows."""
+        with ignore(queue.Full):
+            self._rows.put_nowait(None)
         self._thread.join(CLOSING_SECONDS)
         if self._thread.is_alive():
-            log.warning(f"{self._name} did not finish in {CLOSING_SECONDS} s. metrics.jsonl has the whole record.")
+            log.warning(f"{self._name} did not finish in {CLOSING_SECONDS} s. metrics.jsonl has all the metrics.")
 
-    def _run(self, copy: Callable[[TrainPlan, Iterator[Row]], None], job: TrainPlan) -> None:
+    def _run(self, write_rows: RowWriter, plan: TrainPlan) -> None:
+        name = self._name
         try:
-            copy(job, iter(self._rows.get, None))
+            write_rows(plan, iter(self._rows.get, None))
         except ModuleNotFoundError as error:
-            log.warning(f"Training goes on without {self._name}: {error}. To have it, `pip install {self._name}`.")
+            log.warning(f"Training continues without {name}: {error}. To use it, run `pip install {name}`.")
         except Exception as error:
-            log.warning(f"Training goes on without {self._name}, which failed: {error}")
+            log.warning(f"Training continues without {name}, which failed: {error}")
 
 
-def start_mirrors(job: TrainPlan) -> list[Tracker]:
-    wanted = [("wandb", _to_wandb, job.config.log.wandb), ("tensorboard", _to_tensorboard, job.config.log.tensorboard)]
-    return [Tracker(name, copy, job) for name, copy, is_on in wanted if is_on]
+def start_trackers(plan: TrainPlan) -> list[Tracker]:
+    """Start the trackers that the settings ask for."""
+    trackers = []
+    if plan.config.log.wandb:
+        trackers.append(Tracker("wandb", _write_to_wandb, plan))
+    if plan.config.log.tensorboard:
+        trackers.append(Tracker("tensorboard", _write_to_tensorboard, plan))
+    return trackers
 
 
-def _numbers(row: Row) -> dict[str, float]:
-    return {key: float(value) for key, value in row.items() if key != "step"}
-
-
-def _to_wandb(job: TrainPlan, rows: Iterator[Row]) -> None:
+def _write_to_wandb(plan: TrainPlan, rows: Iterator[MetricsRow]) -> None:
     import wandb
 
-    entity, _, project = str(job.config.log.wandb).rpartition("/")
-    folder = job.run.path.resolve()
+    entity, _, project = str(plan.config.log.wandb).rpartition("/")
+    folder = plan.run.path.resolve()
+    is_trial = (folder.parent / sweep.FILE).is_file()
     run = wandb.init(
         entity=entity or None,
         project=project,
-        id=job.run_id,
+        id=plan.run_id,
         resume="allow",
         name=folder.name,
-        group=folder.parent.name if (folder.parent / sweepdir.FILE).is_file() else None,
-        dir=job.run.path,
-        config=job.config.model_dump(),
+        group=folder.parent.name if is_trial else None,
+        dir=plan.run.path,
+        config=plan.config.model_dump(),
         allow_val_change=True,
         settings=wandb.Settings(console="off", silent=True),
     )
     for row in rows:
         if row["step"] >= run.step:  # after a rollback, the server already has the first few
-            run.log(_numbers(row), step=row["step"], commit=True)
+            run.log(_scalars(row), step=row["step"], commit=True)
     run.finish()
 
 
-def _to_tensorboard(job: TrainPlan, rows: Iterator[Row]) -> None:
+def _write_to_tensorboard(plan: TrainPlan, rows: Iterator[MetricsRow]) -> None:
     import tensorboard  # noqa: F401  (torch hides its absence behind another error)
     from torch.utils.tensorboard import SummaryWriter
 
-    first = job.resume.step + 1 if job.resume else 1
-    with SummaryWriter(job.run.path / "tensorboard", purge_step=first, flush_secs=10) as writer:
+    with SummaryWriter(plan.run.path / "tensorboard", purge_step=plan.start_step + 1, flush_secs=10) as writer:
         for row in rows:
-            for key, value in _numbers(row).items():
+            for key, value in _scalars(row).items():
                 writer.add_scalar(key, value, row["step"])
+
+
+def _scalars(row: MetricsRow) -> dict[str, float]:
+    return {key: float(value) for key, value in row.items() if key != "step"}

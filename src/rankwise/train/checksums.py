@@ -1,6 +1,7 @@
 """Sharing the check of a checkpoint's checksums among a job's processes, so that no node reads all of it alone.
 
-They only vouch for files. Whoever prepares the job reads again any file that nobody vouched for, and alone decides.
+The processes only report which files are intact. The one that prepares the job reads every other file again, and it
+alone decides whether the checkpoint is damaged.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.core import files
+from rankwise.core.console import log
 from rankwise.store.checkpoints import READERS
 
 
 @dataclass(frozen=True)
-class Check:
-    """A request to all processes of the job."""
+class ChecksumRequest:
+    """A request to all processes of the job to check some files."""
 
     checksums: dict[str, str]  # by absolute path, in the order of the ranks that wrote the files
 
@@ -22,15 +24,16 @@ class Check:
         paths = list(self.checksums)
         return [path for number, path in enumerate(paths) if number * count // len(paths) == index]
 
-    def run(self, index: int, count: int) -> list[str]:
-        """Read that share, and return its files that are whole."""
+    def check_share(self, index: int, count: int) -> list[str]:
+        """Read the files for one of `count` processes, and return those that are intact."""
         paths = self.share(index, count)
         with ThreadPoolExecutor(READERS) as pool:
-            results = list(pool.map(self._is_whole, paths))
-        return [path for path, is_whole in zip(paths, results, strict=True) if is_whole]
+            results = list(pool.map(self._is_intact, paths))
+        return [path for path, is_intact in zip(paths, results, strict=True) if is_intact]
 
-    def _is_whole(self, path: str) -> bool:
+    def _is_intact(self, path: str) -> bool:
         try:
             return files.sha256(Path(path)) == self.checksums[path]
-        except OSError:
+        except OSError as error:
+            log.debug("Could not check %s: %s", path, error)
             return False

@@ -1,0 +1,60 @@
+"""What a resume may change. Any other change would make the run a different experiment, so it is refused."""
+
+from rankwise.errors import UserError
+from rankwise.plan.layout import LAYOUT_KEYS
+from rankwise.store.run import RunFolder
+from rankwise.store.run_manifest import RunManifest
+
+FREE_SECTIONS = ("checkpoint.", "eval.", "log.")
+CHANGEABLE_KEYS = {
+    # The data and the tokenizer are compared by their contents instead.
+    "data.path",
+    "data.val",
+    "data.dtype",
+    "data.tokenizer",
+    # The run may get longer, but not shorter than it was at its start.
+    "train.steps",
+    "train.tokens",
+    # These change at most the rounding of a step.
+    "train.max_skips",
+    "train.reduce_precision",
+    "train.deterministic",
+    *(f"train.{key}" for key in LAYOUT_KEYS),
+}
+
+
+def check_same_experiment(run: RunFolder, saved: RunManifest, wanted: RunManifest) -> None:
+    """Refuse to resume with other data, or with settings that would change what the run computes."""
+    difference = _describe_other_data(saved, wanted) or _describe_other_settings(saved, wanted)
+    if difference:
+        raise UserError(f"{run.path} was started with {difference}. Go back to that, or give another --out.")
+
+
+def _describe_other_data(saved: RunManifest, wanted: RunManifest) -> str:
+    """Describe the tokenizer or the data of the saved run if it differs. Return "" if nothing does."""
+    data = saved.config.data
+    if saved.tokenizer != wanted.tokenizer or saved.eos != wanted.eos:
+        return f"another tokenizer or EOS (that of {data.tokenizer or data.path})"
+    if saved.train_data != wanted.train_data:
+        return f"other training data (what {data.path} held then)"
+    if saved.val_data == wanted.val_data:
+        return ""
+    if saved.val_data:
+        return f"other validation data (what {data.val or data.path} held then)"
+    return "other validation data (none)"
+
+
+def _describe_other_settings(saved: RunManifest, wanted: RunManifest) -> str:
+    """List both values of each setting that has changed and may not. Return "" if there is none."""
+    new_values = wanted.config.flat()
+    differences = []
+    for key, old in saved.config.flat().items():
+        if old != new_values[key] and not _may_change(key):
+            differences.append(f"{key}={old}, not {new_values[key]}")
+    if wanted.config.steps < saved.first_steps:
+        differences.append(f"train.steps={saved.first_steps}, not {wanted.config.steps}")
+    return "; ".join(differences)
+
+
+def _may_change(key: str) -> bool:
+    return key in CHANGEABLE_KEYS or key.startswith(FREE_SECTIONS)

@@ -1,0 +1,259 @@
+"""Checking a request to train, as far as that is possible without knowing the hardware. The checks write nothing."""
+
+import shlex
+import uuid
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rankwise.config import Config, DataConfig, ModelConfig
+from rankwise.core import files
+from rankwise.core.console import format_count, log
+from rankwise.core.files import user_path
+from rankwise.data.batches import count_sequences
+from rankwise.data.corpus import Corpus, absolute, open_corpus
+from rankwise.data.mixture import Mixture
+from rankwise.data.tokenizer import Tokenizer, load_tokenizer
+from rankwise.errors import UserError, ignore
+from rankwise.evaluation import task_names
+from rankwise.model.hf import open_pretrained
+from rankwise.model.shape import Shape, resolve_shape
+from rankwise.recipe import DEFAULT_RECIPE, load_config, to_toml, validate
+from rankwise.store.checkpoints import Checkpoint, SharedCheck, TensorFiles
+from rankwise.store.run import RunFolder
+from rankwise.store.run_manifest import RunManifest
+from rankwise.train.job import TrainRequest
+from rankwise.train.resuming import check_same_experiment
+
+Corpora = dict[str, Corpus]  # the corpora that are open already, by their settings, for checking many runs
+
+
+@dataclass(frozen=True)
+class ValidatedRun:
+    """A request that has passed every check which does not depend on the hardware."""
+
+    run: RunFolder
+    saved: RunManifest | None  # the run's manifest so far, if it has taken a step
+    manifest: RunManifest
+    shape: Shape
+    corpus: Corpus
+    tokenizer: Tokenizer | None
+    resume: Checkpoint | None
+    pretrained: TensorFiles | None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.resume is not None and self.resume.step >= self.manifest.config.steps
+
+    def write(self) -> None:
+        """Store the settings and the tokenizer in the run folder."""
+        files.write_json(self.run.manifest_file, self.manifest.model_dump(mode="json"))
+        files.write_atomic(self.run.config_file, to_toml(self.manifest.config))
+        if self.tokenizer and not self.resume:
+            self.tokenizer.save(self.run.tokenizer)
+
+    def announce_finished(self) -> None:
+        """Tell the user why a finished run does nothing."""
+        assert self.resume is not None
+        log.info(f"{self.run.path} has already taken {self.resume.step} steps. To train further, raise train.steps.")
+        tasks = self.manifest.config.eval.tasks
+        if tasks and self.saved and tasks != self.saved.config.eval.tasks:
+            command = shlex.join(["rankwise", "eval", str(self.run.path), "--tasks", ",".join(tasks)])
+            log.info(f"The settings of a finished run do not change. To evaluate it on those tasks, run: {command}")
+
+    def announce(self, hardware: str) -> None:
+        """Tell the user what will be trained. `hardware` describes the ranks, as in "2 ranks"."""
+        config = self.manifest.config
+        trained_tokens = config.steps * config.tokens_per_step
+        corpus_tokens = len(self.corpus.train)
+        log.info(
+            f"{self.shape.arch}, {format_count(self.shape.parameters)} parameters, {config.optim.name}: "
+            f"{config.steps:,} steps of {config.tokens_per_step:,} tokens, "
+            f"{format_count(trained_tokens / corpus_tokens)} epochs of {format_count(corpus_tokens)} tokens, "
+            f"on {hardware}."
+        )
+        if isinstance(self.corpus.train, Mixture):
+            epochs = _count_epochs(self.corpus.train, trained_tokens)
+            log.info(f"By data.weights, the epochs of each path are {', '.join(map(format_count, epochs))}.")
+        if self.resume:
+            log.info(f"Resuming from step {self.resume.step}.")
+        elif self.saved:
+            log.info("The last attempt ended before its first checkpoint, so this one starts from step 0.")
+        self._announce_surprises()
+
+    def _announce_surprises(self) -> None:
+        """Point out settings that are allowed, but may not do what the user expects."""
+        config = self.manifest.config
+        optim = config.optim
+        has_new_length = self.saved is not None and config.steps != self.saved.config.steps
+        if has_new_length and optim.schedule != "constant":
+            log.info(f"The {optim.schedule} schedule now spans {config.steps:,} steps, so the learning rate may jump.")
+        if optim.warmup > config.steps:
+            log.info(f"optim.warmup={optim.warmup} is longer than the run, so the peak learning rate is not reached.")
+        if self.corpus.val is None:
+            log.info("There is no validation data, so there will be no validation loss. To get one, set data.val.")
+
+
+def check_request(
+    run: RunFolder,
+    request: TrainRequest,
+    *,
+    thorough: bool = True,
+    corpora: Corpora | None = None,
+    shared_check: SharedCheck | None = None,
+) -> ValidatedRun:
+    """Check a request against its data and against the run so far. Raise UserError to refuse it.
+
+    Only a `thorough` check reads the checkpoint's tensors, which can take minutes. `shared_check` spreads that work.
+    """
+    run.refuse_if_foreign()
+    saved = run.manifest() if run.has_progress() else None
+    config = load_config(_choose_recipe(run, request, saved), request.overrides)
+    corpus = _open_corpus_once(config.data, corpora)
+    resume = run.newest_checkpoint(thorough=thorough, shared=shared_check)
+
+    model = config.model
+    pretrained = None
+    tokenizer = corpus.tokenizer
+    if model.init_from is not None:
+        # Once there is a checkpoint, the model that the run started from is not needed again.
+        saved_model = saved.config.model if saved and resume else None
+        model, pretrained = _open_starting_model(model, _absolute_if_local(model.init_from), saved_model)
+        tokenizer = _choose_tokenizer(run, corpus, pretrained)
+    shape = resolve_shape(model, config.data.seq_len, corpus.vocab)
+    _check_data(config, shape, corpus)
+    _check_tasks(run, config.eval.tasks, tokenizer)
+
+    manifest = _make_manifest(_resolve_config(config, shape, model.init_from), corpus, tokenizer)
+    if saved:
+        manifest = manifest.model_copy(update={"id": saved.id, "first_steps": saved.first_steps})
+        check_same_experiment(run, saved, manifest)
+    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, pretrained)
+
+
+def _choose_recipe(run: RunFolder, request: TrainRequest, saved: RunManifest | None) -> str | Path:
+    """Return the recipe that the user named, else the run's own settings, else the default recipe."""
+    if request.recipe:
+        return request.recipe
+    if saved:
+        return run.config_file
+    # Before its first step a run has nothing to protect, so a command that names the data again starts it anew.
+    if run.config_file.exists() and "data.path" not in request.overrides:
+        return run.config_file
+    return DEFAULT_RECIPE
+
+
+def _open_corpus_once(data: DataConfig, corpora: Corpora | None) -> Corpus:
+    if corpora is None:
+        return open_corpus(data)
+    key = data.model_dump_json()
+    if key not in corpora:
+        corpora[key] = open_corpus(data)
+    return corpora[key]
+
+
+def _open_starting_model(
+    model: ModelConfig, name: str, saved: ModelConfig | None
+) -> tuple[ModelConfig, TensorFiles | None]:
+    """Return the settings of the model in model.init_from, and its weights unless `saved` makes them unnecessary."""
+    overrides = model.model_dump(exclude_unset=True, exclude={"init_from"})
+    if saved and saved.init_from in (name, absolute(name)):
+        return saved.model_copy(update=overrides), None
+
+    source = open_pretrained(name)
+    source_shape = asdict(resolve_shape(source.model, 1))
+    for key, value in overrides.items():
+        may_differ = key == "context" or key.startswith("rope_")
+        if not may_differ and value != source_shape[key]:
+            raise UserError(f"model.{key}={value}, but {name} has {source_shape[key]}. Leave that key out.")
+    return source.model.model_copy(update=overrides | {"init_from": name}), source.tensors
+
+
+def _choose_tokenizer(run: RunFolder, corpus: Corpus, pretrained: TensorFiles | None) -> Tokenizer | None:
+    """Return the data's tokenizer. Bare token files have none, so for those return that of model.init_from."""
+    folder = pretrained.folder if pretrained else run.tokenizer  # a resumed run has its own copy
+    if not (folder / "tokenizer.json").exists():
+        return corpus.tokenizer
+    model_tokenizer = load_tokenizer(str(folder.absolute()))
+    if corpus.tokenizer is None:
+        return model_tokenizer
+    if pretrained and corpus.tokenizer.fingerprint != model_tokenizer.fingerprint:
+        raise UserError(
+            f"The data was made with the tokenizer {corpus.tokenizer.name}, whose ids mean something else to the model "
+            "in model.init_from. Tokenize the text again, giving that model as --tokenizer."
+        )
+    return corpus.tokenizer
+
+
+def _check_data(config: Config, shape: Shape, corpus: Corpus) -> None:
+    """Refuse data that does not fit the model, or that is too short for one step."""
+    if corpus.max_id >= shape.vocab:
+        raise UserError(
+            f"The token id {corpus.max_id} in {corpus.max_id_place} is beyond the vocabulary of {shape.vocab}. "
+            f"Set model.vocab to at least {corpus.max_id + 1}, or check data.dtype and the tokenizer."
+        )
+    tokens = len(corpus.train)
+    if count_sequences(tokens, config.data.seq_len) < config.train.batch:
+        raise UserError(
+            f"Too little data: there are {tokens:,} training tokens, and one step of train.batch={config.train.batch} "
+            f"sequences of data.seq_len={config.data.seq_len} takes {config.tokens_per_step + 1:,}. "
+            "Add text, or lower those two settings."
+        )
+
+
+def _check_tasks(run: RunFolder, tasks: list[str] | None, tokenizer: Tokenizer | None) -> None:
+    """Refuse eval.tasks that cannot be evaluated."""
+    if not tasks:
+        return
+    if tokenizer is None:
+        raise UserError("eval.tasks needs a tokenizer, and bare token files have none. Name it in data.tokenizer.")
+    # Look tasks up only when they are new to the run. A task's file that is gone by the next attempt must not end it.
+    with ignore(UserError):
+        if run.manifest().config.eval.tasks == task_names.spelled_out(tasks):
+            return
+    task_names.resolve(tasks)
+
+
+def _resolve_config(config: Config, shape: Shape, init_from: str | None) -> Config:
+    """Return the same settings with nothing left to derive, and with paths that hold in any working directory."""
+    settings: dict[str, Any] = config.flat()
+    for key, value in asdict(shape).items():
+        settings[f"model.{key}"] = value
+    settings["model.init_from"] = init_from
+    settings["train.steps"] = config.steps
+    settings["train.tokens"] = None
+    settings["data.path"] = absolute(config.data.path)
+    settings["data.val"] = absolute(config.data.val)
+    settings["eval.tasks"] = task_names.spelled_out(config.eval.tasks or ())
+    if config.data.tokenizer:
+        settings["data.tokenizer"] = _absolute_if_local(config.data.tokenizer)
+    return validate(settings)
+
+
+def _absolute_if_local(name: str) -> str:
+    """Make a path absolute, and leave the name of a model on the hub as it is."""
+    if user_path(name).exists():
+        return str(absolute(name))
+    return name
+
+
+def _make_manifest(config: Config, corpus: Corpus, tokenizer: Tokenizer | None) -> RunManifest:
+    """Build the manifest of a new run."""
+    return RunManifest(
+        id=uuid.uuid4().hex[:16],
+        config=config,
+        first_steps=config.steps,
+        train_data=corpus.train_fingerprint,
+        val_data=corpus.val_fingerprint,
+        tokenizer=tokenizer.fingerprint if tokenizer else None,
+        eos=tokenizer.eos if tokenizer else None,
+    )
+
+
+def _count_epochs(mixture: Mixture, trained_tokens: int) -> list[float]:
+    """Return how many times the run goes through each corpus of a mixture."""
+    epochs = []
+    for weight, length in zip(mixture.weights, mixture.lengths, strict=True):
+        tokens = trained_tokens * weight / sum(mixture.weights)
+        epochs.append(tokens / length)
+    return epochs
