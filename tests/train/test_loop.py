@@ -3,7 +3,9 @@
 import gc
 import resource
 import threading
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +13,8 @@ import torch.distributed as dist
 
 from rankwise.train import garbage, loop, metrics, stopping
 from rankwise.train.distributed import join
-from rankwise.train.job import Outcome
-from rankwise.train.prepare import TrainRequest, prepare
+from rankwise.train.job import Outcome, TrainRequest
+from rankwise.train.prepare import prepare
 from rankwise.train.step import Trainer
 from tests.tiny import SETTINGS, last_step, saved_steps, train_words
 
@@ -29,7 +31,7 @@ def world(tmp_path, monkeypatch):
 
 @pytest.fixture
 def train(world, tokens, tmp_path, monkeypatch):
-    """Trains for 40 steps, and calls `during(step)` inside each."""
+    """Return a function that trains for 40 steps, and calls `during(step)` inside each."""
     monkeypatch.setattr(metrics, "UNREAD_SECONDS", 1e9)  # so the results are read every ten steps, on any CPU
     real_step = Trainer.step
 
@@ -40,14 +42,16 @@ def train(world, tokens, tmp_path, monkeypatch):
             return result
 
         monkeypatch.setattr(Trainer, "step", step)
-        with prepare(TrainRequest(tmp_path / "run", "tiny", SETTINGS | RARELY | {"data.path": tokens}, 1)) as job:
-            return loop.train(job, world, signalled)
+        settings = SETTINGS | RARELY | {"data.path": tokens}
+        with prepare(TrainRequest(tmp_path / "run", "tiny", settings, ranks=1)) as plan:
+            return loop.train(plan, world, signalled)
 
     return train
 
 
 def test_between_readings_the_loop_calls_no_collective_and_leaves_the_disk_alone(train, monkeypatch):
-    calls, calls_by_step = [], {}
+    calls = []
+    calls_by_step = {}
 
     def count(owner, name):
         real = getattr(owner, name)
@@ -59,14 +63,14 @@ def test_between_readings_the_loop_calls_no_collective_and_leaves_the_disk_alone
 
         monkeypatch.setattr(owner, name, counted)
 
-    def note(step):
+    def record_calls(step):
         calls_by_step[step] = calls.copy()
         calls.clear()
 
     count(dist, "all_reduce")
     count(Path, "stat")
     count(torch.Tensor, "tolist")
-    train(note)
+    train(record_calls)
     of_the_step_itself = calls_by_step[3]
     assert "stat" not in of_the_step_itself
     assert [step - 1 for step in range(3, 41) if calls_by_step[step] != of_the_step_itself] == [11, 21, 31]
@@ -81,12 +85,34 @@ def test_a_signal_stops_the_run_at_the_next_reading(unread_seconds, stops_at, tr
     assert saved_steps(tmp_path / "run") == [stops_at]
 
 
+def steps_with(due_field, tokens, folder, settings, rungs=None):
+    """Return the steps after which something is due in a run of 40 steps."""
+    with prepare(TrainRequest(folder, "tiny", SETTINGS | settings | {"data.path": tokens}, ranks=1)) as plan:
+        schedule = loop.StepSchedule(replace(plan, rungs=rungs))
+    return [step for step in range(1, 41) if getattr(schedule.at(step), due_field)]
+
+
+def test_the_last_step_is_logged_evaluated_and_saved_whatever_the_intervals(tokens, tmp_path):
+    settings = {"log.every": 25, "eval.every": 15, "checkpoint.every": 18}
+    assert steps_with("log", tokens, tmp_path, settings) == [1, 15, 25, 30, 40]
+    assert steps_with("evaluate", tokens, tmp_path, settings) == [15, 30, 40]
+    assert steps_with("save", tokens, tmp_path, settings) == [18, 36, 40]
+
+
+def test_with_evaluation_off_only_a_sweep_that_prunes_evaluates(tokens, tmp_path):
+    rungs = SimpleNamespace(steps={10, 20})
+    assert steps_with("evaluate", tokens, tmp_path, RARELY) == []
+    assert steps_with("evaluate", tokens, tmp_path, RARELY, rungs) == [10, 20, 40]
+    assert steps_with("compare_trials", tokens, tmp_path, RARELY, rungs) == [10, 20]
+
+
 def test_an_error_of_the_file_server_does_not_end_the_polling(world):
     class StopFile:
         answers = iter([False, OSError("Stale file handle"), True])
 
         def exists(self):
-            if isinstance(answer := next(self.answers), OSError):
+            answer = next(self.answers)
+            if isinstance(answer, OSError):
                 raise answer
             return answer
 
@@ -94,24 +120,27 @@ def test_an_error_of_the_file_server_does_not_end_the_polling(world):
     with stopping.StopVote(lambda: False, StopFile()) as vote:
         for thread in set(threading.enumerate()) - before:
             thread.join(60)
-        assert vote.cast()()
+        vote.cast()
+        assert vote.result()
 
 
 def test_garbage_is_collected_only_between_steps_after_the_first(train, monkeypatch):
     monkeypatch.setattr(garbage, "FULL_COLLECTION_STEPS", 25)
-    enabled, generations = [], {}
+    enabled = []
+    generations = {}
 
-    def note_collection(phase, facts):
+    def record_collection(phase, facts):
         if phase == "start" and not gc.isenabled():
             generations.setdefault(len(enabled), []).append(facts["generation"])
 
-    gc.callbacks.append(note_collection)
+    gc.callbacks.append(record_collection)
     try:
         train(lambda step: enabled.append(gc.isenabled()))
     finally:
-        gc.callbacks.remove(note_collection)
+        gc.callbacks.remove(record_collection)
     assert enabled == [True] + [False] * 39
-    assert generations == {step: [2] if step in (1, 25) else [1] for step in range(1, 41)}
+    young_only = {step: [1] for step in range(1, 41)}
+    assert generations == young_only | {1: [2], 25: [2]}
     assert gc.isenabled()
 
 

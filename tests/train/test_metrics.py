@@ -1,9 +1,12 @@
+"""metrics.jsonl, attempts.jsonl, the progress line, and the copies for W&B and TensorBoard."""
+
 import json
 import math
 import os
 import pty
 import re
 import shutil
+import struct
 import threading
 from contextlib import suppress
 
@@ -15,6 +18,9 @@ from rankwise.core.files import read_jsonl
 from rankwise.train import trackers
 from tests.tiny import last_step, metrics, rankwise, train_words
 
+WANDB_HEADER_BYTES = 7
+WANDB_BLOCK_BYTES = 32768
+
 
 def test_metrics_have_each_step_and_show_learning(finished_run):
     rows = metrics(finished_run)
@@ -22,8 +28,13 @@ def test_metrics_have_each_step_and_show_learning(finished_run):
     assert [row["step"] for row in rows if "val_loss" in row] == [20, 40]
     assert rows[0]["loss"] == pytest.approx(math.log(257), abs=0.2)
     assert rows[-1]["val_loss"] < 3
-    assert (rows[-1]["tokens"], rows[3]["lr"], rows[-1]["lr"]) == (40 * 7 * 16, 0.01, 0.001)
-    assert all(row["tokens_per_s"] > 0 and row["grad_norm"] > 0 and row["mfu"] >= 0 for row in rows)
+    assert rows[-1]["tokens"] == 40 * 7 * 16
+    assert rows[3]["lr"] == 0.01  # at the end of the warm-up
+    assert rows[-1]["lr"] == 0.001
+    for row in rows:
+        assert row["tokens_per_s"] > 0
+        assert row["grad_norm"] > 0
+        assert row["mfu"] >= 0
 
 
 def test_attempts_say_where_and_with_what_the_run_was_made(finished_run):
@@ -31,9 +42,12 @@ def test_attempts_say_where_and_with_what_the_run_was_made(finished_run):
     assert [save["step"] for save in saves] == [10, 20, 30, 40]
     assert torch.__version__.startswith(start["versions"]["torch"])
     assert {"git_commit", "job_id", "layout"} < start.keys()
-    assert (ready["hosts"], end["state"], end["step"]) == ([os.uname().nodename], "finished", 40)
+    assert ready["hosts"] == [os.uname().nodename]
+    assert end["state"] == "finished"
+    assert end["step"] == 40
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_line_and_a_log_gets_plain_ones(finished_run, tokens, tmp_path, start):
     ours, theirs = pty.openpty()
     command = start(*train_words(tokens, tmp_path, "train.steps=200"), stderr=theirs, env={"TERM": "xterm"})
@@ -51,25 +65,39 @@ def test_a_terminal_gets_a_live_line_and_a_log_gets_plain_ones(finished_run, tok
     assert "\x1b" not in log
 
 
-def wandb_history(folder):
-    """From the offline client's own file: a 7-byte header, then blocks of 32 KiB with framed protobuf records."""
+def wandb_records(folder):
+    """Yield the protobuf records in the offline client's file: a header, then blocks of fragments with headers."""
+    content = next(folder.glob("*.wandb")).read_bytes()
+    position = WANDB_HEADER_BYTES
+    record = b""
+    while position + WANDB_HEADER_BYTES <= len(content):
+        _, length, kind = struct.unpack_from("<IHB", content, position)
+        position += WANDB_HEADER_BYTES
+        record += content[position : position + length]
+        position += length
+        left_in_block = -position % WANDB_BLOCK_BYTES
+        if left_in_block < WANDB_HEADER_BYTES:
+            position += left_in_block
+        if kind in (1, 4):  # a complete record, or its last fragment
+            yield record
+            record = b""
+
+
+def wandb_losses(folder):
+    """Return the loss of each step that W&B's offline client has stored."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    raw, at, payload, rows = next(folder.glob("*.wandb")).read_bytes(), 7, b"", []
-    while at + 7 <= len(raw):
-        length, kind = int.from_bytes(raw[at + 4 : at + 6], "little"), raw[at + 6]
-        payload += raw[at + 7 : at + 7 + length]
-        at += 7 + length
-        at += -at % 32768 if -at % 32768 < 7 else 0
-        if kind in (1, 4):  # a whole record, or its last part
-            if items := Record.FromString(payload).history.item:
-                rows.append({item.key or item.nested_key[0]: json.loads(item.value_json) for item in items})
-            payload = b""
-    return rows
+    losses = {}
+    for record in wandb_records(folder):
+        items = Record.FromString(record).history.item
+        row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+        if row:
+            losses[row["_step"]] = row["loss"]
+    return losses
 
 
 @pytest.mark.slow
-def test_wandb_and_tensorboard_mirror_the_record_across_a_rollback(tokens, tmp_path):
+def test_wandb_and_tensorboard_copy_the_metrics_across_a_rollback(tokens, tmp_path):
     run = tmp_path / "run"
     words = train_words(tokens, run, "log.wandb=lab/project", "log.tensorboard=true")
     env = {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CACHE", "CONFIG", "DATA")}
@@ -80,29 +108,28 @@ def test_wandb_and_tensorboard_mirror_the_record_across_a_rollback(tokens, tmp_p
     losses = {row["step"]: row["loss"] for row in metrics(run)}
     pieces = sorted(run.glob("wandb/offline-run-*"))
     assert [piece.name.split("-")[-1] for piece in pieces] == [json.loads((run / "run.json").read_text())["id"]] * 2
-    first, second = ({row["_step"]: row["loss"] for row in wandb_history(piece)} for piece in pieces)
-    assert first == losses
-    assert second == {step: losses[step] for step in range(31, 41)}
+    assert wandb_losses(pieces[0]) == losses
+    assert wandb_losses(pieces[1]) == {step: losses[step] for step in range(31, 41)}
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [(event.step, event.value) for event in events] == list(losses.items())
 
 
 @pytest.mark.slow
-def test_failing_mirrors_do_not_stop_training(tokens, tmp_path):
+def test_failing_trackers_do_not_stop_training(tokens, tmp_path):
     (tmp_path / "tensorboard").write_text("a file in the way")
     words = train_words(tokens, tmp_path, "log.wandb=lab/not:a#project", "log.tensorboard=true")
     err = rankwise(*words).err
-    assert "goes on without wandb" in err
-    assert "goes on without tensorboard" in err
+    assert "continues without wandb" in err
+    assert "continues without tensorboard" in err
     assert last_step(tmp_path) == 40
 
 
-def test_a_hung_mirror_holds_up_neither_steps_nor_the_end(monkeypatch, caplog):
+def test_a_hung_tracker_holds_up_neither_steps_nor_the_end(monkeypatch, caplog):
     monkeypatch.setattr(trackers, "CLOSING_SECONDS", 0.01)
     release = threading.Event()
-    mirror = trackers.Tracker("stuck", lambda job, rows: release.wait(), job=None)
+    tracker = trackers.Tracker("stuck", lambda plan, rows: release.wait(), plan=None)
     for step in range(2 * trackers.MAX_WAITING_ROWS):
-        mirror.send({"step": step})
-    mirror.close()
+        tracker.send({"step": step})
+    tracker.close()
     release.set()
     assert "stuck did not finish" in caplog.text

@@ -14,7 +14,8 @@ from rankwise.errors import UserError
 from rankwise.model.shape import resolve_shape
 from rankwise.plan.layout import choose_layout
 from rankwise.recipe import load_config
-from rankwise.train.prepare import TrainRequest, prepare
+from rankwise.train.job import TrainRequest
+from rankwise.train.prepare import prepare
 from tests.tiny import SETTINGS, snapshot, write_corpus
 
 
@@ -24,8 +25,8 @@ def run(finished_run, tmp_path):
 
 
 def prepared(out, overrides, recipe="tiny"):
-    with prepare(TrainRequest(out, recipe, overrides, ranks=None)) as job:
-        return job
+    with prepare(TrainRequest(out, recipe, overrides, ranks=None)) as plan:
+        return plan
 
 
 @pytest.mark.parametrize(
@@ -53,18 +54,17 @@ def test_a_refused_run_leaves_no_folder(change, message, tokens, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [{"optim.lr": 0.5}, {"train.seed": 2}, {"train.batch": 8}, {"model.layers": 3}, {"train.steps": 35}],
-    ids=str,
+    ("key", "value"),
+    [("optim.lr", 0.5), ("train.seed", 2), ("train.batch", 8), ("model.layers", 3), ("train.steps", 35)],
 )
-def test_a_resume_with_other_settings_is_refused(change, run, tokens):
-    ((key, value),), before = change.items(), snapshot(run)
+def test_a_resume_with_other_settings_is_refused(key, value, run, tokens):
+    before = snapshot(run)
     with pytest.raises(UserError, match=rf"started with {key}=\S+, not {value}"):
-        api.train("tiny", SETTINGS | {"data.path": tokens} | change, out=run)
+        api.train("tiny", SETTINGS | {"data.path": tokens, key: value}, out=run)
     assert snapshot(run) == before
 
 
-def test_editing_config_toml_does_not_get_round_that(run):
+def test_editing_config_toml_does_not_avoid_that_refusal(run):
     (run / "config.toml").write_text((run / "config.toml").read_text().replace("seed = 1", "seed = 2"))
     with pytest.raises(UserError, match=r"train\.seed=1, not 2"):
         api.train(out=run)
@@ -84,12 +84,14 @@ def test_a_resume_with_another_tokenizer_is_refused(run, tmp_path):
         api.train(None, {"data.path": tmp_path / "other"}, out=run)
 
 
-def test_a_resume_may_move_its_data_go_further_and_change_intervals(run, tokens, tmp_path):
+def test_a_resume_may_move_its_data_train_further_and_change_intervals(run, tokens, tmp_path):
     moved = shutil.copytree(tokens, tmp_path / "moved")
     changes = {"data.path": moved, "train.steps": 60, "log.every": 7, "checkpoint.every": 3, "train.micro_batch": 1}
-    job = prepared(run, changes, recipe=None)
-    assert (job.resume.step, job.config.steps, job.config.model.width) == (40, 60, SETTINGS["model.width"])
-    assert load_config(run / "config.toml") == job.config
+    plan = prepared(run, changes, recipe=None)
+    assert plan.resume.step == 40
+    assert plan.config.steps == 60
+    assert plan.config.model.width == SETTINGS["model.width"]
+    assert load_config(run / "config.toml") == plan.config
 
 
 def test_a_finished_run_does_nothing(run, tokens):

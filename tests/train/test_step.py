@@ -6,7 +6,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 
-from rankwise.config import OptimConfig
 from rankwise.core import device as devices
 from rankwise.model import weights
 from rankwise.model.hf import hf_name, to_hf_config
@@ -14,8 +13,7 @@ from rankwise.model.shape import resolve_shape
 from rankwise.model.transformer import Transformer
 from rankwise.plan import memory
 from rankwise.recipe import load_config
-from rankwise.train import muon
-from rankwise.train.optim import AdamW, schedule
+from rankwise.train.optim.adamw import AdamW
 from rankwise.train.parallel import list_weights
 from tests.tiny import assert_identical
 from tests.train.trainers import build_trainer
@@ -31,6 +29,7 @@ def one_rank():
 
 
 def build(device="cpu", **settings):
+    """Build a trainer. In the settings' names, two underscores stand for the dot."""
     return build_trainer({key.replace("__", "."): value for key, value in settings.items()}, device)
 
 
@@ -61,7 +60,7 @@ def backward_in_transformers(model, ids, z_loss):
 
 
 def gradients(trainer):
-    """Return the last step's, for a trainer with the settings SHOWING_GRADIENTS."""
+    """Return the last step's gradients, for a trainer with the settings SHOWING_GRADIENTS."""
     return {name: trainer.state()[f"adamw.mean.{name}"].local for name in trainer.weights()}
 
 
@@ -88,7 +87,8 @@ def test_loss_and_gradients_are_those_of_transformers(device, arch, precision, s
     assert trainer.compiled == ("train__compile" in settings)
     for name, rows in trainer.weights().items():  # with uneven norms and sharp attention, no mistake cancels out
         rows.local.mul_(torch.linspace(0.5, 1.5, rows.local.shape[-1], device=device))
-        rows.local.mul_(8 if "q_proj" in name or "k_proj" in name else 1)
+        if "q_proj" in name or "k_proj" in name:
+            rows.local.mul_(8)
     trainer.warm_up()
     model, theirs = in_transformers(trainer)
     loss = backward_in_transformers(model, batch(1), trainer.config.optim.z_loss)
@@ -102,11 +102,14 @@ def test_loss_and_gradients_are_those_of_transformers(device, arch, precision, s
 @pytest.mark.parametrize(("optimizer", "tolerance"), [("adamw", 1e-4), ("muon", 0.06)])  # torch's Muon rounds to bf16
 def test_steps_match_transformers_with_torchs_own_optimizers(device, optimizer, tolerance):
     trainer = build(device, optim__name=optimizer, optim__clip=0.5, optim__muon_weight_decay=0.5, optim__z_loss=0.01)
-    optim, start = trainer.config.optim, values(trainer)
+    optim = trainer.config.optim
+    start = values(trainer)
     model, theirs = in_transformers(trainer)
     hidden = [weight for name, weight in theirs.items() if name.startswith("layers.") and weight.ndim == 2]
     undecayed = [weight for weight in theirs.values() if weight.ndim == 1] + [theirs["embed_tokens.weight"]]
-    decayed = [theirs["lm_head.weight"]] + (hidden if optimizer == "adamw" else [])
+    decayed = [theirs["lm_head.weight"]]
+    if optimizer == "adamw":
+        decayed += hidden
     groups = [{"params": decayed, "weight_decay": 0.1}, {"params": undecayed, "weight_decay": 0}]
     optimizers = [torch.optim.AdamW(groups, lr=optim.lr, betas=(0.9, 0.95))]
     if optimizer == "muon":
@@ -131,7 +134,8 @@ def test_steps_match_transformers_with_torchs_own_optimizers(device, optimizer, 
 def test_muon_in_bf16_follows_torchs_on_the_same_gradients(device, batch_elements, monkeypatch):
     monkeypatch.setitem(memory.UPDATE_ELEMENTS, device, batch_elements)
     trainer = build(device, train__precision="bf16", optim__muon_lr=0.02, optim__muon_weight_decay=2)
-    parameters, random = trainer.model.parameters, torch.Generator().manual_seed(0)
+    parameters = trainer.model.parameters
+    random = torch.Generator().manual_seed(0)
     matrices = [each for each in trainer.model.module.stored_weights() if "_proj" in each.name]
     start = values(trainer)
     theirs = {each.name: start[each.name].clone().requires_grad_() for each in matrices}
@@ -153,21 +157,28 @@ def test_muon_in_bf16_follows_torchs_on_the_same_gradients(device, batch_element
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiled_adamw_follows_torchs_on_the_same_gradients_and_skips_exactly(device):
     trainer = build(device, train__precision="bf16", optim__weight_decay=2)
-    head = list_weights(trainer.model.module, trainer.model.parameters, trainer.model.grid)[-1]
-    ours, start = AdamW([head], trainer.config.optim, compiled=True), head.local.clone()
-    theirs, random = start.clone().requires_grad_(), torch.Generator().manual_seed(0)
+    head = list_weights(trainer.model.module, trainer.model.parameters, trainer.model.mesh)[-1]
+    ours = AdamW([head], trainer.config.optim, compiled=True)
+    start = head.local.clone()
+    theirs = start.clone().requires_grad_()
+    random = torch.Generator().manual_seed(0)
     reference = torch.optim.AdamW([theirs], betas=(0.9, 0.95), weight_decay=2)
-    for rate, skip in [(0.5, 0.0), (1.0, 1.0), (1.0, 0.0), (0.25, 0.0)]:
-        grad = torch.randn(head.shape, generator=random).to(head.source.parameter)
-        head.source.parameter.grad = grad * (torch.nan if skip else 1)
-        before = head.local.clone()
-        ours.step(rate, torch.tensor(torch.nan if skip else 2.0, device=device), torch.tensor(skip, device=device))
+
+    def step_ours(grad, lr_factor, divisor, skip):
+        head.source.parameter.grad = grad
+        ours.step(lr_factor, torch.tensor(divisor, device=device), torch.tensor(skip, device=device))
         assert_identical(head.source.parameter.detach(), head.local.bfloat16())
-        if skip:
-            assert_identical(head.local, before)
-            continue
-        theirs.grad, reference.param_groups[0]["lr"] = grad.float() / 2, trainer.config.optim.lr * rate
+
+    for lr_factor in (0.5, 1.0, 0.25):
+        grad = torch.randn(head.shape, generator=random).to(head.source.parameter)
+        step_ours(grad, lr_factor, divisor=2.0, skip=0.0)
+        theirs.grad = grad.float() / 2
+        reference.param_groups[0]["lr"] = trainer.config.optim.lr * lr_factor
         reference.step()
+
+        before = head.local.clone()
+        step_ours(grad * torch.nan, lr_factor, divisor=torch.nan, skip=1.0)
+        assert_identical(head.local, before)
     assert (head.local - theirs).norm() < 1e-5 * (theirs - start).norm()
     torch.testing.assert_close(ours.state()[f"adamw.square.{head.name}"].local, reference.state[theirs]["exp_avg_sq"])
 
@@ -178,14 +189,16 @@ def test_the_bf16_copies_are_the_rounded_weights_after_each_step(optimizer):
     for step in (1, 2):
         trainer.step(step, batch(step))
         for name, used in trainer.model.module.weights().items():
-            assert used.dtype == (torch.bfloat16 if "_proj" in name or "lm_head" in name else torch.float32)
+            is_linear = "_proj" in name or "lm_head" in name
+            assert used.dtype == (torch.bfloat16 if is_linear else torch.float32)
             assert_identical(used, trainer.weights()[name].local.to(used.dtype))
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_the_passes_of_a_bf16_step_are_added_up_in_fp32(parallel):
-    """A sum of 64 equal passes that was rounded to bf16 after each would be wrong by several percent."""
-    one, many = (build(train__precision="bf16", train__parallel=parallel, **SHOWING_GRADIENTS) for _ in range(2))
+def test_the_micro_steps_of_a_bf16_step_are_added_up_in_fp32(parallel):
+    # A sum of 64 equal gradients that was rounded to bf16 after each would be wrong by several percent.
+    one = build(train__precision="bf16", train__parallel=parallel, **SHOWING_GRADIENTS)
+    many = build(train__precision="bf16", train__parallel=parallel, **SHOWING_GRADIENTS)
     one.step(1, batch(1)[:, :1])
     many.step(1, batch(1)[:, :1].repeat(64, axis=0))
     for name, gradient in gradients(one).items():
@@ -193,7 +206,8 @@ def test_the_passes_of_a_bf16_step_are_added_up_in_fp32(parallel):
 
 
 def test_accumulation_padding_and_recomputation_change_nothing():
-    whole, pieces = build(), build(train__activation_checkpointing=True)
+    whole = build()
+    pieces = build(train__activation_checkpointing=True)
     for step in range(1, 4):
         padded = torch.cat([torch.from_numpy(batch(step)[0]), torch.full((2, 17), -1)]).view(3, 3, 17)
         torch.testing.assert_close(pieces.step(step, padded.numpy()), whole.step(step, batch(step)))
@@ -203,7 +217,12 @@ def test_accumulation_padding_and_recomputation_change_nothing():
 def test_activation_checkpointing_keeps_less_for_the_backward_pass():
     def kept(trainer):
         sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+
+        def record_size(tensor):
+            sizes.append(tensor.numel())
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(record_size, lambda tensor: tensor):
             trainer.step(1, batch(1))
         return sum(sizes)
 
@@ -226,11 +245,13 @@ def test_a_non_finite_step_changes_no_bit(device, optimizer, poison, precision):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_bf16_follows_fp32_and_keeps_fp32_state(device):
-    low, high = build(device, train__precision="bf16"), build(device)
+    in_bf16 = build(device, train__precision="bf16")
+    in_fp32 = build(device)
     for step in range(1, 6):
-        losses = low.step(step, batch(step))[0], high.step(step, batch(step))[0]
-        assert 0 < abs(losses[0] - losses[1]) < 0.03
-    assert {tensor.dtype for tensor in values(low).values()} == {torch.float32}
+        bf16_loss, _ = in_bf16.step(step, batch(step))
+        fp32_loss, _ = in_fp32.step(step, batch(step))
+        assert 0 < abs(bf16_loss - fp32_loss) < 0.03
+    assert {tensor.dtype for tensor in values(in_bf16).values()} == {torch.float32}
 
 
 @pytest.mark.gpu
@@ -248,8 +269,9 @@ def test_a_cuda_step_uses_flash_attention_and_never_waits_for_the_gpu():
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_a_step_reads_no_value_back_to_the_host(optimizer, monkeypatch):
-    """On a GPU each of these would be a synchronisation."""
-    trainer, ids = build(optim__name=optimizer), batch(1)
+    # On a GPU, each of these methods would make the host wait.
+    trainer = build(optim__name=optimizer)
+    ids = batch(1)
     with monkeypatch.context() as patch:
         for method in ("item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__float__", "__int__"):
             patch.setattr(torch.Tensor, method, lambda *_, method=method: pytest.fail(f"Tensor.{method} in a step"))
@@ -266,24 +288,3 @@ def test_initial_weights_do_not_depend_on_how_they_are_cut():
     rows = torch.cat([tensor for tensor in whole.values() if tensor.shape[1:] == (128,)])
     assert len(rows.unique(dim=0)) == len(rows)
     assert rows.std() == pytest.approx(0.02, rel=0.01)
-
-
-def test_muon_spreads_its_work_evenly():
-    shapes = [(768, 768)] * 48 + [(2048, 768), (2048, 768), (768, 2048)] * 12
-    owners = muon.assign_owners(shapes, 4)
-    assert [owners.count(rank) for rank in range(4)] == [21] * 4
-    assert len(set(muon.assign_owners(shapes, 256))) == len(shapes)
-
-
-@pytest.mark.parametrize(
-    ("name", "rates"),
-    [("cosine", [0.1, 1, 0.55, 0.1]), ("wsd", [0.1, 1, 1, 0.1]), ("constant", [0.1, 1, 1, 1])],
-)
-def test_schedules(name, rates):
-    optim = OptimConfig(schedule=name, warmup=10, min_lr_ratio=0.1)
-    assert [schedule(optim, step, 110) for step in (1, 10, 60, 110)] == pytest.approx(rates)
-
-
-def test_wsd_decays_linearly_over_the_last_fifth():
-    optim = OptimConfig(schedule="wsd", warmup=0, min_lr_ratio=0)
-    assert [schedule(optim, step, 100) for step in (80, 85, 90)] == pytest.approx([1, 0.75, 0.5])

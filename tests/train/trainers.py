@@ -1,4 +1,4 @@
-"""A trainer of the tiny model in this process, as one rank of the process group that the caller has joined."""
+"""What the tests of the trainer share."""
 
 import torch.distributed as dist
 
@@ -11,8 +11,12 @@ from rankwise.recipe import load_config
 from rankwise.train.step import Trainer
 from tests.tiny import SETTINGS
 
+# The settings of a run that continues until the test stops it.
+ENDLESS = ["train.steps=1000000", "checkpoint.every=1000000", "optim.schedule=constant"]
+
 
 def build_trainer(settings, device="cpu"):
+    """Build a trainer of the tiny model, as one rank of the process group that the caller has joined."""
     config = load_config("tiny", SETTINGS | settings)
     shape = resolve_shape(config.model, config.data.seq_len, 257)
     ranks = dist.get_world_size()
@@ -21,3 +25,10 @@ def build_trainer(settings, device="cpu"):
     weights.initialise(trainer.weights(), seed=1)
     trainer.warm_up()
     return trainer
+
+
+def flip_last_bit(path):
+    """Damage a file. It is replaced, because tensors that were loaded from it may be views of it."""
+    content = path.read_bytes()
+    path.unlink()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))

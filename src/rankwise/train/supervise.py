@@ -141,7 +141,7 @@ def _make_end_event(run: RunFolder, result: Outcome | Verdict | None, signals: S
 
 
 def _announce_stop(number: int) -> None:
-    message = f"{signal.Signals(number).name}: the run will save a checkpoint and stop."
+    message = f"{signal.Signals(number).name}: saving a checkpoint, then stopping."
     if number == signal.SIGINT:
         message += " Press Ctrl-C again to stop at once, without saving."
     if sys.stderr.isatty():  # rank 0's progress line is there
