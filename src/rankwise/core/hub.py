@@ -1,4 +1,7 @@
-"""Finding a model's, tokenizer's or data set's files: in a local folder, else on the Hugging Face hub."""
+"""Finding the files of a model, a tokenizer or a data set: in a local folder, or else on the Hugging Face hub.
+
+The hub's client passes on the errors of its HTTP library, which differs between versions. So any Exception is caught.
+"""
 
 import glob
 import os
@@ -6,6 +9,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +17,21 @@ from rankwise.core.console import format_bytes, log
 from rankwise.core.files import user_path
 from rankwise.errors import UserError, first_line
 
-# As the hub itself tells a data set's splits apart.
+# The words by which the hub itself recognises a data set's test and validation splits.
 HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id|idation)?|dev|eval(uation)?)(?![a-z])", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
+class _DatasetFile:
+    url: str
+    size: int
+    repository: str
+    revision: str
+    path: str  # within the repository
+
+
 def fetch(name: str, patterns: list[str]) -> Path:
-    """The folder called `name`, or a local copy of the files in that hub repository that match `patterns`."""
+    """Return the folder called `name`, or else a local copy of that hub repository's files that match `patterns`."""
     local = user_path(name)
     if local.is_dir():
         return local
@@ -26,18 +39,13 @@ def fetch(name: str, patterns: list[str]) -> Path:
         raise UserError(f"{name} is a file. Give the folder that holds it.")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"There is no folder {name}. Check the path, or give a hub name like openai-community/gpt2.")
-
-    from huggingface_hub import snapshot_download, utils
-
-    if not sys.stderr.isatty():
-        utils.disable_progress_bars()  # type: ignore[attr-defined]
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # the client lets through the errors of its HTTP library, which changes by version
+        return _download(name, patterns)
+    except Exception as error:
         reason = first_line(error).rstrip(".")
         raise UserError(
-            f"{name!r} is not a folder here, and the Hugging Face hub did not supply it ({reason}). "
-            "Check the name; for a gated model run `hf auth login`; on an offline node, download it beforehand."
+            f"{name!r} is not a local folder, and the Hugging Face hub did not supply it ({reason}). Check the name. "
+            "For a gated model, run `hf auth login`. For an offline node, download it beforehand."
         ) from None
 
 
@@ -49,58 +57,89 @@ def cache_folder() -> str:
 
 
 def fetch_dataset(url: str, is_data: Callable[[str], bool]) -> list[tuple[str, Path]]:
-    """The address and a copy in the hub's cache of each file at hf://datasets/OWNER/NAME[@REVISION][/PATH or GLOB]."""
+    """Download hf://datasets/OWNER/NAME[@REVISION][/PATH or GLOB]. Returns each data file's URL and its local copy."""
     if not url.startswith("hf://datasets/") or url.rstrip("/").count("/") < 4:
         raise UserError(f"{url} names no data set. Write hf://datasets/OWNER/NAME, and then a path or a glob if any.")
+    try:
+        files = _list_data_files(url, is_data)
+        _check_disk_space(url, files)
+        patterns = [glob.escape(file.path) for file in files]
+        folder = _download(files[0].repository, patterns, repo_type="dataset", revision=files[0].revision)
+    except UserError:
+        raise
+    except Exception as error:
+        reason = first_line(error).rstrip(".")
+        raise UserError(
+            f"The Hugging Face hub did not supply {url} ({reason}). Check the name. For a gated data set, run "
+            "`hf auth login`. For an offline node, download it beforehand and name its folder."
+        ) from None
+    return [(file.url, folder / file.path) for file in files]
 
-    from huggingface_hub import HfFileSystem, constants, hf_hub_download, try_to_load_from_cache, utils
+
+def _download(repository: str, patterns: list[str], **options: Any) -> Path:
+    """Bring the matching files into the hub's cache, and return their folder."""
+    from huggingface_hub import snapshot_download, utils
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()  # type: ignore[attr-defined]
-    try:
-        remote: Any = HfFileSystem(skip_instance_cache=True)
-        listed = remote.glob(url, detail=True) if glob.has_magic(url) else remote.find(url, detail=True)
-        sizes = {name: info["size"] for name, info in sorted(listed.items()) if info["type"] == "file"}
-        names = [name for name in sizes if is_data(Path(name).name)]
-        # Beside Parquet there are often pictures, scripts, or the same data in another form.
-        names = [name for name in names if name.endswith(".parquet")] or names
-        if not names:
-            raise UserError(f"{url} matches no data files. Check the path on the data set's page.")
-        names = _without_held_out(names, url)
-        places = [remote.resolve_path(name) for name in names]
-        wanted: list[dict[str, Any]] = [
-            {"repo_id": at.repo_id, "filename": at.path_in_repo, "revision": at.revision, "repo_type": "dataset"}
-            for at in places
-        ]
-        cached = [isinstance(try_to_load_from_cache(**file), str) for file in wanted]
-        needed = sum(sizes[name] for name, there in zip(names, cached, strict=True) if not there)
-        cache = Path(constants.HF_HUB_CACHE).absolute()
-        free = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free
-        if needed > free:
-            raise UserError(
-                f"{url} is {format_bytes(needed)} to download, and {cache} has {format_bytes(free)} free. "
-                "Name a folder or a glob within the data set, or set HF_HOME to a larger disk."
-            )
-        if needed:
-            log.info(f"Downloading {format_bytes(needed)} of {url} to {cache}.")
-        return [(f"hf://{name}", Path(hf_hub_download(**file))) for name, file in zip(names, wanted, strict=True)]
-    except UserError:
-        raise
-    except Exception as error:  # as in `fetch`
-        raise UserError(
-            f"The Hugging Face hub did not supply {url} ({first_line(error).rstrip('.')}). Check the name; for a gated "
-            "data set run `hf auth login`; on an offline node, download it beforehand and name its folder."
-        ) from None
+    return Path(snapshot_download(repository, allow_patterns=patterns, **options))
+
+
+def _list_data_files(url: str, is_data: Callable[[str], bool]) -> list[_DatasetFile]:
+    """List the files to read at a data set's URL, sorted by name."""
+    from huggingface_hub import HfFileSystem
+
+    remote: Any = HfFileSystem(skip_instance_cache=True)
+    if glob.has_magic(url):
+        entries = remote.glob(url, detail=True)
+    else:
+        entries = remote.find(url, detail=True)
+    names = [name for name in sorted(entries) if entries[name]["type"] == "file" and is_data(Path(name).name)]
+    if not names:
+        raise UserError(f"{url} matches no data files. Check the path on the data set's page.")
+    # Beside Parquet there are often pictures, scripts, or the same data in another format.
+    parquet_names = [name for name in names if name.endswith(".parquet")]
+
+    files = []
+    for name in _without_held_out(parquet_names or names, url):
+        place = remote.resolve_path(name)
+        size = entries[name]["size"]
+        files.append(_DatasetFile(f"hf://{name}", size, place.repo_id, place.revision, place.path_in_repo))
+    return files
 
 
 def _without_held_out(names: list[str], url: str) -> list[str]:
-    """Only the part in which the names differ counts, so that the data set's own name does not."""
+    """Leave out test and validation files, unless there are no others."""
+    # Only the part in which the names differ counts, so that a word in the data set's own name does not.
     shared = len(os.path.commonpath(names))
     held_out = [name for name in names if HELD_OUT.search(name[shared:])]
     if len(held_out) in (0, len(names)):
         return names
-    more = f" and {len(held_out) - 1:,} more" * (len(held_out) > 1)
-    log.warning(
-        f"Left out of {url}, as test or validation data: hf://{held_out[0]}{more}. Name such files to read them."
-    )
+    listed = f"hf://{held_out[0]}"
+    if len(held_out) > 1:
+        listed += f" and {len(held_out) - 1:,} more"
+    log.warning(f"Files of {url} are skipped as test or validation data: {listed}. Name such files to read them.")
     return sorted(set(names) - set(held_out))
+
+
+def _check_disk_space(url: str, files: list[_DatasetFile]) -> None:
+    """Refuse a download that the cache has no room for, and announce any other."""
+    from huggingface_hub import try_to_load_from_cache
+
+    needed = 0
+    for file in files:
+        cached = try_to_load_from_cache(file.repository, file.path, revision=file.revision, repo_type="dataset")
+        if not isinstance(cached, str):
+            needed += file.size
+    cache = Path(cache_folder()).absolute()
+    existing = cache
+    while not existing.exists():
+        existing = existing.parent
+    free = shutil.disk_usage(existing).free
+    if needed > free:
+        raise UserError(
+            f"{url} is {format_bytes(needed)} to download, but {cache} has {format_bytes(free)} free. "
+            "Name a folder or a glob within the data set, or set HF_HOME to a larger disk."
+        )
+    if needed:
+        log.info(f"Downloading {format_bytes(needed)} of {url} to {cache}.")

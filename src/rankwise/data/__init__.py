@@ -1,1 +1,1 @@
-"""Documents to tokens to batches. Nothing here imports torch."""
+"""Reading documents from users' files, and reading batches from token files. Nothing here imports torch."""

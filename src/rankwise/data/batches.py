@@ -1,8 +1,8 @@
-"""A rank's slice of each global batch.
+"""Reading one rank's share of each global batch.
 
-Sequence i is tokens i * seq_len to (i + 1) * seq_len inclusive: inputs, and targets one further on. All ranks get
-arrays of one shape, [passes, micro-batch, seq_len + 1], filled up with PADDING where the batch does not divide. So
-they all join the same collectives, and a compiled model sees a single shape.
+Sequence i consists of the tokens i * seq_len to (i + 1) * seq_len inclusive: the inputs, and the targets one position
+later. All ranks get arrays of the same shape, [micro-steps, micro-batch, seq_len + 1], which are filled up with PADDING
+if the batch does not divide evenly. So all ranks join the same collectives, and a compiled model sees a single shape.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,21 +12,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.data.order import sequence_at
-from rankwise.data.stream import TokenStream
+from rankwise.data.stream import TokenStream, divide_up
 from rankwise.errors import JobFailed
 
 PADDING = -1
 
 
 def count_sequences(tokens: int, seq_len: int) -> int:
+    """Count the complete sequences in so many tokens. Each needs one more token as its last target."""
     return max(0, tokens - 1) // seq_len
 
 
 def plan_passes(batch: int, ranks: int, micro_batch: int) -> tuple[int, int]:
-    """How many passes a step takes, and their size: at most `micro_batch`, with the least padding."""
-    share = -(-batch // ranks)
-    passes = -(-share // micro_batch)
-    return passes, -(-share // passes)
+    """Return the number of micro-steps in a step, and their size: at most `micro_batch`, with the least padding."""
+    per_rank = divide_up(batch, ranks)
+    micro_steps = divide_up(per_rank, micro_batch)
+    return micro_steps, divide_up(per_rank, micro_steps)
 
 
 @dataclass(frozen=True)
@@ -39,34 +40,48 @@ class Batches:
     ranks: int
 
     def train(self, stream: TokenStream, seed: int, step: int) -> NDArray[np.int64]:
-        """Steps count from 1."""
-        positions = range((step - 1) * self.batch, step * self.batch)[self.rank :: self.ranks]
-        passes, size = plan_passes(self.batch, self.ranks, self.micro_batch)
-        starts = [
-            first + self.seq_len * sequence_at(draw, count_sequences(tokens, self.seq_len), seed)
-            for first, tokens, draw in map(stream.stretch_for, positions)
-        ]
-        return self._read(stream, starts, passes * size).reshape(passes, size, -1)
+        """Read this rank's micro-batches of a training step. Steps count from 1."""
+        positions = range((step - 1) * self.batch, step * self.batch)
+        starts = []
+        for position in self._own_share(positions):
+            draw = stream.draw_at(position)
+            sequence = sequence_at(draw.number, count_sequences(draw.tokens, self.seq_len), seed)
+            starts.append(draw.first_token + sequence * self.seq_len)
+        micro_steps, size = plan_passes(self.batch, self.ranks, self.micro_batch)
+        return self._read(stream, starts, micro_steps * size).reshape(micro_steps, size, -1)
 
     def validation(self, stream: TokenStream, max_tokens: int) -> Iterator[NDArray[np.int64]]:
-        """Micro-batches that cover all of a short stream, or `max_tokens` spread evenly over a long one."""
-        sequences = -(-(len(stream) - 1) // self.seq_len)  # the last may be short
-        taken = min(sequences, -(-max_tokens // self.seq_len))
+        """Yield micro-batches that cover all of a short stream, or `max_tokens` spread evenly over a long one."""
+        sequences = divide_up(len(stream) - 1, self.seq_len)  # the last one may be short
+        sampled = min(sequences, divide_up(max_tokens, self.seq_len))
         _, size = plan_passes(self.batch, self.ranks, self.micro_batch)
-        for first in range(0, taken, size * self.ranks):
-            mine = range(first, min(taken, first + size * self.ranks))[self.rank :: self.ranks]
-            yield self._read(stream, [index * sequences // taken * self.seq_len for index in mine], size)
+        global_size = size * self.ranks
+        for first in range(0, sampled, global_size):
+            indices = range(first, min(sampled, first + global_size))
+            starts = [index * sequences // sampled * self.seq_len for index in self._own_share(indices)]
+            yield self._read(stream, starts, size)
+
+    def _own_share(self, numbers: range) -> range:
+        return numbers[self.rank :: self.ranks]
 
     def _read(self, stream: TokenStream, starts: Sequence[int], rows: int) -> NDArray[np.int64]:
+        """Read the sequence at each start, and add rows of padding until there are `rows`."""
         batch = np.full((rows, self.seq_len + 1), PADDING, np.int64)
-        for row, start in zip(batch, starts, strict=False):
+        for row, start in enumerate(starts):
             ids = stream.read(start, self.seq_len + 1)
-            # The check at start-up samples a very long corpus. On a GPU a bad id is an assertion that names nothing.
-            if (bad := np.flatnonzero((ids < 0) | (ids >= self.vocab))).size:
-                file, position = stream.locate(start + int(bad[0]))
-                raise JobFailed(
-                    f"{file.path} has the id {ids[bad[0]]} at token {position:,}, outside the vocabulary of "
-                    f"{self.vocab}. Mend the file, or start a new run with a larger model.vocab."
-                )
-            row[: len(ids)] = ids
+            self._check_ids(stream, start, ids)
+            batch[row, : len(ids)] = ids
         return batch
+
+    def _check_ids(self, stream: TokenStream, start: int, ids: NDArray[np.int64]) -> None:
+        """Fail on an id outside the vocabulary, which on a GPU would give an assertion that explains nothing.
+
+        The check at start-up can miss one, because it only samples a very long corpus.
+        """
+        bad = np.flatnonzero((ids < 0) | (ids >= self.vocab))
+        if bad.size:
+            file, position = stream.locate(start + int(bad[0]))
+            raise JobFailed(
+                f"{file.path} has the id {ids[bad[0]]} at token {position:,}, outside the vocabulary of "
+                f"{self.vocab}. Fix the file, or start a new run with a larger model.vocab."
+            )

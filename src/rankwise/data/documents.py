@@ -1,4 +1,4 @@
-"""From records to documents: the text in one field, exactly as written."""
+"""Turning records into documents. A document is the text in one field of a record, exactly as it is written."""
 
 import hashlib
 import re
@@ -7,120 +7,169 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rankwise.data.readers.base import Broken, Reader, Record, Span, not_utf8, plain_name
+from rankwise.data.readers.base import BrokenRecord, Record, RecordReader, Span, describe_invalid_text, normalize_name
 from rankwise.data.readers.input_file import MAX_RECORD, InputFile, identify
 from rankwise.data.readers.text import last_break
 from rankwise.data.records import open_reader
 from rankwise.errors import UserError
 
-__all__ = ["SURROGATE", "Document", "Documents", "TextPiece", "last_break", "refuse_invalid"]
+__all__ = ["SURROGATE", "Document", "Documents", "FilePiece", "last_break", "refuse_invalid"]
 
-# What an invalid byte becomes under "surrogateescape", and what a JSON escape of half a pair gives.
+# An invalid byte becomes such a character when a file is decoded, and so does a JSON escape of half a pair.
 SURROGATE = re.compile("[\ud800-\udfff]")
-MAX_WITHOUT_FIELD = 1000  # records in a row at a file's start, after which the field is wrong and not the records
-ABSENT = object()
+# If this many records at a file's start all lack the field, then the field is wrong, and --skip-bad does not apply.
+MAX_WITHOUT_FIELD = 1000
+MAX_LISTED_FIELDS = 20
+MISSING = object()
 
-Document = tuple[str, bytes]  # the text, and its SHA-256
+# The text and its SHA-256. It is a plain tuple because a class would slow down the reading of short documents.
+Document = tuple[str, bytes]
 
 
 @dataclass(frozen=True)
-class TextPiece:
+class FilePiece:
     source: InputFile
     span: Span
 
+    @property
+    def size(self) -> int:
+        start, stop = self.span
+        return stop - start
+
 
 class Documents:
-    """The documents of some files or pieces of files, in order. It can be read more than once."""
+    """The documents of some files or pieces of files, in order. They can be read more than once."""
 
-    def __init__(self, inputs: Sequence[Path | TextPiece], text_field: str) -> None:
-        self.pieces = [
-            each if isinstance(each, TextPiece) else TextPiece(identify(each), (0, each.stat().st_size))
-            for each in inputs
-        ]
+    def __init__(self, inputs: Sequence[Path | FilePiece], text_field: str) -> None:
+        self.pieces = [_to_piece(each) for each in inputs]
         self.text_field = text_field
-        self.total_bytes = sum(stop - start for start, stop in (piece.span for piece in self.pieces))
-        self._bytes_before = 0
-        self._open: tuple[Reader, Span] | None = None
+        self.total_bytes = sum(piece.size for piece in self.pieces)
+        self._finished_bytes = 0
+        self._current: tuple[RecordReader, FilePiece] | None = None
 
     def __iter__(self) -> Iterator[str]:
+        """Yield the texts, and raise at the first broken record."""
         for document in self.hashed():
-            if isinstance(document, Broken):
+            if isinstance(document, BrokenRecord):
                 raise document
-            yield document[0]
+            text, _ = document
+            yield text
 
-    def hashed(self) -> Iterator[Document | Broken]:
-        """One for each record, empty ones included."""
-        self._bytes_before = 0
+    def hashed(self) -> Iterator[Document | BrokenRecord]:
+        """Yield a document or an error for each record, also for one with an empty text."""
+        self._finished_bytes = 0
         for piece in self.pieces:
-            is_whole = piece.span == (0, piece.source.path.stat().st_size)
-            with open_reader(piece.source, self.text_field, None if is_whole else piece.span) as reader:
-                self._open = reader, piece.span
-                yield from _documents(reader, self.text_field)
-            self._open = None
-            self._bytes_before += piece.span[1] - piece.span[0]
+            is_entire_file = piece.span == (0, piece.source.path.stat().st_size)
+            span = None if is_entire_file else piece.span
+            with open_reader(piece.source, self.text_field, span) as reader:
+                self._current = reader, piece
+                yield from _read_documents(reader, self.text_field)
+            self._current = None
+            self._finished_bytes += piece.size
 
     @property
     def bytes_read(self) -> int:
-        if self._open is None:
-            return self._bytes_before
-        reader, (start, stop) = self._open
-        return self._bytes_before + min(max(start, reader.position()), stop) - start
+        """About how many of the `total_bytes` have been read."""
+        if self._current is None:
+            return self._finished_bytes
+        reader, piece = self._current
+        start, _ = piece.span
+        in_piece = max(0, reader.position() - start)
+        return self._finished_bytes + min(in_piece, piece.size)
 
 
 def refuse_invalid(text: str, path: Path, line: int, *, one_line: bool) -> None:
-    if not text.isascii() and (match := SURROGATE.search(text)):
-        line += 0 if one_line else text.count("\n", 0, match.start())
-        raise UserError(f"{path}, line {line} {not_utf8(text, match.start())}")
+    """Refuse a text with an invalid character. It begins at `line`, and with `one_line` it is all on that line."""
+    if text.isascii():
+        return
+    match = SURROGATE.search(text)
+    if match is None:
+        return
+    if not one_line:
+        line += text.count("\n", 0, match.start())
+    raise UserError(f"{path}, line {line} {describe_invalid_text(text, match.start())}")
 
 
-def _documents(reader: Reader, field: str) -> Iterator[Document | Broken]:
+def _to_piece(source: Path | FilePiece) -> FilePiece:
+    if isinstance(source, FilePiece):
+        return source
+    return FilePiece(identify(source), (0, source.stat().st_size))
+
+
+def _read_documents(reader: RecordReader, field: str) -> Iterator[Document | BrokenRecord]:
     without_field = 0
     for count, record in enumerate(reader, 1):
-        if isinstance(record, Broken):
+        if isinstance(record, BrokenRecord):
             yield record
             continue
-        if (text := record.get(field, ABSENT)) is ABSENT:
-            text = _find(record, field)
+        text = record.get(field, MISSING)
+        if text is MISSING:
+            text = _find_field(record, field)
         if isinstance(text, bytes):  # a binary column
             text = text.decode(errors="surrogateescape")
-        if text is ABSENT:
-            error = reader.broken(f"has no field {field!r}, only {_fields(record)[:20]}. Choose one with --text-field.")
+
+        if text is MISSING:
+            error = _missing_field_error(reader, record, field)
             without_field += 1
             if without_field == count == MAX_WITHOUT_FIELD:
                 raise UserError(str(error))
             yield error
         elif not isinstance(text, str):
-            shown = "null" if text is None else f"{text!r:.60}"
-            yield reader.broken(f": {field!r} is {shown}, not a string. Mend the record, or give another --text-field.")
+            yield _not_a_string_error(reader, text, field)
         elif len(text) > MAX_RECORD:
             yield reader.too_long(MAX_RECORD)
         else:
             try:
                 yield text, hashlib.sha256(text.encode()).digest()
             except UnicodeEncodeError as invalid:
-                yield reader.invalid(text, invalid.start)
+                yield reader.invalid_text(text, invalid.start)
 
 
-def _find(value: Any, field: str) -> Any:
-    """`field` is a key in any case, or a path such as `meta.body` or `messages.0.content`."""
+def _missing_field_error(reader: RecordReader, record: Record, field: str) -> BrokenRecord:
+    others = _list_fields(record)[:MAX_LISTED_FIELDS]
+    return reader.broken(f"has no field {field!r}, only {others}. Choose one with --text-field.")
+
+
+def _not_a_string_error(reader: RecordReader, value: Any, field: str) -> BrokenRecord:
+    shown = "null" if value is None else f"{value!r:.60}"
+    return BrokenRecord(
+        f"{reader.source.name}, {reader.place()}: {field!r} is {shown}, not a string. "
+        "Fix the record, or give another --text-field."
+    )
+
+
+def _find_field(value: Any, field: str) -> Any:
+    """Return the value of `field`, or MISSING. It is a key, or a path such as `meta.body` or `messages.0.content`."""
     if isinstance(value, list):
         value = {str(index): item for index, item in enumerate(value)}
     if not isinstance(value, dict):
-        return ABSENT
-    keys = {plain_name(key): key for key in value}
-
-    def get(name: str) -> Any:
-        return value[name] if name in value else value.get(keys.get(plain_name(name)), ABSENT)
-
-    head, dot, rest = field.partition(".")
-    whole = get(field)
-    return _find(get(head), rest) if whole is ABSENT and dot else whole
-
-
-def _fields(record: Record, depth: int = 3) -> list[str]:
-    found = []
-    for key, value in record.items():
-        inner = {"0": value[0]} if isinstance(value, list) and value and isinstance(value[0], dict) else value
-        nested = _fields(inner, depth - 1) if isinstance(inner, dict) and depth else []
-        found += [f"{key}.{name}"[:60] for name in nested] or [key[:60]]
+        return MISSING
+    found = _get_in_any_case(value, field)
+    if found is MISSING and "." in field:
+        first, _, rest = field.partition(".")
+        return _find_field(_get_in_any_case(value, first), rest)
     return found
+
+
+def _get_in_any_case(record: Record, name: str) -> Any:
+    """Return the value under `name`, else under the last key that differs only in case or spaces, else MISSING."""
+    if name in record:
+        return record[name]
+    wanted = normalize_name(name)
+    for key in reversed(record):
+        if normalize_name(key) == wanted:
+            return record[key]
+    return MISSING
+
+
+def _list_fields(record: Record, depth: int = 3) -> list[str]:
+    """List the paths that --text-field could take, for a message."""
+    paths = []
+    for key, value in record.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = {"0": value[0]}
+        if isinstance(value, dict) and value and depth > 0:
+            paths += [f"{key}.{inner}" for inner in _list_fields(value, depth - 1)]
+        else:
+            paths.append(key)
+    return [path[:60] for path in paths]

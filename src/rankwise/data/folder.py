@@ -1,4 +1,4 @@
-"""The token folder's manifest."""
+"""The manifest of a token folder. The field names are a stored format: see docs/formats.md."""
 
 from pathlib import Path
 from typing import Literal
@@ -28,7 +28,7 @@ class TokenizerIdentity(BaseModel):
     eos: int
 
 
-class Input(BaseModel):
+class InputIdentity(BaseModel):
     name: str
     bytes: int
     modified_ns: int
@@ -38,7 +38,7 @@ class TokenManifest(BaseModel):
     format: int = FORMAT
     dtype: Literal["uint16", "uint32"]
     tokenizer: TokenizerIdentity
-    inputs: list[Input]
+    inputs: list[InputIdentity]
     text_field: str
     val_fraction: float
     text_sha256: str = ""
@@ -48,24 +48,26 @@ class TokenManifest(BaseModel):
     train: list[Shard] = []
     val: list[Shard] = []
 
-    def files(self, folder: Path, shards: list[Shard]) -> list[TokenFile]:
-        """The shards' files, which must be there in full."""
-        found = [TokenFile(folder / shard.file, DTYPES[self.dtype], shard.tokens) for shard in shards]
-        for file in found:
-            size, expected = file.path.stat().st_size if file.path.exists() else 0, file.tokens * file.dtype.itemsize
+    def open_shards(self, folder: Path, shards: list[Shard]) -> list[TokenFile]:
+        """Return the shards' files, and refuse one that is missing or has the wrong size."""
+        token_files = [TokenFile(folder / shard.file, DTYPES[self.dtype], shard.tokens) for shard in shards]
+        for file in token_files:
+            size = file.path.stat().st_size if file.path.exists() else 0
+            expected = file.tokens * file.dtype.itemsize
             if size != expected:
                 raise UserError(
                     f"{file.path} has {size:,} of its {expected:,} bytes. "
                     "Copy the folder again, or remove it and tokenize again."
                 )
-        return found
+        return token_files
 
 
 def read_manifest(folder: Path) -> TokenManifest:
+    """Read and validate a token folder's manifest."""
     path = folder / MANIFEST
     content = files.read_manifest(path, FORMAT)
     try:
         return TokenManifest.model_validate(content)
     except ValidationError as error:
-        where = ".".join(map(str, error.errors()[0]["loc"]))
-        raise UserError(f"{path} has a bad or missing {where}. Tokenize the text again, into a new folder.") from None
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(f"{path} has a bad or missing {field}. Tokenize the text again, into a new folder.") from None

@@ -1,58 +1,101 @@
-"""Token files that state their own width and length: llm.c's shards, and Megatron's pairs of .bin and .idx."""
+"""Opening token files that state their own dtype and length: .npy arrays, llm.c's shards, and Megatron's pairs."""
 
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from rankwise.data.stream import DTYPES, TokenFile
 from rankwise.errors import UserError
 
-LLMC_HEADER = 1024  # 256 int32: a magic number, a version, the number of tokens, and zeros
-LLMC_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}  # for GPT-2 and for Llama 3
+NUMPY_SIGNATURE = b"\x93NUMPY"
+
+LLMC_HEADER_BYTES = 1024
+LLMC_FIELDS = struct.Struct("<3I")  # a magic number, a version and the number of tokens. The rest is zeros
+LLMC_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}  # by magic number and version: GPT-2 and Llama 3
+LLMC_MAGIC_NUMBERS = {magic for magic, _ in LLMC_DTYPES}
+
 MEGATRON_SIGNATURE = b"MMIDIDX\0\0"
-MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # signature, version, dtype's code, sequences, documents
+MEGATRON_FIELDS = struct.Struct("<9sQBQQ")  # signature, version, the dtype's code, sequences and documents
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+MEGATRON_BYTES_PER_SEQUENCE = 12  # a length and an offset
+LENGTHS_PER_READ = 2**20
 
 
-def open_llmc(path: Path) -> TokenFile | None:
+def open_by_header(path: Path, dtype_key: str) -> TokenFile | None:
+    """Open a token file by its header or its index. Returns None if it has neither."""
     with path.open("rb") as file:
-        magic, version, tokens = struct.unpack("<3I", file.read(12).ljust(12, b"\0"))
-    if magic not in (known for known, _ in LLMC_DTYPES):
+        head = file.read(LLMC_FIELDS.size)
+    if head.startswith(NUMPY_SIGNATURE):
+        return _open_npy(path)
+    if path.suffix.lower() == ".bin" and path.with_suffix(".idx").is_file():
+        return _open_megatron(path, dtype_key)
+    return _open_llmc(path, head)
+
+
+def _open_npy(path: Path) -> TokenFile:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except Exception as error:  # a damaged header can fail in any of several parsers
+        raise UserError(f"{path} is cut off or holds no plain array ({error}). Copy or save it again.") from None
+    way_out = "Token files hold integers, in C order. Save it again that way."
+    if not array.flags.c_contiguous:
+        raise UserError(f"{path} holds an array in Fortran order. {way_out}")
+    if array.dtype.kind not in "iu":
+        raise UserError(f"{path} holds {array.dtype} values. {way_out}")
+    return TokenFile(path, array.dtype, array.size, array.offset)
+
+
+def _open_llmc(path: Path, head: bytes) -> TokenFile | None:
+    magic, version, tokens = LLMC_FIELDS.unpack(head.ljust(LLMC_FIELDS.size, b"\0"))
+    if magic not in LLMC_MAGIC_NUMBERS:
         return None
     if (magic, version) not in LLMC_DTYPES:
         raise UserError(
             f"{path} is an llm.c shard of the unknown version {version}. Strip its header with `tail -c +1025`."
         )
-    return _whole(path, DTYPES[LLMC_DTYPES[magic, version]], tokens, LLMC_HEADER, "its llm.c header")
+    dtype = DTYPES[LLMC_DTYPES[magic, version]]
+    file = TokenFile(path, dtype, tokens, LLMC_HEADER_BYTES)
+    _check_size(file, stated_by="its llm.c header")
+    return file
 
 
-def open_megatron(path: Path) -> TokenFile | None:
-    """Its sequences lie end to end, so the index is needed only for the dtype and to see that nothing is missing."""
+def _open_megatron(path: Path, dtype_key: str) -> TokenFile:
+    """Open a .bin by its .idx. The sequences lie end to end, so the index only supplies the dtype and the length."""
     index = path.with_suffix(".idx")
-    if path.suffix.lower() != ".bin" or not index.is_file():
-        return None
-    with index.open("rb") as file:
-        head = file.read(MEGATRON_HEADER.size)
-        signature, version, code, sequences, _ = MEGATRON_HEADER.unpack(head.ljust(MEGATRON_HEADER.size, b"\0"))
-        if signature != MEGATRON_SIGNATURE or version != 1 or code not in MEGATRON_DTYPES:
+    with index.open("rb") as index_file:
+        head = index_file.read(MEGATRON_FIELDS.size)
+        signature, version, dtype_code, sequences, _ = MEGATRON_FIELDS.unpack(head.ljust(MEGATRON_FIELDS.size, b"\0"))
+        if signature != MEGATRON_SIGNATURE or version != 1 or dtype_code not in MEGATRON_DTYPES:
             raise UserError(
-                f"{index} is not a Megatron index of token ids in the mmap format: it begins {head[:18]!r}. "
-                f"Copy it again, or move it away and set data.dtype to read {path.name} alone."
+                f"{index} is not a Megatron index of token ids in the mmap format: it begins with {head[:18]!r}. "
+                f"Copy it again, or move it away and give {dtype_key}uint16 or uint32 to read {path.name} alone."
             )
-        if index.stat().st_size < MEGATRON_HEADER.size + 12 * sequences:  # a length and an offset for each
+        if index.stat().st_size < MEGATRON_FIELDS.size + MEGATRON_BYTES_PER_SEQUENCE * sequences:
             raise UserError(f"{index} is too short for its {sequences:,} sequences. Copy it again.")
-        blocks = (file.read(4 * min(2**20, sequences - first)) for first in range(0, sequences, 2**20))
-        tokens = sum(int(np.frombuffer(block, "<i4").sum(dtype=np.int64)) for block in blocks)
-    return _whole(path, np.dtype(MEGATRON_DTYPES[code]), tokens, 0, index.name)
+        tokens = _sum_lengths(index_file, sequences)
+    dtype: np.dtype[Any] = np.dtype(MEGATRON_DTYPES[dtype_code])
+    file = TokenFile(path, dtype, tokens)
+    _check_size(file, stated_by=index.name)
+    return file
 
 
-def _whole(path: Path, dtype: np.dtype[Any], tokens: int, offset: int, witness: str) -> TokenFile:
-    size, expected = path.stat().st_size, offset + tokens * dtype.itemsize
+def _sum_lengths(index_file: BinaryIO, sequences: int) -> int:
+    """Add up the sequences' lengths, which follow the index's header as int32."""
+    tokens = 0
+    for first in range(0, sequences, LENGTHS_PER_READ):
+        count = min(LENGTHS_PER_READ, sequences - first)
+        lengths = np.frombuffer(index_file.read(4 * count), "<i4")
+        tokens += int(lengths.sum(dtype=np.int64))
+    return tokens
+
+
+def _check_size(file: TokenFile, stated_by: str) -> None:
+    size = file.path.stat().st_size
+    expected = file.offset + file.tokens * file.dtype.itemsize
     if size != expected:
         raise UserError(
-            f"{path} has {size:,} bytes, and by {witness} it has {tokens:,} {dtype.name} ids in {expected:,}. "
-            "Copy or download it again."
+            f"{file.path} has {size:,} bytes, but according to {stated_by} it has {file.tokens:,} {file.dtype.name} "
+            f"ids in {expected:,} bytes. Copy or download it again."
         )
-    return TokenFile(path, dtype, tokens, offset)

@@ -1,7 +1,7 @@
-"""Several corpora as one, each read at a rate of its own.
+"""Training on several corpora, each with its own share of the sequences.
 
-Positions in a run are dealt out to the corpora as evenly as their weights allow, by arithmetic alone. Each corpus then
-goes through its own shuffled epochs. Stored runs resume by this order, so it is part of the run format.
+A run's sequences are assigned to the corpora as evenly as the weights allow, by arithmetic alone. Each corpus then goes
+through its own shuffled epochs. Stored runs resume in this order, so it is part of the run format.
 """
 
 from collections.abc import Sequence
@@ -10,37 +10,45 @@ from itertools import accumulate
 from math import lcm
 from typing import Any
 
-from rankwise.data.stream import TokenFile, TokenStream
+from rankwise.data.stream import SequenceDraw, TokenFile, TokenStream
 
 
 class Mixture(TokenStream):
-    """Read straight through, it is the corpora end to end."""
+    """As a stream, it is the corpora one after another. Only the drawing of training sequences uses the weights."""
 
     def __init__(self, corpora: Sequence[Sequence[TokenFile]], weights: Sequence[float]) -> None:
         super().__init__([file for corpus in corpora for file in corpus])
-        self._arguments = corpora, weights
         self.lengths = [sum(file.tokens for file in corpus) for corpus in corpora]
-        self._firsts = [0, *accumulate(self.lengths)]
-        exact = [Fraction(str(weight)) for weight in weights]  # so that 0.7 and 0.3 are 7 and 3
-        self.weights = [int(weight * lcm(*(each.denominator for each in exact))) for weight in exact]
+        self.weights = _to_integers(weights)
+        self._first_tokens = [0, *accumulate(self.lengths)]
+        self._arguments = (corpora, weights)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mixture, self._arguments
 
-    def stretch_for(self, position: int) -> tuple[int, int, int]:
-        corpus, turn = deal(position, self.weights)
-        return self._firsts[corpus], self.lengths[corpus], turn
+    def draw_at(self, position: int) -> SequenceDraw:
+        corpus, number = assign_corpus(position, self.weights)
+        return SequenceDraw(self._first_tokens[corpus], self.lengths[corpus], number)
 
 
-def deal(position: int, weights: Sequence[int]) -> tuple[int, int]:
-    """Whose turn `position` is, and how many turns that one has had before.
+def assign_corpus(position: int, weights: Sequence[int]) -> tuple[int, int]:
+    """Return the corpus that supplies a run's sequence number `position`, and how many it has supplied before.
 
-    The first takes its share of the positions, evenly spaced; the second its share of those left; and so on.
+    The first corpus takes its share of the positions, evenly spaced. The second takes its share of the rest, and so on.
     """
-    left = sum(weights)
-    for index, weight in enumerate(weights[:-1]):
-        taken = position * weight // left
-        if (position + 1) * weight // left > taken:
-            return index, taken
-        position, left = position - taken, left - weight
+    remaining_weight = sum(weights)
+    for corpus, weight in enumerate(weights[:-1]):
+        taken_before = position * weight // remaining_weight
+        taken_after = (position + 1) * weight // remaining_weight
+        if taken_after > taken_before:
+            return corpus, taken_before
+        position -= taken_before
+        remaining_weight -= weight
     return len(weights) - 1, position
+
+
+def _to_integers(weights: Sequence[float]) -> list[int]:
+    """Scale the weights to integers in exactly the ratio of their decimals: 0.7 and 0.3 become 7 and 3."""
+    fractions = [Fraction(str(weight)) for weight in weights]
+    scale = lcm(*(fraction.denominator for fraction in fractions))
+    return [int(fraction * scale) for fraction in fractions]

@@ -1,49 +1,68 @@
-"""The records of a file of any kind, one at a time. `tokenize` and the lens both read through here."""
+"""Reading the records of a file of any kind, one at a time. Both `tokenize` and the lens read through this module."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rankwise.data.readers.base import Broken, Reader, Record, Span
-from rankwise.data.readers.delimited import Delimited, begins_with_header
-from rankwise.data.readers.input_file import InputFile, Kind, identify
-from rankwise.data.readers.json_array import JsonArray
-from rankwise.data.readers.json_lines import JsonLines
-from rankwise.data.readers.text import Plain
+from rankwise.data.readers.base import BrokenRecord, Record, RecordReader, Span
+from rankwise.data.readers.csv_layout import begins_with_header
+from rankwise.data.readers.delimited import CsvReader
+from rankwise.data.readers.input_file import FileKind, InputFile, identify
+from rankwise.data.readers.json_array import JsonReader
+from rankwise.data.readers.json_lines import JsonLinesReader
+from rankwise.data.readers.text import PlainTextReader
 
-__all__ = ["Record", "can_enter", "is_plain", "kind_of", "open_reader", "read_records"]
+__all__ = ["Record", "is_plain_text", "is_splittable", "kind_of", "open_reader", "read_records"]
+
+BUFFER_BYTES = 2**18
 
 
-def kind_of(path: Path) -> Kind:
+def kind_of(path: Path) -> FileKind:
+    """Return a file's format."""
     return identify(path).kind
 
 
-def can_enter(source: InputFile) -> bool:
-    """Whether a span of the file can be read without reading all before it."""
-    return source.kind == "parquet" or (source.byte_lines and not source.packing)
+def is_splittable(source: InputFile) -> bool:
+    """Decide whether a span of the file can be read without reading everything before it."""
+    if source.kind is FileKind.PARQUET:
+        return True
+    return source.has_byte_lines and not source.is_compressed
 
 
-def is_plain(source: InputFile, field: str) -> bool:
-    return source.kind == "text" and not begins_with_header(source, field)
+def is_plain_text(source: InputFile, field: str) -> bool:
+    """Decide whether a file is read as plain text, and not as a table that has the column `field`."""
+    return source.kind is FileKind.TEXT and not begins_with_header(source, field)
 
 
 @contextmanager
-def open_reader(source: InputFile, field: str | None = None, span: Span | None = None) -> Iterator[Reader]:
-    readers: dict[Kind, type[Reader]] = {"jsonl": JsonLines, "json": JsonArray, "csv": Delimited, "text": Plain}
-    if source.kind not in readers:  # pyarrow is slow to import, and large
-        from rankwise.data.readers.arrow import Arrow, Parquet
-
-        readers = {"parquet": Parquet, "arrow": Arrow}
-    elif source.kind == "text" and not is_plain(source, field or "text"):
-        readers = {"text": Delimited}
-    with source.path.open("rb", buffering=2**18) as raw:
-        yield readers[source.kind](source, raw, field, span)
+def open_reader(source: InputFile, field: str | None = None, span: Span | None = None) -> Iterator[RecordReader]:
+    """Open a file, or a span of it, with the reader for its format."""
+    reader_class = _choose_reader(source, field or "text")
+    with source.path.open("rb", buffering=BUFFER_BYTES) as raw:
+        yield reader_class(source, raw, field, span)
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Record]]:
-    """Each record after the number of its line, item or row. A bare string counts as {"text": ...}."""
+    """Yield each record with the number of its line, item or row. A bare string becomes {"text": ...}."""
     with open_reader(identify(path)) as reader:
         for record in reader:
-            if isinstance(record, Broken):
+            if isinstance(record, BrokenRecord):
                 raise record
             yield reader.number, record
+
+
+def _choose_reader(source: InputFile, field: str) -> type[RecordReader]:
+    if source.kind is FileKind.JSON_LINES:
+        return JsonLinesReader
+    if source.kind is FileKind.JSON:
+        return JsonReader
+    if is_plain_text(source, field):
+        return PlainTextReader
+    if source.kind in (FileKind.CSV, FileKind.TEXT):
+        return CsvReader
+
+    from rankwise.data.readers.arrow import ArrowReader, ParquetReader  # pyarrow is large, and slow to import
+
+    if source.kind is FileKind.PARQUET:
+        return ParquetReader
+    return ArrowReader

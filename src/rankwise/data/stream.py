@@ -1,7 +1,7 @@
-"""Token files as one long sequence of ids.
+"""Reading several token files as one long sequence of ids.
 
-Reads are positioned reads, not memory maps: mapped pages count towards a process's resident memory as they are touched,
-and a file-system fault under a map is a bus error with no file name.
+The files are read with `pread` and not through memory maps. Mapped pages would count towards the process's resident
+memory, and a failure of the file system under a map would be a bus error that names no file.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,8 @@ from rankwise.errors import JobFailed
 DTYPES: dict[str, np.dtype[Any]] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 MAX_OPEN_FILES = 128
 # Runs store the fingerprint that these two numbers define, so they are part of the run format.
-SURVEY_BLOCK = 2**20
-SURVEY_BLOCKS = 256
+SURVEY_BLOCK_TOKENS = 2**20
+MAX_SURVEY_BLOCKS = 256
 
 
 @dataclass(frozen=True)
@@ -30,74 +30,99 @@ class TokenFile:
     path: Path
     dtype: np.dtype[Any]
     tokens: int
-    offset: int = 0  # bytes of header
+    offset: int = 0  # the header's size in bytes
 
 
 @dataclass(frozen=True)
-class Survey:
+class TokenSurvey:
+    """What a stream holds, judging by all of it or by a sample."""
+
     fingerprint: str
-    lowest: int
-    highest: int
-    highest_at: int
-    complete: bool  # every token was read
+    min_id: int
+    max_id: int
+    max_id_position: int
+    is_complete: bool  # every token was read
+
+
+class SequenceDraw(NamedTuple):
+    """The part of a stream that a training sequence is drawn from."""
+
+    first_token: int
+    tokens: int
+    number: int  # how many sequences were drawn from that part before
 
 
 class TokenStream:
     def __init__(self, files: Sequence[TokenFile]) -> None:
         self.files = [file for file in files if file.tokens]
         self._starts = [0, *accumulate(file.tokens for file in self.files)]
-        self._open: dict[Path, BinaryIO] = {}
+        self._open_files: dict[Path, BinaryIO] = {}
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the open files out when the stream is pickled for a rank."""
         return TokenStream, (self.files,)
 
     def __del__(self) -> None:
-        for handle in self._open.values():
-            handle.close()
+        for file in self._open_files.values():
+            file.close()
 
-    def stretch_for(self, position: int) -> tuple[int, int, int]:
-        """The first token and length of what a run's `position`-th sequence is drawn from, and which draw it is."""
-        return 0, len(self), position
+    def draw_at(self, position: int) -> SequenceDraw:
+        """Say where a run's sequence number `position` comes from. Without a mixture, that is the entire stream."""
+        return SequenceDraw(first_token=0, tokens=len(self), number=position)
 
     def locate(self, position: int) -> tuple[TokenFile, int]:
+        """Return the file that holds a token of the stream, and the token's position in that file."""
         index = bisect_right(self._starts, position) - 1
         return self.files[index], position - self._starts[index]
 
     def read(self, start: int, count: int) -> NDArray[np.int64]:
-        """Ids from `start` on, across files; fewer than `count` only at the end of the stream."""
+        """Read `count` ids from `start` on, across files. There are fewer only at the end of the stream."""
         ids = np.empty(min(count, len(self) - start), np.int64)
         done = 0
         while done < len(ids):
             file, first = self.locate(start + done)
-            wanted, size = min(len(ids) - done, file.tokens - first), file.dtype.itemsize
-            raw = os.pread(self._descriptor(file.path), wanted * size, file.offset + first * size)
-            if not (got := len(raw) // size):
+            wanted = min(len(ids) - done, file.tokens - first)
+            id_bytes = file.dtype.itemsize
+            content = os.pread(self._descriptor(file.path), wanted * id_bytes, file.offset + first * id_bytes)
+            received = len(content) // id_bytes
+            if received == 0:
                 raise JobFailed(f"{file.path} has become shorter since the job started. Restore it, then resume.")
-            ids[done : done + got] = np.frombuffer(raw, file.dtype, got)
-            done += got
+            ids[done : done + received] = np.frombuffer(content, file.dtype, received)
+            done += received
         return ids
 
-    def survey(self) -> Survey:
-        """Read all of a stream of up to 268M tokens, or that many spread evenly over a longer one."""
-        blocks = -(-len(self) // SURVEY_BLOCK)
-        taken = min(blocks, SURVEY_BLOCKS)
+    def survey(self) -> TokenSurvey:
+        """Read all of a stream of up to 268M tokens, or that many tokens spread evenly over a longer one."""
+        blocks = divide_up(len(self), SURVEY_BLOCK_TOKENS)
+        sampled = min(blocks, MAX_SURVEY_BLOCKS)
         digest = hashlib.sha256(str(len(self)).encode())
-        lowest = highest = highest_at = 0
-        for index in range(taken):
-            start = index * (blocks - 1) // max(1, taken - 1) * SURVEY_BLOCK
-            ids = self.read(start, SURVEY_BLOCK)
+        min_id = 0
+        max_id = 0
+        max_id_position = 0
+        for index in range(sampled):
+            block = index * (blocks - 1) // max(1, sampled - 1)  # the first and the last block are always read
+            start = block * SURVEY_BLOCK_TOKENS
+            ids = self.read(start, SURVEY_BLOCK_TOKENS)
             digest.update(ids.astype("<u4").data)
-            lowest = min(lowest, int(ids.min()))
-            if ids.max() > highest:
-                highest, highest_at = int(ids.max()), start + int(ids.argmax())
-        return Survey(digest.hexdigest(), lowest, highest, highest_at, complete=taken == blocks)
+            min_id = min(min_id, int(ids.min()))
+            if ids.max() > max_id:
+                max_id = int(ids.max())
+                max_id_position = start + int(ids.argmax())
+        return TokenSurvey(digest.hexdigest(), min_id, max_id, max_id_position, is_complete=sampled == blocks)
 
     def _descriptor(self, path: Path) -> int:
-        if path not in self._open:
-            if len(self._open) >= MAX_OPEN_FILES:
-                self._open.pop(next(iter(self._open))).close()
-            self._open[path] = path.open("rb", buffering=0)
-        return self._open[path].fileno()
+        """Return a descriptor of the file. If too many are open, close the one that was opened first."""
+        if path not in self._open_files:
+            if len(self._open_files) >= MAX_OPEN_FILES:
+                oldest = next(iter(self._open_files))
+                self._open_files.pop(oldest).close()
+            self._open_files[path] = path.open("rb", buffering=0)
+        return self._open_files[path].fileno()
+
+
+def divide_up(numerator: int, denominator: int) -> int:
+    """Divide and round up, exactly."""
+    return (numerator + denominator - 1) // denominator

@@ -1,4 +1,7 @@
-"""Tokenizers. Every kind, `bytes` and nanoGPT's characters included, is a Hugging Face `tokenizer.json` inside."""
+"""Loading and saving tokenizers.
+
+Every kind is a Hugging Face `tokenizer.json` inside, also `bytes` and nanoGPT's characters.
+"""
 
 import hashlib
 import json
@@ -13,7 +16,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from rankwise.core import files, hub
-from rankwise.errors import UserError, first_line, ignore
+from rankwise.errors import UserError, first_line
 
 BYTES = "bytes"
 END_OF_TEXT = "<|endoftext|>"
@@ -31,17 +34,19 @@ class Tokenizer:
     settings: dict[str, Any] = field(default_factory=dict)  # the special tokens and the chat template
 
     def __post_init__(self) -> None:
-        # Some tokenizer.json files ask for these, which would cut or pad documents.
+        # Some tokenizer.json files ask for truncation or padding, which would change the documents.
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.backend.encode_special_tokens = True  # "<|endoftext|>" in a document is text
+        self.backend.encode_special_tokens = True  # "<|endoftext|>" in a document is ordinary text
 
     @cached_property
     def ids(self) -> dict[str, int]:
+        """The id of each token."""
         return self.backend.get_vocab()
 
     @cached_property
     def vocab(self) -> int:
+        """The size of the vocabulary, including any unused ids."""
         return max(self.ids.values(), default=0) + 1
 
     @cached_property
@@ -51,10 +56,11 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of what each id means. Unlike one of the file, it survives being saved by another library version."""
+        """A hash of what each id means. Unlike a hash of the file, it does not depend on the library's version."""
         return hashlib.sha256(json.dumps(sorted(self.ids.items())).encode()).hexdigest()
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[np.unsignedinteger]]:
+        """Return the ids of each text, without adding special tokens."""
         if self.name == BYTES:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
@@ -62,59 +68,48 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer` and transformers' AutoTokenizer read."""
-        # The generic class takes tokenizer.json as it is; a model's own class may rebuild parts of it.
+        # The generic class uses tokenizer.json as it is, while a model's own class may rebuild parts of it.
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         settings |= self.settings
-        # Naming an ordinary token here would make transformers split text around it.
-        if self.eos is not None and (end := self.backend.get_added_tokens_decoder().get(self.eos)):
-            settings["eos_token"] = end.content
+        # If an ordinary token were named as the EOS, transformers would split text around it.
+        added_tokens = self.backend.get_added_tokens_decoder()
+        if self.eos in added_tokens:
+            settings["eos_token"] = added_tokens[self.eos].content
         folder.mkdir(exist_ok=True)
         files.write_atomic(folder / "tokenizer.json", self.definition)
         files.write_json(folder / "tokenizer_config.json", settings)
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`name` is "bytes", a folder, a tokenizer.json file or a hub name."""
+    """Load the tokenizer called `name`: "bytes", a folder, a tokenizer.json file or a name on the hub."""
     if name == BYTES:
         return _byte_tokenizer()
     file = files.user_path(name)
     if not file.is_file():
         file = hub.fetch(name, HUB_FILES) / "tokenizer.json"
-    try:
-        backend = tokenizers.Tokenizer.from_file(str(file)) if file.exists() else _convert_legacy(name)
-    except UserError:
-        raise
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        reason = first_line(error)
-        raise UserError(f"The tokenizer {name} cannot be read: {reason}. Give one with a tokenizer.json.") from None
-
-    published = _optional_json(file.parent / "special_tokens_map.json")
-    published |= {key: value for key, value in _optional_json(file.parent / "tokenizer_config.json").items() if value}
-    settings: dict[str, Any] = {}
-    for key in SPECIAL_TOKENS:
-        token = published.get(key)
-        token = token.get("content") if isinstance(token, dict) else token
-        if isinstance(token, str) and backend.token_to_id(token) is not None:
-            settings[key] = token
-    with ignore(FileNotFoundError):
-        published["chat_template"] = (file.parent / "chat_template.jinja").read_text("utf-8")
-    if "chat_template" in published:
-        settings["chat_template"] = published["chat_template"]
+    backend = _load_backend(name, file)
+    settings = _read_settings(file.parent, backend)
     return Tokenizer(name, backend, _find_eos(backend, settings, file.parent), settings)
 
 
 def character_tokenizer(ids: Mapping[str, int]) -> Tokenizer:
+    """Build a tokenizer that has one id for each character."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(dict(ids), []))
     backend.decoder = tokenizers.decoders.Fuse()
     return Tokenizer("characters", backend, eos=None)
 
 
 def _byte_tokenizer() -> Tokenizer:
-    """Ids 0 to 255 are the bytes of the UTF-8 text, and 256 ends a document."""
-    # ByteLevel spells a printable byte as that character, and the others, in order, with the characters from 256 up.
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = (char for char in alphabet if ord(char) >= 256)
-    ids = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    """Build the tokenizer whose ids 0 to 255 are the bytes of the UTF-8 text, and whose id 256 ends a document."""
+    # ByteLevel writes a printable byte as that character, and the other bytes, in order, as the characters from 256 up.
+    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    substitutes = iter(sorted(char for char in alphabet if ord(char) >= 256))
+    ids = {}
+    for byte in range(256):
+        char = chr(byte)
+        if char not in alphabet:
+            char = next(substitutes)
+        ids[char] = byte
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
@@ -122,8 +117,20 @@ def _byte_tokenizer() -> Tokenizer:
     return Tokenizer(BYTES, backend, eos=256)
 
 
+def _load_backend(name: str, file: Path) -> tokenizers.Tokenizer:
+    try:
+        if file.exists():
+            return tokenizers.Tokenizer.from_file(str(file))
+        return _convert_legacy(name)
+    except UserError:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        reason = first_line(error)
+        raise UserError(f"The tokenizer {name} cannot be read: {reason}. Give one with a tokenizer.json.") from None
+
+
 def _convert_legacy(name: str) -> tokenizers.Tokenizer:
-    """Older tokenizers come as vocabulary and merge files, which only transformers can put together."""
+    """Load an older tokenizer from its vocabulary and merge files, which only transformers can put together."""
     folder = hub.fetch(name, HUB_FILES + LEGACY_FILES)
     if not any((folder / file).exists() for file in LEGACY_FILES):
         raise UserError(f"{name} holds no tokenizer files. Give a tokenizer's hub name or folder, or `bytes`.")
@@ -132,14 +139,43 @@ def _convert_legacy(name: str) -> tokenizers.Tokenizer:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
 
 
+def _read_settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, Any]:
+    """Read the special tokens and the chat template from the files beside tokenizer.json."""
+    published = _read_optional_json(folder / "special_tokens_map.json")
+    for key, value in _read_optional_json(folder / "tokenizer_config.json").items():
+        if value:
+            published[key] = value
+
+    settings: dict[str, Any] = {}
+    for key in SPECIAL_TOKENS:
+        token = published.get(key)
+        if isinstance(token, dict):
+            token = token.get("content")
+        if isinstance(token, str) and backend.token_to_id(token) is not None:
+            settings[key] = token
+    template_file = folder / "chat_template.jinja"
+    if template_file.exists():
+        settings["chat_template"] = template_file.read_text("utf-8")
+    elif "chat_template" in published:
+        settings["chat_template"] = published["chat_template"]
+    return settings
+
+
 def _find_eos(backend: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path) -> int | None:
+    """Return the id that ends a document: the tokenizer's own, else the model's, else that of a usual token."""
     if "eos_token" in settings:
         return backend.token_to_id(settings["eos_token"])
-    if isinstance(eos := _optional_json(folder / "config.json").get("eos_token_id"), int):
+    eos = _read_optional_json(folder / "config.json").get("eos_token_id")
+    if isinstance(eos, int):
         return eos
-    usual = (backend.token_to_id(token) for token in (END_OF_TEXT, "</s>", settings.get("sep_token", "[SEP]")))
-    return next((eos for eos in usual if eos is not None), None)
+    for token in (END_OF_TEXT, "</s>", settings.get("sep_token", "[SEP]")):
+        eos = backend.token_to_id(token)
+        if eos is not None:
+            return eos
+    return None
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
-    return files.read_json(path) if path.exists() else {}
+def _read_optional_json(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    return files.read_json(path)

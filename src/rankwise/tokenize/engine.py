@@ -1,16 +1,17 @@
-"""Texts to ids: by fastokens for as long as it agrees with Hugging Face's tokenizers, which is the reference.
+"""Encoding texts as ids. fastokens does it for as long as it agrees with the reference, Hugging Face's tokenizers.
 
-The two are compared on a set of hard cases first, and then on documents drawn from all through the corpus.
+The two are compared on a set of hard cases first, and then on documents sampled from the entire corpus.
 """
 
 import json
 import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Any, Literal
+from enum import StrEnum
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +20,12 @@ from rankwise.core.console import log
 from rankwise.data.tokenizer import BYTES, Tokenizer
 from rankwise.errors import UserError, first_line
 
-EngineName = Literal["fastokens", "tokenizers", "bytes"]
 Ids = NDArray[np.unsignedinteger]
 
-SAMPLE_CHARS = 2**13  # a longer document is checked on an excerpt, as the reference is some fifty times slower
+MAX_CHECKED_CHARS = 2**13  # a longer document is checked on an excerpt, because the reference is some 50 times slower
+MAX_PROBED_ADDED_TOKENS = 300
 PROBED_BLOCKS = [*range(0, 0xD000, 0x1000), *range(0xE000, 0x20000, 0x1000)]  # of Unicode, without the surrogates
+# The hard cases: contractions, digits, white space, many scripts, emoji, code, and very long or short texts.
 PROBES = [
     "Don't panic: it's 3.14159, I'LL say 1,000,000 times; we've   THEY'RE o'clock 'ſ 'Twas x2  7\t\t8 \n9 ½ ٣٤ Ⅷ ²",  # noqa: RUF001
     " leading, trailing  \n\n\n \t\r\n\r mixed\u00a0\u2003\u3000\u2028\x85\x0b\x0c\x1c\u200b\ufeff spaces   ",
@@ -36,142 +38,193 @@ PROBES = [
     " ",
     "a",
 ]
-# GPT-2's rule for words, with each digit on its own. White space before a digit is left whole, as at a text's end.
-DIGITS_APART = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
-# Regex libraries differ on whether U+180E is white space, and on the digits of scripts that Unicode added lately.
-DOUBTFUL = re.compile("\u180e")
-DOUBTFUL_WITH_DIGITS = re.compile("[\u180e\U00010000-\U0001efff]")
+# GPT-2's rule for words, with each digit on its own. White space before a digit stays in one piece, as at a text's end.
+WORDS_AND_DIGITS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
+# Regex libraries differ on whether U+180E is white space, and on the digits of scripts that Unicode added recently.
+RISKY_CHARACTER = re.compile("\u180e")
+RISKY_CHARACTER_OR_DIGIT = re.compile("[\u180e\U00010000-\U0001efff]")
 
 
-class Disagreement(Exception):
-    """fastokens cannot be used: most often, it gave other ids than the reference."""
+class EngineName(StrEnum):
+    FASTOKENS = "fastokens"
+    TOKENIZERS = "tokenizers"
+    BYTES = "bytes"
+
+
+class FastokensFailed(Exception):
+    """fastokens cannot be used, most often because it gave other ids than the reference."""
 
 
 @dataclass(frozen=True)
-class Encoded:
-    ids: Ids
-    bounds: list[int]  # text i has ids[bounds[i] : bounds[i + 1]]
+class EncodedTexts:
+    ids: Ids  # of all the texts, one after another
+    bounds: list[int]
+
+    def ids_of(self, index: int) -> Ids:
+        """Return the ids of one text."""
+        return self.ids[self.bounds[index] : self.bounds[index + 1]]
 
 
 class Engine:
-    """`encode` may be called from several threads, and lets go of Python's lock while it works."""
+    """Several threads may call `encode` at once. Both libraries release Python's lock while they work."""
 
     def __init__(self, tokenizer: Tokenizer, workers: int | None) -> None:
-        """fastokens is slow to load, so that goes on in the background until `choose_fast`."""
-        self.tokenizer, self.workers = tokenizer, workers or _cores()
-        # Both libraries read these when a process first uses them.
+        """Start with the reference. fastokens is slow to load, so it loads in the background until `try_fastokens`."""
+        self.tokenizer = tokenizer
+        self.workers = workers or _count_cores()
+        # Both libraries read these variables when a process first uses them.
         os.environ["RAYON_NUM_THREADS"] = str(self.workers)
-        os.environ["FASTOKENS_BPE_THREADS"] = "1"  # a batch for each of our threads is faster than its own pool
-        self._fast: Any = None
-        self._loading = None
+        os.environ["FASTOKENS_BPE_THREADS"] = "1"  # one batch on each of our threads is faster than its own pool
+        self._fastokens: Any = None
+        self._loading: Future[Any] | None = None
+        self._risky = RISKY_CHARACTER
         if tokenizer.name != BYTES:
-            loader, rewritten = ThreadPoolExecutor(1), _with_one_split(tokenizer)
-            self._doubtful = DOUBTFUL_WITH_DIGITS if rewritten else DOUBTFUL
-            self._loading = loader.submit(_load_fast, rewritten or tokenizer.definition, tokenizer.name)
-            loader.shutdown(wait=False)
-
-    def choose_fast(self) -> None:
-        """Use fastokens from now on, if it passes the probes."""
-        if self._loading is None:
-            return
-        added = [token.content for token in self.tokenizer.backend.get_added_tokens_decoder().values()]
-        probes = [*PROBES, *(f"{token}a {token} {token}\n{token[:-1]}" for token in added[:300])]
-        try:
-            expected = [self._expected(text) for text in probes]
-            self._fast = self._loading.result()
-            got = self._quickly(probes)
-            for text, ids, (first, last) in zip(probes, expected, pairwise(got.bounds), strict=True):
-                _compare(text, ids, got.ids[first:last])
-        except Disagreement as error:
-            self.fall_back(error)
+            self._start_loading()
 
     @property
     def name(self) -> EngineName:
-        return "bytes" if self.tokenizer.name == BYTES else "fastokens" if self._fast else "tokenizers"
+        if self.tokenizer.name == BYTES:
+            return EngineName.BYTES
+        if self._fastokens:
+            return EngineName.FASTOKENS
+        return EngineName.TOKENIZERS
 
-    def fall_back(self, reason: Disagreement) -> None:
-        self._fast = None
+    def try_fastokens(self) -> None:
+        """Use fastokens from now on, if it loads and gets the hard cases right."""
+        if self._loading is None:
+            return
+        probes = PROBES + _added_token_probes(self.tokenizer)
+        try:
+            expected = [self._expected_ids(text) for text in probes]  # meanwhile, fastokens is still loading
+            self._fastokens = self._loading.result()
+            encoded = self._encode_fast(probes)
+            for index, text in enumerate(probes):
+                _compare(text, expected[index], encoded.ids_of(index))
+        except FastokensFailed as error:
+            self.fall_back(error)
+
+    def fall_back(self, reason: FastokensFailed) -> None:
+        """Use the reference from now on."""
+        self._fastokens = None
         log.warning(f"fastokens {reason}, so Hugging Face's tokenizers does the work, which is much slower.")
 
-    def encode(self, texts: Sequence[str], sample: int | None) -> Encoded:
-        """`sample` is any number, which picks the text to check."""
-        if not self._fast or not texts:
-            return _joined(self._reference(texts))
-        encoded = self._quickly(texts)
-        if sample is not None:
-            self._check(texts, encoded, sample)
+    def encode(self, texts: Sequence[str], check_seed: int | None) -> EncodedTexts:
+        """Encode the texts. A `check_seed` picks one to compare with the reference, which may raise FastokensFailed."""
+        if not self._fastokens or not texts:
+            return _concatenate(self._encode_with_reference(texts))
+        encoded = self._encode_fast(texts)
+        if check_seed is not None:
+            self._check_one(texts, encoded, check_seed)
         return encoded
 
-    def _check(self, texts: Sequence[str], encoded: Encoded, sample: int) -> None:
-        # Every other sample is from the texts beyond ASCII, where engines are likeliest to differ.
-        odd = [index for index, text in enumerate(texts) if not text.isascii()] if sample % 2 else []
-        index = (odd or range(len(texts)))[sample // 2 % (len(odd) or len(texts))]
-        text, got = texts[index], encoded.ids[encoded.bounds[index] : encoded.bounds[index + 1]]
-        if len(text) > SAMPLE_CHARS:
-            start = sample % (len(text) - SAMPLE_CHARS)
-            text = text[start : start + SAMPLE_CHARS]
-            got = self._quickly([text]).ids
-        _compare(text, self._expected(text), got)
+    def _start_loading(self) -> None:
+        definition = _merge_digit_and_word_splits(self.tokenizer)
+        if definition:
+            self._risky = RISKY_CHARACTER_OR_DIGIT
+        else:
+            definition = self.tokenizer.definition
+        loader = ThreadPoolExecutor(1)
+        self._loading = loader.submit(_load_fastokens, definition, self.tokenizer.name)
+        loader.shutdown(wait=False)
 
-    def _quickly(self, texts: Sequence[str]) -> Encoded:
-        """The few texts that fastokens is known to get wrong, or refuses, go to the reference."""
-        if not any(self._doubtful.search(text) for text in texts if not text.isascii()):
+    def _check_one(self, texts: Sequence[str], encoded: EncodedTexts, seed: int) -> None:
+        index = _pick_text(texts, seed)
+        text = texts[index]
+        ids = encoded.ids_of(index)
+        if len(text) > MAX_CHECKED_CHARS:
+            start = seed % (len(text) - MAX_CHECKED_CHARS)
+            text = text[start : start + MAX_CHECKED_CHARS]
+            ids = self._encode_fast([text]).ids
+        _compare(text, self._expected_ids(text), ids)
+
+    def _encode_fast(self, texts: Sequence[str]) -> EncodedTexts:
+        """Encode with fastokens. The few texts that it refuses, or is known to get wrong, go to the reference."""
+        has_risky_text = any(self._risky.search(text) for text in texts if not text.isascii())
+        if not has_risky_text:
             try:
-                ids, bounds = self._fast.encode_batch_flat(texts, add_special_tokens=False, split_special_tokens=True)
-                return Encoded(np.frombuffer(ids, "<u4"), np.frombuffer(bounds, "<u8").tolist())
+                ids, bounds = self._fastokens.encode_batch_flat(
+                    texts, add_special_tokens=False, split_special_tokens=True
+                )
+                return EncodedTexts(np.frombuffer(ids, "<u4"), np.frombuffer(bounds, "<u8").tolist())
             except (KeyboardInterrupt, SystemExit):
                 raise
-            except BaseException:  # such as for a byte that SmolLM2 has no token for. A panic in Rust is no Exception
-                pass
-        return _joined([self._quickly([text]).ids for text in texts] if texts[1:] else self._reference(texts))
+            except BaseException as error:  # a panic in Rust is not an Exception
+                log.debug(f"fastokens refused a text: {error}")  # such as a byte that SmolLM2 has no token for
+        if len(texts) == 1:
+            return _concatenate(self._encode_with_reference(texts))
+        return _concatenate([self._encode_fast([text]).ids for text in texts])
 
-    def _reference(self, texts: Sequence[str]) -> list[Ids]:
+    def _encode_with_reference(self, texts: Sequence[str]) -> list[Ids]:
         try:
             return self.tokenizer.encode(texts)
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise UserError(
-                f"The tokenizer {self.tokenizer.name} cannot encode this text ({first_line(error)}). Use another."
+                f"The tokenizer {self.tokenizer.name} cannot encode this text ({first_line(error)}). Use another one."
             ) from None
 
-    def _expected(self, text: str) -> Ids:
+    def _expected_ids(self, text: str) -> Ids:
         try:
-            return self._reference([text])[0]
-        except UserError:  # the corpus may have nothing like this text
-            raise Disagreement(f"cannot be checked with {self.tokenizer.name}") from None
+            return self._encode_with_reference([text])[0]
+        except UserError:  # that need not stop the job, because the corpus may have nothing like this text
+            raise FastokensFailed(f"cannot be checked with {self.tokenizer.name}") from None
 
 
-def _joined(parts: Sequence[Ids]) -> Encoded:
-    return Encoded(np.concatenate(parts) if parts else np.empty(0, np.uint32), [0, *accumulate(map(len, parts))])
+def _added_token_probes(tokenizer: Tokenizer) -> list[str]:
+    """Write a hard case for each added token, such as <|im_start|>: joined to a word, alone, and incomplete."""
+    tokens = [token.content for token in tokenizer.backend.get_added_tokens_decoder().values()]
+    return [f"{token}a {token} {token}\n{token[:-1]}" for token in tokens[:MAX_PROBED_ADDED_TOKENS]]
 
 
-def _compare(text: str, expected: Ids, got: Ids) -> None:
-    if not np.array_equal(expected, got):
-        raise Disagreement(f"gives other ids than the reference for the text that begins {text[:40]!r}")
+def _pick_text(texts: Sequence[str], seed: int) -> int:
+    """Pick the index of a text to check. Half of the picks are non-ASCII texts, where engines differ most often."""
+    choice, prefers_non_ascii = divmod(seed, 2)
+    if prefers_non_ascii:
+        non_ascii = [index for index, text in enumerate(texts) if not text.isascii()]
+        if non_ascii:
+            return non_ascii[choice % len(non_ascii)]
+    return choice % len(texts)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _concatenate(ids_of_texts: Sequence[Ids]) -> EncodedTexts:
+    if not ids_of_texts:
+        return EncodedTexts(np.empty(0, np.uint32), [0])
+    return EncodedTexts(np.concatenate(ids_of_texts), [0, *accumulate(map(len, ids_of_texts))])
 
 
-def _load_fast(definition: str, name: str) -> Any:
+def _compare(text: str, expected: Ids, actual: Ids) -> None:
+    if not np.array_equal(expected, actual):
+        raise FastokensFailed(f"gives other ids than the reference for the text that begins with {text[:40]!r}")
+
+
+def _count_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _load_fastokens(definition: str, name: str) -> Any:
     try:
         import fastokens
 
         return fastokens.Tokenizer.from_json_str(definition)
     except (ImportError, ValueError) as error:
-        raise Disagreement(f"cannot load {name} ({first_line(error):.100})") from None
+        raise FastokensFailed(f"cannot load {name} ({first_line(error):.100})") from None
 
 
-def _with_one_split(tokenizer: Tokenizer) -> str | None:
-    """SmolLM and StarCoder split off digits and then words. fastokens is five times faster with one rule for both."""
-    splitter = tokenizer.backend.pre_tokenizer
-    steps = json.loads(splitter.__getstate__()).get("pretokenizers", []) if splitter else []
-    match steps:
+def _merge_digit_and_word_splits(tokenizer: Tokenizer) -> str | None:
+    """Rewrite a tokenizer that splits off digits and then words, as SmolLM's and StarCoder's do, to use one rule.
+
+    fastokens is several times faster that way. Returns the new tokenizer.json, or None for any other tokenizer.
+    """
+    pre_tokenizer = tokenizer.backend.pre_tokenizer
+    if not pre_tokenizer:
+        return None
+    match json.loads(pre_tokenizer.__getstate__()).get("pretokenizers"):
         case [
             {"type": "Digits", "individual_digits": True},
             {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True} as to_bytes,
         ]:
-            split = {"type": "Split", "pattern": {"Regex": DIGITS_APART}, "behavior": "Isolated", "invert": False}
-            both = {"type": "Sequence", "pretokenizers": [split, to_bytes | {"use_regex": False}]}
-            return json.dumps(json.loads(tokenizer.definition) | {"pre_tokenizer": both})
+            split = {"type": "Split", "pattern": {"Regex": WORDS_AND_DIGITS}, "behavior": "Isolated", "invert": False}
+            merged = {"type": "Sequence", "pretokenizers": [split, to_bytes | {"use_regex": False}]}
+            return json.dumps(json.loads(tokenizer.definition) | {"pre_tokenizer": merged})
     return None

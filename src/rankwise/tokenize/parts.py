@@ -1,7 +1,7 @@
-"""Tokenizing the parts of a plan. This thread reads and writes, in order, while a pool of others encodes.
+"""Tokenizing the parts of a plan. The calling thread reads and writes, in order, while a pool of threads encodes.
 
-A part's receipt lists its whole shards, the number of records in them and a hash of their text. To resume is to read
-past those records, and the hash shows on the way that they are still the same.
+A part's receipt lists its complete shards, the number of records in them and a hash of their text. A resumed part reads
+past those records without encoding them, and the hash shows whether they are still the same.
 """
 
 import hashlib
@@ -12,187 +12,246 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from typing import TypeAlias
 
 from rankwise.core import files, lock
 from rankwise.core.console import Progress, format_clock, log
 from rankwise.data.documents import Document, Documents
-from rankwise.data.readers.base import Broken
+from rankwise.data.readers.base import BrokenRecord
 from rankwise.errors import UserError
 from rankwise.jobs.task import Task
-from rankwise.tokenize.engine import Disagreement, Encoded, Engine
+from rankwise.tokenize.engine import EncodedTexts, Engine, EngineName, FastokensFailed
 from rankwise.tokenize.plan import TokenizePlan, WorkFolder
 from rankwise.tokenize.shards import Receipt, ShardWriter, read_receipt
 from rankwise.tokenize.split import SIDES, Side
 
-BATCH_CHARS = 2**20
-BATCH_RECORDS = 2**13
-BATCHES_A_SAMPLE = 4  # a check costs a quarter of what its whole batch does
-BATCHES_A_THREAD = 64  # then it ends, and with it its cache of words in fastokens, which would grow to 110 MB
-MAX_THREADS = 16  # one reader feeds no more
+MAX_BATCH_CHARS = 2**20
+MAX_BATCH_RECORDS = 2**13
+BATCHES_PER_CHECK = 4  # a check against the reference costs a quarter as much as encoding its batch
+BATCHES_PER_THREAD = 64  # then the thread is replaced, because its word cache in fastokens would grow to 110 MB
+MAX_THREADS = 16  # one reading thread cannot keep more of them busy
 MAX_WARNINGS = 20
+MEGABYTE = 1e6
+BROKEN_RECORD_DIGEST = bytes(32)  # it stands for such a record in a part's hash
 
-Records = Iterator[Document | Broken]
+Records = Iterator[Document | BrokenRecord]
+Hash: TypeAlias = "hashlib._Hash"
 
 
 @dataclass
-class _Batch:
+class DocumentBatch:
+    """Consecutive records, whose texts are encoded together."""
+
     texts: dict[Side, list[str]] = field(default_factory=lambda: {side: [] for side in SIDES})
     records: int = 0
     empty: int = 0
     skipped: int = 0
-    digest: str = ""  # of the part's records up to this batch's last
+    digest: str = ""  # of the part's records up to the end of this batch
 
 
-def hash_records(records: Iterable[Document | Broken]) -> "hashlib._Hash":
-    digest = hashlib.sha256()
-    for record in records:
-        digest.update(_mark(record))
-    return digest
-
-
-def _mark(record: Document | Broken) -> bytes:
-    return bytes(32) if isinstance(record, Broken) else record[1]
-
-
-def left_to_do(work: WorkFolder, plan: TokenizePlan, numbers: Iterable[int]) -> list[int]:
-    receipts = ((number, read_receipt(work, plan, number)) for number in numbers)
-    return [number for number, receipt in receipts if not (receipt.done and receipt.stamp == plan.stamp(number))]
-
-
-def run_parts(work: WorkFolder, plan: TokenizePlan, engine: Engine, numbers: Sequence[int], task: Task) -> None:
-    if not left_to_do(work, plan, numbers):
-        return
-    if not work.distrust_file.exists():
-        engine.choose_fast()
-    threads = min(engine.workers, MAX_THREADS)
-    while todo := left_to_do(work, plan, numbers):
-        total = sum(map(plan.size, numbers))
+def run_parts(work: WorkFolder, plan: TokenizePlan, engine: Engine, parts: Sequence[int], task: Task) -> None:
+    """Tokenize those of the parts that are unfinished. If fastokens proves wrong, redo its work with the reference."""
+    unfinished = _find_unfinished(work, plan, parts)
+    if unfinished and not work.fastokens_failed_marker.exists():
+        engine.try_fastokens()
+    total_bytes = sum(map(plan.size, parts))
+    while unfinished:
+        finished_bytes = total_bytes - sum(map(plan.size, unfinished))
         try:
-            with Progress(total) as progress:
-                meter = _Meter(progress, total, total - sum(map(plan.size, todo)))
-                runner = _Runner(work, plan, engine, threads, meter, task)
-                for number in todo:
-                    if engine.name == "fastokens" and work.distrust_file.exists():
-                        raise Disagreement("was wrong in another task")
-                    with lock.claim(work.part(number)):
-                        runner.run(number)
-        except Disagreement as error:
-            work.distrust_file.touch()
+            with Progress(total_bytes) as progress:
+                meter = _ByteMeter(progress, total_bytes, finished_bytes)
+                _PartTokenizer(work, plan, engine, meter, task).run(unfinished)
+        except FastokensFailed as error:
+            work.fastokens_failed_marker.touch()
             engine.fall_back(error)
-            log.warning("All that fastokens has made so far is made again, since only samples of it were checked.")
+            log.warning("Everything that fastokens has done is tokenized again, because only samples were checked.")
+        unfinished = _find_unfinished(work, plan, parts)
 
 
-class _Meter:
-    def __init__(self, progress: Progress, total: int, done: int) -> None:
-        self._progress, self._total, self._started = progress, total, time.monotonic()
-        self.before = done  # bytes of the parts before this one
-        self.free = done  # bytes that an earlier attempt tokenized
+def hash_records(records: Iterable[Document | BrokenRecord]) -> Hash:
+    """Hash the records' texts, as a receipt does."""
+    running_hash = hashlib.sha256()
+    for record in records:
+        if isinstance(record, BrokenRecord):
+            running_hash.update(BROKEN_RECORD_DIGEST)
+        else:
+            _, digest = record
+            running_hash.update(digest)
+    return running_hash
 
-    def show(self, in_part: int) -> None:
-        done = self.before + in_part
-        rate = max(1, done - self.free) / (time.monotonic() - self._started)
-        amount, left = f"{done / 1e6:,.0f} of {self._total / 1e6:,.0f} MB", format_clock((self._total - done) / rate)
-        self._progress.update(done, f"{amount}  {rate / 1e6:,.1f} MB/s  {left} left")
+
+def join_digests(digests: Iterable[str]) -> str:
+    """Combine the parts' hashes into the manifest's `text_sha256`."""
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def _find_unfinished(work: WorkFolder, plan: TokenizePlan, parts: Iterable[int]) -> list[int]:
+    """Return the parts that are not done, or whose files may have changed since."""
+    unfinished = []
+    for part in parts:
+        receipt = read_receipt(work, plan, part)
+        if not receipt.done or receipt.stamp != plan.stamp(part):
+            unfinished.append(part)
+    return unfinished
+
+
+class _ByteMeter:
+    """Shows how much of the input is done, the speed, and the time left."""
+
+    def __init__(self, progress: Progress, total_bytes: int, finished_bytes: int) -> None:
+        self.finished_bytes = finished_bytes  # in the parts before the current one
+        self.resumed_bytes = finished_bytes  # an earlier attempt tokenized these, so they do not count for the speed
+        self._progress = progress
+        self._total_bytes = total_bytes
+        self._started = time.monotonic()
+
+    def show(self, done: int) -> None:
+        """Show that `done` bytes are done in all."""
+        speed = max(1, done - self.resumed_bytes) / (time.monotonic() - self._started)
+        amount = f"{done / MEGABYTE:,.0f} of {self._total_bytes / MEGABYTE:,.0f} MB"
+        time_left = format_clock((self._total_bytes - done) / speed)
+        self._progress.update(done, f"{amount}  {speed / MEGABYTE:,.1f} MB/s  {time_left} left")
 
 
 @dataclass
-class _Runner:
+class _PartTokenizer:
     work: WorkFolder
     plan: TokenizePlan
     engine: Engine
-    threads: int
-    meter: _Meter
+    meter: _ByteMeter
     task: Task
-    warnings: int = 0
+    skipped_records: int = 0
 
-    def run(self, number: int) -> None:
-        documents = self.plan.documents(number)
-        receipt, records, digest = self._resume(number, documents)
-        self.meter.free += documents.bytes_read
-        receipt.stamp = self.plan.stamp(number)
-        results = self._encoded(self._batches(self._mendable(records), digest))
-        with closing(results), ShardWriter(self.work.part(number), self.plan.wanted, receipt) as writer:
+    def run(self, parts: list[int]) -> None:
+        """Tokenize the parts one after another."""
+        for part in parts:
+            if self.engine.name is EngineName.FASTOKENS and self.work.fastokens_failed_marker.exists():
+                raise FastokensFailed("gave wrong ids in another task")
+            with lock.claim(self.work.part_folder(part)):
+                self._tokenize_part(part)
+
+    def _tokenize_part(self, part: int) -> None:
+        documents = self.plan.documents(part)
+        receipt, records, running_hash = self._resume(part, documents)
+        receipt.stamp = self.plan.stamp(part)
+        self.meter.resumed_bytes += documents.bytes_read
+        batches = self._make_batches(self._stop_at_bad_input(records), running_hash)
+        results = self._encode_in_threads(batches)
+
+        with closing(results), ShardWriter(self.work.part_folder(part), self.plan.wanted, receipt) as writer:
             for batch, encoded in results:
-                cut = len(batch.texts["train"])
-                writer.add("train", encoded.ids, encoded.bounds[: cut + 1])
-                writer.add("val", encoded.ids, encoded.bounds[cut:])
-                receipt.records += batch.records
-                receipt.empty += batch.empty
-                receipt.skipped += batch.skipped
-                receipt.digest = batch.digest
-                receipt.engines = sorted({*receipt.engines, self.engine.name})
-                if writer.tokens >= self.plan.shard_tokens:
-                    writer.seal()
+                self._write_batch(batch, encoded, writer, receipt)
+                if writer.unsaved_tokens >= self.plan.shard_tokens:
+                    writer.save()
                     self.task.saved()
-                self.meter.show(documents.bytes_read)
-                self.task.report((self.meter.before + documents.bytes_read) / 1e6)
-            self.plan.check_inputs(number)
+                done = self.meter.finished_bytes + documents.bytes_read
+                self.meter.show(done)
+                self.task.report(done / MEGABYTE)
+            self.plan.check_inputs(part)
             receipt.done = True
-            writer.seal()
+            writer.save()
         self.task.saved()
-        self.meter.before += documents.total_bytes
+        self.meter.finished_bytes += documents.total_bytes
 
-    def _resume(self, number: int, documents: Documents) -> tuple[Receipt, Records, "hashlib._Hash"]:
-        receipt, records = read_receipt(self.work, self.plan, number), documents.hashed()
-        digest = hash_records(records if receipt.done else islice(records, receipt.records))
-        if digest.hexdigest() == receipt.digest:
-            return receipt, records, digest
-        if self.work.mending_file.exists():
+    def _resume(self, part: int, documents: Documents) -> tuple[Receipt, Records, Hash]:
+        """Read past what the part has saved. Returns its receipt, the remaining records, and the hash so far."""
+        receipt = read_receipt(self.work, self.plan, part)
+        records = documents.hashed()
+        if receipt.done:  # its files have a new name or time, so all of its text is compared
+            running_hash = hash_records(records)
+        else:
+            running_hash = hash_records(islice(records, receipt.records))
+        if running_hash.hexdigest() == receipt.digest:
+            return receipt, records, running_hash
+        if self.work.bad_input_marker.exists():  # the user has fixed the input, so the part starts again
             return Receipt(), documents.hashed(), hashlib.sha256()
-        first, *more = (piece.source.name for piece in documents.pieces)
+
+        changed = documents.pieces[0].source.name
+        if len(documents.pieces) > 1:
+            changed += " or a file after it"
         raise UserError(
-            f"{self.work.out} was begun with other input: the text of {first}{' or a file after it' * bool(more)} "
-            "has changed. Put it back, give another --out, or remove that folder."
+            f"{self.work.out} was started with other input: the text of {changed} has changed. "
+            "Restore it, give another --out, or remove that folder."
         )
 
-    def _batches(self, records: Records, digest: "hashlib._Hash") -> Iterator[_Batch]:
-        batch, chars, limit = _Batch(), 0, min(BATCH_CHARS, self.plan.shard_tokens)
-        for record in records:
-            batch.records += 1
-            digest.update(_mark(record))
-            if isinstance(record, Broken):
-                self._skip(record)
-                batch.skipped += 1
-            elif record[0]:
-                chars += len(record[0])
-                for side, text in self.plan.split.label(record):
-                    batch.texts[side].append(text)
-            else:
-                batch.empty += 1
-            if chars >= limit or batch.records >= BATCH_RECORDS:
-                batch.digest = digest.hexdigest()
-                yield batch
-                batch, chars = _Batch(), 0
-        if batch.records:
-            batch.digest = digest.hexdigest()
-            yield batch
-
-    def _mendable(self, records: Records) -> Records:
-        """Whatever in the input stops the job, the user must be free to change it."""
+    def _stop_at_bad_input(self, records: Records) -> Records:
+        """Pass the records on. If one stops the job, leave the marker that allows the user to change the input."""
         try:
             for record in records:
-                if isinstance(record, Broken) and not self.plan.skip_bad:
+                if isinstance(record, BrokenRecord) and not self.plan.skip_bad:
                     raise record
                 yield record
         except UserError as error:
-            files.write_atomic(self.work.mending_file, ascii(str(error)))
+            files.write_atomic(self.work.bad_input_marker, ascii(str(error)))
             raise
 
-    def _skip(self, record: Broken) -> None:
-        self.warnings += 1
-        if self.warnings <= MAX_WARNINGS:
-            log.warning(f"Skipped: {record}" + "\nAny more are only counted." * (self.warnings == MAX_WARNINGS))
+    def _make_batches(self, records: Records, running_hash: Hash) -> Iterator[DocumentBatch]:
+        """Group the records into batches, and add each record to the hash as `hash_records` does."""
+        max_chars = min(MAX_BATCH_CHARS, self.plan.shard_tokens)
+        batch = DocumentBatch()
+        chars = 0
+        for record in records:
+            batch.records += 1
+            if isinstance(record, BrokenRecord):
+                running_hash.update(BROKEN_RECORD_DIGEST)
+                batch.skipped += 1
+                self._warn_of_skipped(record)
+            else:
+                text, digest = record
+                running_hash.update(digest)
+                chars += len(text)
+                if text:
+                    for side, piece in self.plan.split.label(record):
+                        batch.texts[side].append(piece)
+                else:
+                    batch.empty += 1
+            if chars >= max_chars or batch.records >= MAX_BATCH_RECORDS:
+                batch.digest = running_hash.hexdigest()
+                yield batch
+                batch = DocumentBatch()
+                chars = 0
+        if batch.records:
+            batch.digest = running_hash.hexdigest()
+            yield batch
 
-    def _encoded(self, batches: Iterator[_Batch]) -> Generator[tuple[_Batch, Encoded], None, None]:
+    def _warn_of_skipped(self, record: BrokenRecord) -> None:
+        self.skipped_records += 1
+        if self.skipped_records <= MAX_WARNINGS:
+            log.warning(f"Skipped: {record}")
+        if self.skipped_records == MAX_WARNINGS:
+            log.warning("Any further broken records are only counted.")
+
+    def _encode_in_threads(
+        self, batches: Iterator[DocumentBatch]
+    ) -> Generator[tuple[DocumentBatch, EncodedTexts], None, None]:
+        """Yield each batch with its ids, in order. The threads are replaced from time to time, to free memory."""
+        threads = min(self.engine.workers, MAX_THREADS)
         for first in batches:
-            with ThreadPoolExecutor(self.threads) as pool:
-                busy: deque[tuple[_Batch, Future[Encoded]]] = deque()
-                for count, batch in enumerate(chain([first], islice(batches, BATCHES_A_THREAD * self.threads))):
-                    texts = batch.texts["train"] + batch.texts["val"]
-                    sample = None if count % BATCHES_A_SAMPLE else int(batch.digest[:12], 16)
-                    busy.append((batch, pool.submit(self.engine.encode, texts, sample)))
-                    if len(busy) > self.threads + 1:
-                        oldest, future = busy.popleft()
+            group = chain([first], islice(batches, BATCHES_PER_THREAD * threads))
+            with ThreadPoolExecutor(threads) as pool:
+                pending: deque[tuple[DocumentBatch, Future[EncodedTexts]]] = deque()
+                for number, batch in enumerate(group):
+                    pending.append((batch, pool.submit(self._encode_batch, batch, number)))
+                    if len(pending) > threads + 1:  # read just far enough ahead to keep every thread busy
+                        oldest, future = pending.popleft()
                         yield oldest, future.result()
-                for batch, future in busy:
+                for batch, future in pending:
                     yield batch, future.result()
+
+    def _encode_batch(self, batch: DocumentBatch, number: int) -> EncodedTexts:
+        """Encode the training texts and then the validation texts."""
+        check_seed = None
+        if number % BATCHES_PER_CHECK == 0:
+            check_seed = int(batch.digest[:12], 16)
+        return self.engine.encode(batch.texts["train"] + batch.texts["val"], check_seed)
+
+    def _write_batch(self, batch: DocumentBatch, encoded: EncodedTexts, writer: ShardWriter, receipt: Receipt) -> None:
+        """Add a batch to the open shards, and count it in the receipt."""
+        train_documents = len(batch.texts["train"])
+        writer.add("train", encoded.ids, encoded.bounds[: train_documents + 1])
+        writer.add("val", encoded.ids, encoded.bounds[train_documents:])
+        receipt.records += batch.records
+        receipt.empty += batch.empty
+        receipt.skipped += batch.skipped
+        receipt.digest = batch.digest
+        receipt.engines = sorted({*receipt.engines, self.engine.name.value})

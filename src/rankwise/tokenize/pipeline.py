@@ -1,6 +1,11 @@
-"""Documents to a token folder: plan, tokenize the parts, and give their shards their final names."""
+"""The steps from documents to a token folder. `job.py` calls them in this order:
 
-import hashlib
+1. `make_plan` finds the input files, cuts them into parts and plans the validation split.
+2. `check_folder` refuses an output folder that was made or started in another way.
+3. `set_up` stores the plan and the tokenizer, which is all that a Slurm task needs.
+4. `complete` tokenizes the parts that are left, gives the shards their final names, and writes the manifest.
+"""
+
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,23 +13,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankwise.core import files
-from rankwise.core.console import log
-from rankwise.data.documents import Document, Documents, TextPiece
+from rankwise.core.console import log, plural
+from rankwise.data.documents import Document, Documents, FilePiece
 from rankwise.data.folder import FORMAT, TokenizerIdentity, TokenManifest, read_manifest
-from rankwise.data.inputs import find_sources
-from rankwise.data.readers.base import Broken, plain_name
-from rankwise.data.readers.input_file import InputFile
-from rankwise.data.records import is_plain
+from rankwise.data.inputs import STREAM_COPY_PREFIX, find_sources, list_names
+from rankwise.data.readers.base import BrokenRecord, normalize_name
+from rankwise.data.readers.input_file import FileKind, InputFile
+from rankwise.data.records import is_plain_text
 from rankwise.data.tokenizer import SAVED_FILES, Tokenizer, load_tokenizer
 from rankwise.errors import UserError
 from rankwise.jobs.task import Task
-from rankwise.store.tokens import MANIFEST, TokenFolder
 from rankwise.tokenize import plan as planning
+from rankwise.tokenize.changes import check_finished_folder, check_unfinished_folder
 from rankwise.tokenize.engine import Engine
-from rankwise.tokenize.parts import hash_records, run_parts
+from rankwise.tokenize.parts import join_digests, run_parts
 from rankwise.tokenize.plan import TokenizePlan, WorkFolder
-from rankwise.tokenize.shards import read_receipt
+from rankwise.tokenize.shards import Receipt, read_receipt
 from rankwise.tokenize.split import SIDES, plan_split
+
+MAX_WORKERS = 1024
+MAX_ID_DIGITS = 19
+OUTPUT_PATTERNS = ("train-[0-9]*.npy", "val-[0-9]*.npy", *SAVED_FILES)
 
 
 @dataclass(frozen=True)
@@ -41,215 +50,203 @@ class TokenizeRequest:
     def __post_init__(self) -> None:
         if not 0 <= self.val_fraction < 1:
             raise UserError(f"--val-fraction {self.val_fraction} should be at least 0 and below 1. For 1%, write 0.01.")
-        if self.workers is not None and not 1 <= self.workers <= 1024:
-            raise UserError(f"--workers {self.workers} should be between 1 and 1024.")
+        if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
+            raise UserError(f"--workers {self.workers} should be between 1 and {MAX_WORKERS}.")
         if not self.text_field:
             raise UserError("--text-field is empty. Give the name of the field that holds the text.")
 
 
-def finish_renames(work: WorkFolder) -> None:
-    """Complete a folder whose last attempt was killed while it moved the shards into place."""
-    if work.ending_file.exists():
-        _move_into_place(work)
-
-
-@contextmanager
-def tidy_work_folder(work: WorkFolder) -> Iterator[None]:
-    """After the block, keep the work folder only if it has something to resume from. The caller holds the lock."""
-    finish_renames(work)
-    try:
-        with explain_broken_record(work):
-            yield
-    finally:
-        for stream in work.path.glob("stream-*"):
-            stream.unlink()
-        has_state = work.has_shards() or work.jobs_file.exists() or TokenFolder(work.out).stop_file.exists()
-        if (work.out / MANIFEST).exists() or not has_state:
-            shutil.rmtree(work.path, ignore_errors=True)
-
-
-@contextmanager
-def explain_broken_record(work: WorkFolder) -> Iterator[None]:
-    try:
-        yield
-    except Broken as error:
-        kept = "; the shards made so far are kept" if work.has_shards() else ""
-        raise UserError(f"{error} Or add --skip-bad to leave out what is broken{kept}.") from None
-
-
 def make_plan(request: TokenizeRequest, tokenizer: Tokenizer) -> TokenizePlan:
-    """Writes nothing but the copy of a stream."""
+    """Plan the job. Nothing is written to the output folder, except for the copy of a stream."""
     eos = _choose_eos(tokenizer, request.eos)
     sources = find_sources(request.inputs, request.out, WorkFolder(request.out).path)
-    inputs = [planning.describe(source) for source in sources]
-    _warn_of_plain_text(
-        [source for source, each in zip(sources, inputs, strict=True) if each.bytes], request.text_field
-    )
-    pieces = [TextPiece(source, (0, each.bytes)) for source, each in zip(sources, inputs, strict=True)]
+    inputs = [planning.input_identity(source.path, source.name) for source in sources]
+    sizes = [each.bytes for each in inputs]
+    pieces = [FilePiece(source, (0, size)) for source, size in zip(sources, sizes, strict=True)]
+    _warn_of_plain_text([piece.source for piece in pieces if piece.size > 0], request.text_field)
+
     records = Documents(pieces, request.text_field).hashed()
     identity = TokenizerIdentity(name=tokenizer.name, fingerprint=tokenizer.fingerprint, vocab=tokenizer.vocab, eos=eos)
+    manifest = TokenManifest(
+        dtype="uint16" if tokenizer.vocab <= 2**16 else "uint32",
+        tokenizer=identity,
+        inputs=inputs,
+        text_field=request.text_field,
+        val_fraction=request.val_fraction,
+    )
     return TokenizePlan(
-        wanted=TokenManifest(
-            dtype="uint16" if tokenizer.vocab <= 2**16 else "uint32",
-            tokenizer=identity,
-            inputs=inputs,
-            text_field=request.text_field,
-            val_fraction=request.val_fraction,
-        ),
+        wanted=manifest,
         paths=[(str(source.path.absolute()), source.name) for source in sources],
-        parts=planning.cut_into_parts(sources, inputs),
+        parts=planning.cut_into_parts(sources, sizes),
         shard_tokens=planning.SHARD_TOKENS,
-        split=plan_split(_sound(records, request.skip_bad), request.val_fraction),
+        split=plan_split(_without_broken(records, request.skip_bad), request.val_fraction),
         skip_bad=request.skip_bad,
     )
 
 
 def check_folder(work: WorkFolder, plan: TokenizePlan, tokenizer: Tokenizer) -> TokenManifest | None:
-    """Refuses a folder that was made or begun in another way. Returns the manifest of one that is finished."""
+    """Refuse an output folder that was made or started in another way. Returns its manifest if it is finished."""
     out = work.out
-    if (out / MANIFEST).exists():
-        found, refusal = read_manifest(out), f"{out} already holds tokens made with"
-        _refuse_changes(refusal, found, out, plan.wanted, tokenizer)
-        _refuse_other_sizes(refusal, found, plan.wanted)
-        if found.inputs != plan.wanted.inputs:  # a copy, perhaps
-            digests = (hash_records(plan.documents(number).hashed()).hexdigest() for number in range(len(plan.parts)))
-            if _joined(digests) != found.text_sha256:
-                raise _other(refusal, "other input: its text has changed")
-        found.files(out, found.train + found.val)
+    if work.job.is_finished():
+        manifest = read_manifest(out)
+        check_finished_folder(out, manifest, plan, tokenizer)
+        manifest.open_shards(out, manifest.train + manifest.val)  # this checks their sizes
         log.info(f"{out} already holds these tokens.")
-        return found
-    if taken := [path for name in ("train-[0-9]*.npy", "val-[0-9]*.npy", *SAVED_FILES) for path in out.glob(name)]:
-        raise UserError(f"{out} is not a token folder, yet holds {taken[0].name}. Give another --out.")
+        return manifest
+    in_the_way = [path for pattern in OUTPUT_PATTERNS for path in out.glob(pattern)]
+    if in_the_way:
+        raise UserError(f"{out} is not a token folder, but it holds {in_the_way[0].name}. Give another --out.")
     if work.has_shards():
-        begun, refusal = work.plan(), f"{out} was begun with"
-        _refuse_changes(refusal, begun.wanted, work.path, plan.wanted, tokenizer)
-        if not work.mending_file.exists():
-            _refuse_other_sizes(refusal, begun.wanted, plan.wanted)
-            if begun.split != plan.split:
-                raise _other(refusal, "other input: its text has changed")
+        check_unfinished_folder(work, plan, tokenizer)
     return None
 
 
 def set_up(work: WorkFolder, plan: TokenizePlan, tokenizer: Tokenizer) -> None:
+    """Store the plan and the tokenizer in the work folder."""
     work.path.mkdir(exist_ok=True)
-    if work.has_shards() and work.plan().split != plan.split:  # mending has moved a document to the other side
-        for part in work.path.glob("part-*"):
-            shutil.rmtree(part)
+    if work.has_shards() and work.plan().split != plan.split:  # fixing the input has moved a document to the other side
+        for part_folder in work.path.glob("part-*"):
+            shutil.rmtree(part_folder)
     if work.has_shards():
-        kept = [read_receipt(work, plan, number).shards["train"] for number in range(len(plan.parts))]
-        log.info(f"Resuming after {sum(shard.tokens for shards in kept for shard in shards):,} training tokens.")
+        tokens = 0
+        for receipt in _read_receipts(work, plan):
+            tokens += sum(shard.tokens for shard in receipt.shards["train"])
+        log.info(f"Resuming after {tokens:,} training tokens.")
     tokenizer.eos = plan.wanted.tokenizer.eos
     tokenizer.save(work.path)
     files.write_json(work.plan_file, plan.model_dump())
 
 
 def saved_engine(work: WorkFolder, plan: TokenizePlan, workers: int) -> Engine:
-    """For the processes of a Slurm job, whose nodes may be offline."""
-    return Engine(replace(load_tokenizer(str(work.path.absolute())), name=plan.wanted.tokenizer.name), workers)
+    """Build an engine from the tokenizer that `set_up` stored, because a Slurm job's nodes may be offline."""
+    tokenizer = load_tokenizer(str(work.path.absolute()))
+    return Engine(replace(tokenizer, name=plan.wanted.tokenizer.name), workers)
 
 
 def complete(work: WorkFolder, plan: TokenizePlan, engine: Engine, task: Task) -> TokenManifest:
-    """Do whatever parts are left, and make the folder whole."""
-    numbers = range(len(plan.parts))
-    run_parts(work, plan, engine, numbers, task)
-    receipts = [read_receipt(work, plan, number) for number in numbers]
-    manifest = plan.wanted.model_copy(deep=True)
-    manifest.text_sha256 = _joined(receipt.digest for receipt in receipts)
-    manifest.engines = sorted({engine for receipt in receipts for engine in receipt.engines})
-    manifest.empty_documents = sum(receipt.empty for receipt in receipts)
-    manifest.skipped_records = sum(receipt.skipped for receipt in receipts)
-    moves = {name: name for name in SAVED_FILES}
-    for side, shards in zip(SIDES, (manifest.train, manifest.val), strict=True):
-        for number, receipt in enumerate(receipts):
-            for shard in receipt.shards[side]:
-                name = moves[f"{work.part(number).name}/{shard.file}"] = f"{side}-{len(shards):05}.npy"
-                shards.append(shard.model_copy(update={"file": name}))
+    """Tokenize the parts that are left, and finish the folder."""
+    run_parts(work, plan, engine, range(len(plan.parts)), task)
+    manifest, moves = _merge_receipts(work, plan)
     if not manifest.train:
         shutil.rmtree(work.path)
-        names = ", ".join(name for _, name in plan.paths[:5])
-        skipped = f" apart from {manifest.skipped_records:,} broken records" * bool(manifest.skipped_records)
-        raise UserError(f"There is no text in {names}{skipped}. Check the input and --text-field.")
-    files.write_json(work.ending_file, {"format": FORMAT, "moves": moves, "manifest": manifest.model_dump()})
-    _move_into_place(work)
+        where = list_names([name for _, name in plan.paths], 5)
+        if manifest.skipped_records:
+            where += f" apart from {plural(manifest.skipped_records, 'broken record')}"
+        raise UserError(f"There is no text in {where}. Check the input and --text-field.")
+    files.write_json(work.renames_file, {"format": FORMAT, "moves": moves, "manifest": manifest.model_dump()})
+    finish_renames(work)
     _warn_of_uneven_split(manifest)
     return manifest
 
 
-def _move_into_place(work: WorkFolder) -> None:
-    ending = files.read_manifest(work.ending_file, FORMAT)
-    for old, new in ending["moves"].items():  # each was synced when it was written, so one sync of the folder does
+def finish_renames(work: WorkFolder) -> None:
+    """Move the shards into place and write the manifest, if only that is left. After a kill, this can be repeated."""
+    if not work.renames_file.exists():
+        return
+    renames = files.read_manifest(work.renames_file, FORMAT)
+    for old, new in renames["moves"].items():
         if (work.path / old).exists():
             (work.path / old).replace(work.out / new)
-    files.sync(work.out)
-    files.write_json(work.out / MANIFEST, ending["manifest"])
+    files.sync(work.out)  # each file was synced when it was written, so only the names are left
+    files.write_json(work.job.manifest_file, renames["manifest"])
     shutil.rmtree(work.path, ignore_errors=True)
 
 
-def _choose_eos(tokenizer: Tokenizer, asked: int | str | None) -> int:
-    if isinstance(asked, str):
-        is_id = asked.removeprefix("-").isdecimal() and len(asked) < 20
-        if (eos := int(asked) if is_id else tokenizer.ids.get(asked)) is None:
-            raise UserError(f"--eos {asked!r} is neither an id nor a token of {tokenizer.name}. Give its id.")
-    elif (eos := tokenizer.eos if asked is None else asked) is None:
-        raise UserError(f"The tokenizer {tokenizer.name} names no end-of-text token. Give its id with --eos.")
+@contextmanager
+def tidy_work_folder(work: WorkFolder) -> Iterator[None]:
+    """Remove the work folder after the block, unless it has something to resume from. The caller holds the lock."""
+    finish_renames(work)
+    try:
+        with explain_broken_record(work):
+            yield
+    finally:
+        for stream_copy in work.path.glob(f"{STREAM_COPY_PREFIX}*"):
+            stream_copy.unlink()
+        has_state = work.has_shards() or work.job.jobs_file.exists() or work.job.stop_file.exists()
+        if work.job.is_finished() or not has_state:
+            shutil.rmtree(work.path, ignore_errors=True)
+
+
+@contextmanager
+def explain_broken_record(work: WorkFolder) -> Iterator[None]:
+    """Add the advice about --skip-bad to the message of a broken record that ends the block."""
+    try:
+        yield
+    except BrokenRecord as error:
+        message = f"{error} Or add --skip-bad to skip broken records."
+        if work.has_shards():
+            message += " The shards made so far are kept."
+        raise UserError(message) from None
+
+
+def _choose_eos(tokenizer: Tokenizer, given: int | str | None) -> int:
+    """Return the id that follows each document. `given` is the value of --eos: an id, a token, or nothing."""
+    if given is None:
+        if tokenizer.eos is None:
+            raise UserError(f"The tokenizer {tokenizer.name} names no end-of-text token. Give its id with --eos.")
+        eos = tokenizer.eos
+    elif isinstance(given, int) or _is_integer(given):
+        eos = int(given)
+    elif given in tokenizer.ids:
+        eos = tokenizer.ids[given]
+    else:
+        raise UserError(f"--eos {given!r} is neither an id nor a token of {tokenizer.name}. Give its id.")
     if not 0 <= eos < tokenizer.vocab:
         raise UserError(f"The EOS id {eos} is not in {tokenizer.name}. Give an --eos from 0 to {tokenizer.vocab - 1}.")
     return eos
 
 
-def _sound(records: Iterable[Document | Broken], skip_bad: bool) -> Iterator[Document]:
+def _is_integer(text: str) -> bool:
+    return text.removeprefix("-").isdecimal() and len(text) <= MAX_ID_DIGITS
+
+
+def _without_broken(records: Iterable[Document | BrokenRecord], skip_bad: bool) -> Iterator[Document]:
     for record in records:
-        if not isinstance(record, Broken):
+        if not isinstance(record, BrokenRecord):
             yield record
         elif not skip_bad:
             raise record
 
 
-def _joined(digests: Iterable[str]) -> str:
-    return hashlib.sha256("".join(digests).encode()).hexdigest()
+def _read_receipts(work: WorkFolder, plan: TokenizePlan) -> list[Receipt]:
+    return [read_receipt(work, plan, part) for part in range(len(plan.parts))]
 
 
-def _other(refusal: str, difference: str) -> UserError:
-    return UserError(f"{refusal} {difference}. Go back to that, give another --out, or remove that folder.")
+def _merge_receipts(work: WorkFolder, plan: TokenizePlan) -> tuple[TokenManifest, dict[str, str]]:
+    """Build the final manifest. Also returns the final name of each file in the work folder."""
+    receipts = _read_receipts(work, plan)
+    manifest = plan.wanted.model_copy(deep=True)
+    manifest.text_sha256 = join_digests(receipt.digest for receipt in receipts)
+    manifest.engines = sorted({engine for receipt in receipts for engine in receipt.engines})
+    manifest.empty_documents = sum(receipt.empty for receipt in receipts)
+    manifest.skipped_records = sum(receipt.skipped for receipt in receipts)
 
-
-def _refuse_changes(
-    refusal: str, found: TokenManifest, saved: Path, wanted: TokenManifest, tokenizer: Tokenizer
-) -> None:
-    # Two tokenizers with one vocabulary may still split or normalise differently.
-    file = saved.absolute() / "tokenizer.json"
-    is_same = file.read_bytes() == tokenizer.definition.encode()  # unless another library version wrote it
-    if not is_same and load_tokenizer(str(file)).definition != tokenizer.definition:
-        raise _other(refusal, f"another tokenizer, {found.tokenizer.name}")
-    for flag, old, new in (
-        ("--eos", found.tokenizer.eos, wanted.tokenizer.eos),
-        ("--text-field", found.text_field, wanted.text_field),
-        ("--val-fraction", found.val_fraction, wanted.val_fraction),
-    ):
-        if old != new:
-            raise _other(refusal, f"{flag} {old}, not {new}")
-
-
-def _refuse_other_sizes(refusal: str, found: TokenManifest, wanted: TokenManifest) -> None:
-    if len(found.inputs) != len(wanted.inputs):
-        raise _other(refusal, f"other input: {len(found.inputs):,} files, not {len(wanted.inputs):,}")
-    for old, new in zip(found.inputs, wanted.inputs, strict=True):
-        if old.bytes != new.bytes:
-            raise _other(refusal, f"other input: {old.name} of {old.bytes:,} bytes, not {new.name} of {new.bytes:,}")
+    moves = {name: name for name in SAVED_FILES}
+    for side, final_shards in zip(SIDES, (manifest.train, manifest.val), strict=True):
+        for part, receipt in enumerate(receipts):
+            for shard in receipt.shards[side]:
+                final_name = f"{side}-{len(final_shards):05}.npy"
+                moves[f"{work.part_folder(part).name}/{shard.file}"] = final_name
+                final_shards.append(shard.model_copy(update={"file": final_name}))
+    return manifest, moves
 
 
 def _warn_of_plain_text(sources: Sequence[InputFile], field: str) -> None:
-    """Where records are expected, it is most often a script, a log, or a table without that field."""
-    expects_records = plain_name(field) != "text" or any(source.kind != "text" for source in sources)
-    if expects_records and (plain := [source.name for source in sources if is_plain(source, field)]):
-        more = f" and {len(plain) - 3:,} more" if plain[3:] else ""
-        log.warning(f"Taken whole as plain text, with no field {field!r}: {', '.join(plain[:3])}{more}.")
+    """Warn of plain text where records are expected. It is most often a script, a log, or a table without `field`."""
+    expects_records = normalize_name(field) != "text" or any(source.kind is not FileKind.TEXT for source in sources)
+    if not expects_records:
+        return
+    names = [source.name for source in sources if is_plain_text(source, field)]
+    if names:
+        log.warning(f"These files have no field {field!r}, and are read as plain text: {list_names(names, 3)}.")
 
 
 def _warn_of_uneven_split(manifest: TokenManifest) -> None:
-    share = sum(shard.tokens for shard in manifest.val) / sum(shard.tokens for shard in manifest.train + manifest.val)
+    train_tokens = sum(shard.tokens for shard in manifest.train)
+    val_tokens = sum(shard.tokens for shard in manifest.val)
+    share = val_tokens / (train_tokens + val_tokens)
     if share > 2 * manifest.val_fraction + 0.05:
         log.warning(
-            f"Whole documents are held out, and these are few, so validation has {share:.0%} of the tokens. "
+            f"Validation has {share:.0%} of the tokens, because there are few documents and each is held out entirely. "
             "To hold out less, join the texts into one file or cut them into more documents."
         )

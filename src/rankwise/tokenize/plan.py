@@ -1,117 +1,112 @@
-"""A tokenizing job's plan, and the folder that holds its work until the last shard is whole.
+"""The plan of a tokenizing job, and the folder that holds its work until the last shard is complete.
 
-The input is cut into parts by its sizes alone. Each part makes shards of its own, so whoever does which part, and
-however often they are interrupted, the shards come out the same.
+The input is cut into parts by file sizes alone, and each part makes its own shards. So the shards are the same
+whichever task does which part, and however often the tasks are interrupted.
 """
 
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from rankwise.core import files
-from rankwise.data.documents import Documents, TextPiece
-from rankwise.data.folder import FORMAT, Input, TokenManifest
+from rankwise.data.documents import Documents, FilePiece
+from rankwise.data.folder import FORMAT, InputIdentity, TokenManifest
 from rankwise.data.readers.input_file import InputFile, identify
-from rankwise.data.records import can_enter
+from rankwise.data.records import is_splittable
 from rankwise.errors import UserError
-from rankwise.store.tokens import UNFINISHED, TokenFolder
-from rankwise.tokenize.split import Split
+from rankwise.store.tokens import TokenFolder
+from rankwise.tokenize.split import ValidationSplit
 
 PART_BYTES = 2**28
-SHARD_TOKENS = 2**27  # a shard ends with its part, or with the batch that reaches this
+SHARD_TOKENS = 2**27  # a shard ends with its part, or with the batch that reaches this size
+RECEIPT = "receipt.json"
 
-Part = list[tuple[int, int, int]]  # an input's number, and a span of its bytes
+Part = list[tuple[int, int, int]]  # for each piece: the input's index, and the start and stop in its bytes
 
 
 class TokenizePlan(BaseModel):
+    """It is stored as plan.json, so the field names are a stored format."""
+
     format: int = FORMAT
     wanted: TokenManifest  # the manifest, as far as it is known beforehand
-    paths: list[tuple[str, str]]  # of each input, with its name in messages
+    paths: list[tuple[str, str]]  # each input's path, and its name in messages
     parts: list[Part]
     shard_tokens: int
-    split: Split
+    split: ValidationSplit
     skip_bad: bool
 
-    def documents(self, number: int) -> Documents:
-        self.check_inputs(number)
-        named = [(self.paths[index], (start, stop)) for index, start, stop in self.parts[number]]
-        pieces = [TextPiece(identify(Path(path), name), span) for (path, name), span in named]
+    def documents(self, part: int) -> Documents:
+        """Return the documents of a part."""
+        self.check_inputs(part)
+        pieces = []
+        for index, start, stop in self.parts[part]:
+            path, name = self.paths[index]
+            pieces.append(FilePiece(identify(Path(path), name), (start, stop)))
         return Documents(pieces, self.wanted.text_field)
 
-    def size(self, number: int) -> int:
-        return sum(stop - start for _, start, stop in self.parts[number])
+    def size(self, part: int) -> int:
+        """Return the bytes of input in a part."""
+        return sum(stop - start for _, start, stop in self.parts[part])
 
-    def stamp(self, number: int) -> str:
-        """While this stays the same, a part's text is taken to be the same without reading it."""
-        pieces = [[self.wanted.inputs[index].model_dump(), *span] for index, *span in self.parts[number]]
+    def stamp(self, part: int) -> str:
+        """Hash the names, sizes and times of a part's files. While that is unchanged, the text is assumed to be too."""
+        pieces = [[self.wanted.inputs[index].model_dump(), start, stop] for index, start, stop in self.parts[part]]
         return hashlib.sha256(json.dumps(pieces).encode()).hexdigest()
 
-    def check_inputs(self, number: int) -> None:
-        for index, _, _ in self.parts[number]:
+    def check_inputs(self, part: int) -> None:
+        """Refuse a part whose files have changed since the plan was made."""
+        for index, _, _ in self.parts[part]:
             path, name = self.paths[index]
-            if describe(InputFile(Path(path), name)) != self.wanted.inputs[index]:
-                raise UserError(f"{name} changed while it was being tokenized. Let it settle, then try again.")
+            if input_identity(Path(path), name) != self.wanted.inputs[index]:
+                raise UserError(f"{name} changed while it was being tokenized. Wait until it is final, then try again.")
 
 
-@dataclass(frozen=True)
 class WorkFolder:
-    out: Path
+    """The files of unfinished tokenizing. Those that every job has, such as the stop file, are in `job`."""
 
-    @property
-    def path(self) -> Path:
-        return self.out / UNFINISHED
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self.job = TokenFolder(out)
+        self.path = self.job.work
+        self.plan_file = self.path / "plan.json"
+        # It holds the manifest and each file's final name. Once it exists, only the renames are left to do.
+        self.renames_file = self.path / "ending.json"
+        # A problem in the input has stopped the job, so the user is allowed to change the input.
+        self.bad_input_marker = self.path / "broken-record"
+        # fastokens has given wrong ids, so none of its shards may be used.
+        self.fastokens_failed_marker = self.path / "fastokens-disagreed"
 
-    @property
-    def plan_file(self) -> Path:
-        return self.path / "plan.json"
-
-    @property
-    def ending_file(self) -> Path:
-        """The manifest, and where each file is to go. Once this is there, only renames are left."""
-        return self.path / "ending.json"
-
-    @property
-    def jobs_file(self) -> Path:
-        return TokenFolder(self.out).jobs_file
-
-    @property
-    def mending_file(self) -> Path:
-        """A broken record has stopped the job, so its input may change."""
-        return self.path / "broken-record"
-
-    @property
-    def distrust_file(self) -> Path:
-        """fastokens has been wrong, so nothing that it made counts."""
-        return self.path / "fastokens-disagreed"
-
-    def part(self, number: int) -> Path:
-        return self.path / f"part-{number:05}"
+    def part_folder(self, part: int) -> Path:
+        """Return the folder that holds a part's shards and its receipt."""
+        return self.path / f"part-{part:05}"
 
     def has_shards(self) -> bool:
-        return self.ending_file.exists() or any(self.path.glob("part-*/receipt.json"))
+        """Decide whether an earlier attempt has saved anything."""
+        return self.renames_file.exists() or any(self.path.glob(f"part-*/{RECEIPT}"))
 
     def plan(self) -> TokenizePlan:
+        """Read the stored plan."""
         content = files.read_manifest(self.plan_file, FORMAT)
         return TokenizePlan.model_validate(content)
 
 
-def describe(source: InputFile) -> Input:
-    stat = source.path.stat()
-    return Input(name=Path(source.name).name, bytes=stat.st_size, modified_ns=stat.st_mtime_ns)
+def input_identity(path: Path, name: str) -> InputIdentity:
+    """Return what the manifest records about an input file."""
+    stat = path.stat()
+    return InputIdentity(name=Path(name).name, bytes=stat.st_size, modified_ns=stat.st_mtime_ns)
 
 
-def cut_into_parts(sources: Sequence[InputFile], inputs: Sequence[Input]) -> list[Part]:
-    """Small files are joined, and large ones are cut if they can be entered in the middle."""
+def cut_into_parts(sources: Sequence[InputFile], sizes: Sequence[int]) -> list[Part]:
+    """Join small files into parts of up to PART_BYTES, and cut large files if their format allows it."""
     parts: list[Part] = []
-    room = 0
-    for index, (source, size) in enumerate(zip(sources, (each.bytes for each in inputs), strict=True)):
-        step = PART_BYTES if can_enter(source) else max(1, size)
-        for start in range(0, size, step):
-            stop = min(size, start + step)
+    room = 0  # in the last part
+    for index, (source, size) in enumerate(zip(sources, sizes, strict=True)):
+        piece_bytes = PART_BYTES if is_splittable(source) else max(1, size)
+        for start in range(0, size, piece_bytes):
+            stop = min(size, start + piece_bytes)
             if stop - start > room:
                 parts.append([])
                 room = PART_BYTES

@@ -1,4 +1,8 @@
-"""Writing a part's shards. One counts only once its part's receipt lists it, which is after it is on the disk."""
+"""Writing the shards of one part.
+
+A shard counts only when the part's receipt lists it, which happens after it is safely on the disk. So shards can be
+written in place, and a kill at any moment loses only the open ones.
+"""
 
 import hashlib
 import os
@@ -15,16 +19,17 @@ from rankwise.core import files
 from rankwise.data.folder import Shard, TokenManifest
 from rankwise.data.stream import DTYPES
 from rankwise.errors import UserError, ignore
-from rankwise.tokenize.plan import TokenizePlan, WorkFolder
+from rankwise.tokenize.engine import EngineName
+from rankwise.tokenize.plan import RECEIPT, TokenizePlan, WorkFolder
 from rankwise.tokenize.split import SIDES, Side
-
-RECEIPT = "receipt.json"
 
 
 class Receipt(BaseModel):
-    stamp: str = ""
-    records: int = 0
-    digest: str = hashlib.sha256().hexdigest()
+    """How far a part has got. The field names are a stored format."""
+
+    stamp: str = ""  # see `TokenizePlan.stamp`
+    records: int = 0  # how many have been read, including the empty and the skipped ones
+    digest: str = hashlib.sha256().hexdigest()  # of those records
     empty: int = 0
     skipped: int = 0
     engines: list[str] = []
@@ -32,74 +37,107 @@ class Receipt(BaseModel):
     done: bool = False
 
 
-def read_receipt(work: WorkFolder, plan: TokenizePlan, number: int) -> Receipt:
-    """A blank one if there is none, or if its shards cannot be relied on."""
+def read_receipt(work: WorkFolder, plan: TokenizePlan, part: int) -> Receipt:
+    """Read a part's receipt. Returns a blank one if there is none, or if its shards cannot be trusted."""
+    folder = work.part_folder(part)
     with ignore(FileNotFoundError, UserError):
-        receipt = Receipt.model_validate(files.read_json(work.part(number) / RECEIPT))
-        plan.wanted.files(work.part(number), receipt.shards["train"] + receipt.shards["val"])
-        if "fastokens" not in receipt.engines or not work.distrust_file.exists():
+        receipt = Receipt.model_validate(files.read_json(folder / RECEIPT))
+        plan.wanted.open_shards(folder, receipt.shards["train"] + receipt.shards["val"])  # this checks their sizes
+        has_wrong_ids = EngineName.FASTOKENS in receipt.engines and work.fastokens_failed_marker.exists()
+        if not has_wrong_ids:
             return receipt
     return Receipt()
 
 
 class _OpenShard:
-    """Written in place, since it counts only once it is synced and a receipt names it."""
-
     def __init__(self, path: Path) -> None:
-        self.path, self.file, self.hash = path, path.open("wb"), hashlib.sha256()
-        self.tokens = self.documents = self.max_id = 0
+        self.path = path
+        self.tokens = 0
+        self.documents = 0
+        self.max_id = 0
+        self._file = path.open("wb")
+        self._hash = hashlib.sha256()
+
+    def write(self, content: bytes) -> None:
+        """Append ids to the file, and to its checksum."""
+        self._hash.update(content)
+        with files.naming(self.path):
+            self._file.write(content)
+            if hasattr(os, "posix_fadvise"):  # start the transfer to the disk now, so that `finish` need not wait
+                start = self._file.tell() - len(content)
+                os.posix_fadvise(self._file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+
+    def finish(self) -> Shard:
+        """Force the file to the disk and close it. Returns its entry for the receipt."""
+        with files.naming(self.path), self._file:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+        return Shard(
+            file=self.path.name,
+            tokens=self.tokens,
+            documents=self.documents,
+            max_id=self.max_id,
+            sha256=self._hash.hexdigest(),
+        )
+
+    def discard(self) -> None:
+        """Close and remove the file."""
+        with ignore(OSError):
+            self._file.close()
+        self.path.unlink(missing_ok=True)
 
 
 class ShardWriter:
-    """A training shard and a validation shard, which end together."""
+    """Writes a training shard and a validation shard, which end together. Leaving the block discards unsaved ones."""
 
-    def __init__(self, folder: Path, wanted: TokenManifest, receipt: Receipt) -> None:
-        self._folder, self._receipt = folder, receipt
-        self._dtype, self._eos = DTYPES[wanted.dtype], wanted.tokenizer.eos
-        self._open: dict[Side, _OpenShard] = {}
-        if not receipt.records:  # an earlier receipt must not vouch for files that are about to be written over
+    def __init__(self, folder: Path, manifest: TokenManifest, receipt: Receipt) -> None:
+        self._folder = folder
+        self._receipt = receipt
+        self._dtype = DTYPES[manifest.dtype]
+        self._eos = manifest.tokenizer.eos
+        self._open_shards: dict[Side, _OpenShard] = {}
+        if receipt.records == 0:  # an earlier receipt must not list files that are about to be overwritten
             (folder / RECEIPT).unlink(missing_ok=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for shard in self._open.values():
-            with ignore(OSError):
-                shard.file.close()
-            shard.path.unlink(missing_ok=True)
+        for shard in self._open_shards.values():
+            shard.discard()
 
     @property
-    def tokens(self) -> int:
-        return sum(shard.tokens for shard in self._open.values())
+    def unsaved_tokens(self) -> int:
+        return sum(shard.tokens for shard in self._open_shards.values())
 
     def add(self, side: Side, ids: NDArray[np.unsignedinteger], bounds: Sequence[int]) -> None:
-        """The documents between each two `bounds`, each followed by EOS."""
-        if len(bounds) < 2:
+        """Write documents, each followed by EOS. Document i is ids[bounds[i] : bounds[i + 1]]."""
+        documents = len(bounds) - 1
+        if documents < 1:
             return
-        if side not in self._open:
-            self._open[side] = _OpenShard(self._folder / f"{side}-{len(self._receipt.shards[side])}.tokens")
-        shard, first = self._open[side], bounds[0]
-        narrow = ids[first : bounds[-1]].astype(self._dtype)
-        view, eos = narrow.data, np.array(self._eos, self._dtype).tobytes()
-        content = eos.join([*(view[start - first : stop - first] for start, stop in pairwise(bounds)), b""])
-        shard.tokens += len(content) // self._dtype.itemsize
-        shard.documents += len(bounds) - 1
-        shard.max_id = max(shard.max_id, self._eos, int(narrow.max(initial=0)))
-        shard.hash.update(content)
-        with files.naming(shard.path):
-            shard.file.write(content)
-            if hasattr(os, "posix_fadvise"):  # starts it on its way to the disk, so that `seal` need not wait
-                os.posix_fadvise(shard.file.fileno(), shard.file.tell() - len(content), 0, os.POSIX_FADV_DONTNEED)
+        first = bounds[0]
+        stored_ids = ids[first : bounds[-1]].astype(self._dtype)
+        view = stored_ids.data
+        pieces = [view[start - first : stop - first] for start, stop in pairwise(bounds)]
+        eos = np.array(self._eos, self._dtype).tobytes()
+        content = eos.join([*pieces, b""])
 
-    def seal(self) -> None:
-        """End the open shards, and store the receipt as it now stands."""
+        shard = self._open_shard(side)
+        shard.tokens += len(stored_ids) + documents
+        shard.documents += documents
+        shard.max_id = max(shard.max_id, self._eos, int(stored_ids.max(initial=0)))
+        shard.write(content)
+
+    def save(self) -> None:
+        """Finish the open shards, and store the receipt with them."""
         for side in SIDES:
-            if shard := self._open.get(side):
-                with files.naming(shard.path), shard.file:
-                    shard.file.flush()
-                    os.fsync(shard.file.fileno())
-                counts = {"tokens": shard.tokens, "documents": shard.documents, "max_id": shard.max_id}
-                self._receipt.shards[side].append(Shard(file=shard.path.name, sha256=shard.hash.hexdigest(), **counts))
-                del self._open[side]
+            if side in self._open_shards:
+                self._receipt.shards[side].append(self._open_shards[side].finish())
+                del self._open_shards[side]
         files.write_json(self._folder / RECEIPT, self._receipt.model_dump())
+
+    def _open_shard(self, side: Side) -> _OpenShard:
+        if side not in self._open_shards:
+            number = len(self._receipt.shards[side])
+            self._open_shards[side] = _OpenShard(self._folder / f"{side}-{number}.tokens")
+        return self._open_shards[side]

@@ -1,110 +1,130 @@
-"""Parquet and Arrow. Only the column with the text is read, and Parquet can be entered at any row group."""
+"""Reading Parquet and Arrow. Only the text's column is read, and Parquet can be read from any row group on."""
 
 import os
 from abc import abstractmethod
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
 import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from rankwise.data.readers.base import Broken, Reader, Record, plain_name
+from rankwise.data.readers.base import BrokenRecord, Record, RecordReader, normalize_name
 from rankwise.data.readers.input_file import is_damage
 from rankwise.errors import first_line
 
 BATCH_BYTES = 2**21
+MAX_BATCH_ROWS = 1024
 
 
-class _Columnar(Reader):
+class _ColumnarReader(RecordReader):
     unit = "row"
+    format_name: str
 
-    def read(self) -> Iterator[Record | Broken]:
+    def read(self) -> Iterator[Record | BrokenRecord]:
         try:
             for batch in self.batches():
-                for record in self._rows(batch):
+                for record in _to_records(batch):
                     self.number += 1
-                    yield record or self.broken("is damaged, or not valid UTF-8 text. Mend or remove it.")
+                    yield record or self.broken("is damaged, or is not valid UTF-8 text. Fix or remove it.")
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             if not is_damage(error):
                 raise
-            yield Broken(
-                f"{self.source.name} cannot be read as {type(self).__name__} from row {self.number + 1} on "
+            yield BrokenRecord(
+                f"{self.source.name} cannot be read as {self.format_name} from row {self.number + 1} on "
                 f"({first_line(error)}). Copy or download it again."
             )
 
     @abstractmethod
-    def batches(self) -> Iterator[Any]: ...
+    def batches(self) -> Iterator[Any]:
+        """Yield the rows as pyarrow record batches."""
 
-    def columns(self, names: list[str]) -> list[str]:
-        """Those that the field may be in. If there is none, all, so that a message can list them."""
-        wanted = {plain_name(self.field), plain_name(self.field.partition(".")[0])} if self.field else set()
-        return [name for name in names if plain_name(name) in wanted] or names
-
-    def _rows(self, batch: Any) -> list[Record | None]:
-        try:
-            batch.validate(full=True)  # or a damaged offset is read outside the buffer
-            columns = [_values(column) for column in batch.columns]
-        except (UnicodeError, pyarrow.ArrowInvalid, pyarrow.ArrowIndexError):
-            rows = range(len(batch))
-            return [None] if len(rows) == 1 else [self._rows(batch.slice(row, 1))[0] for row in rows]
-        names = batch.schema.names
-        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+    def select_columns(self, names: list[str]) -> list[str]:
+        """Return the columns that the field may be in. If there is none, return all, for the message to list."""
+        if not self.field:
+            return names
+        top_level = self.field.partition(".")[0]
+        wanted = {normalize_name(self.field), normalize_name(top_level)}
+        matches = [name for name in names if normalize_name(name) in wanted]
+        return matches or names
 
 
-class Parquet(_Columnar):
+class ParquetReader(_ColumnarReader):
+    """A row's position in the file is estimated as if all rows were equally long."""
+
+    format_name = "Parquet"
     _position = 0
 
     def batches(self) -> Iterator[Any]:
-        # Given a name instead of an open file, pyarrow would take some for a URI.
+        # pyarrow gets the open file, because it would take some file names for a URI.
         file = pyarrow.parquet.ParquetFile(self.raw, buffer_size=2**20, pre_buffer=False)
-        size, columns = os.fstat(self.raw.fileno()).st_size, self.columns(file.schema_arrow.names)
-        start, stop = self.span or (0, size)
-        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-        total = max(1, file.metadata.num_rows)
-        firsts = accumulate((group.num_rows for group in groups), initial=0)
-        for index, (group, first) in enumerate(zip(groups, firsts, strict=False)):
-            if group.num_rows and start <= first * size // total < stop:  # as if all rows were equally long
-                self.number = first
-                rows = _rows_at_once(group.num_rows, group.total_byte_size)
-                for batch in file.iter_batches(rows, [index], columns, use_threads=False):
-                    self._position = self.number * size // total
+        file_size = os.fstat(self.raw.fileno()).st_size
+        columns = self.select_columns(file.schema_arrow.names)
+        start, stop = self.span or (0, file_size)
+        total_rows = max(1, file.metadata.num_rows)
+
+        rows_before = 0
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
+            group_position = rows_before * file_size // total_rows
+            if group.num_rows and start <= group_position < stop:
+                self.number = rows_before
+                batch_rows = _rows_per_batch(group.num_rows, group.total_byte_size)
+                for batch in file.iter_batches(batch_rows, [index], columns, use_threads=False):
+                    self._position = self.number * file_size // total_rows
                     yield batch
+            rows_before += group.num_rows
 
     def position(self) -> int:
         return self._position
 
 
-class Arrow(_Columnar):
-    """The file format, which is Feather's, and the stream format, in which Hugging Face's datasets saves."""
+class ArrowReader(_ColumnarReader):
+    """Reads the file format, which is also Feather's, and the stream format, in which Hugging Face's datasets saves."""
+
+    format_name = "Arrow"
 
     def batches(self) -> Iterator[Any]:
         if os.pread(self.raw.fileno(), 6, 0) == b"ARROW1":
             file = pyarrow.ipc.open_file(self.raw)
-            batches = map(file.get_batch, range(file.num_record_batches))
+            stored_batches = map(file.get_batch, range(file.num_record_batches))
         else:
-            batches = pyarrow.ipc.open_stream(self.raw)
-        for whole in batches:
-            batch = whole.select(self.columns(whole.schema.names))
+            stored_batches = pyarrow.ipc.open_stream(self.raw)
+        for stored in stored_batches:
+            batch = stored.select(self.select_columns(stored.schema.names))
             batch.validate()
-            rows = _rows_at_once(len(batch), batch.get_total_buffer_size())
-            yield from (batch.slice(first, rows) for first in range(0, len(batch), rows))
+            batch_rows = _rows_per_batch(len(batch), batch.get_total_buffer_size())
+            for first in range(0, len(batch), batch_rows):
+                yield batch.slice(first, batch_rows)
 
 
-def _rows_at_once(rows: int, size: int) -> int:
-    return max(1, min(1024, rows * BATCH_BYTES // max(1, size)))
+def _rows_per_batch(rows: int, size: int) -> int:
+    """Return how many rows make about BATCH_BYTES, given that `rows` of them have `size` bytes."""
+    fitting = rows * BATCH_BYTES // max(1, size)
+    return max(1, min(MAX_BATCH_ROWS, fitting))
 
 
-def _values(column: Any) -> list[Any]:
-    return column.cast(_timeless(column.type)).to_pylist()
+def _to_records(batch: Any) -> list[Record | None]:
+    """Convert a batch's rows to dictionaries, with None for each damaged row."""
+    try:
+        batch.validate(full=True)  # otherwise a damaged offset would make pyarrow read outside the buffer
+        columns = [column.cast(_with_times_as_strings(column.type)).to_pylist() for column in batch.columns]
+    except (UnicodeError, pyarrow.ArrowInvalid, pyarrow.ArrowIndexError):
+        if len(batch) == 1:
+            return [None]
+        return [_to_records(batch.slice(row, 1))[0] for row in range(len(batch))]
+    names = batch.schema.names
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _timeless(kind: Any) -> Any:
-    """The type with strings for its times: Python has no nanoseconds, and no text is in such a field."""
-    if pyarrow.types.is_struct(kind):
-        return pyarrow.struct([field.with_type(_timeless(field.type)) for field in kind])
-    if pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind):
-        make = pyarrow.list_ if pyarrow.types.is_list(kind) else pyarrow.large_list
-        return make(kind.value_field.with_type(_timeless(kind.value_type)))
-    return pyarrow.string() if pyarrow.types.is_temporal(kind) else kind
+def _with_times_as_strings(data_type: Any) -> Any:
+    """Replace the times in a type by strings. pandas stores nanoseconds, which Python's datetime cannot hold."""
+    if pyarrow.types.is_temporal(data_type):
+        return pyarrow.string()
+    if pyarrow.types.is_struct(data_type):
+        return pyarrow.struct([field.with_type(_with_times_as_strings(field.type)) for field in data_type])
+    if pyarrow.types.is_list(data_type):
+        return pyarrow.list_(_with_times_as_strings(data_type.value_type))
+    if pyarrow.types.is_large_list(data_type):
+        return pyarrow.large_list(_with_times_as_strings(data_type.value_type))
+    return data_type

@@ -1,67 +1,87 @@
-"""What all readers share. A reader hands over a broken record instead of raising it, so that the caller can go on."""
+"""What all readers share.
+
+A reader yields a broken record instead of raising it, so that the caller can skip it and continue.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any, BinaryIO
 
-from rankwise.data.readers.input_file import DAMAGE, InputFile, is_damage
+from rankwise.data.readers.input_file import READ_ERRORS, InputFile, is_damage
 from rankwise.errors import UserError, first_line
 
 Record = dict[str, Any]
-Span = tuple[int, int]  # of a file's bytes. It holds the lines or row groups that begin in it
+Span = tuple[int, int]  # a start and a stop in a file's bytes. It holds the lines or row groups that begin in it
 
 
-class Broken(UserError):
+class BrokenRecord(UserError):
     """A record that cannot be used, or the unreadable rest of a file."""
 
 
-class Reader(ABC):
-    unit = "line"
+class RecordReader(ABC):
+    """Iterates over the records of one file.
 
-    def __init__(self, source: InputFile, raw: IO[bytes], field: str | None = None, span: Span | None = None) -> None:
-        """With a `field`, records may lack all the others."""
-        self.source, self.raw, self.field, self.span = source, raw, field, span
-        self.number = 0  # of the record last handed over
+    A subclass keeps the text file that it opens in an attribute. Otherwise the garbage collector would close it,
+    and `raw` with it, while `position` may still be called.
+    """
 
-    def __iter__(self) -> Iterator[Record | Broken]:
+    unit = "line"  # what `number` counts
+
+    def __init__(self, source: InputFile, raw: BinaryIO, field: str | None = None, span: Span | None = None) -> None:
+        """Prepare to read the open file `raw`. If `field` is given, the records may lack all other fields."""
+        self.source = source
+        self.raw = raw
+        self.field = field
+        self.span = span
+        self.number = 0  # of the record that was yielded last
+
+    def __iter__(self) -> Iterator[Record | BrokenRecord]:
         try:
             yield from self.read()
-        except DAMAGE as error:
+        except READ_ERRORS as error:
             if not is_damage(error):
                 raise
             self.number += 1
+            data = "compressed" if self.source.is_compressed else self.source.encoding
             yield self.broken(
-                f"and all after it cannot be read: the {self.source.packing or self.source.encoding} data is cut short "
-                f"or damaged ({first_line(error)}). Copy or download the file again."
+                f"and everything after it cannot be read: the {data} data is cut off or damaged "
+                f"({first_line(error)}). Copy or download the file again."
             )
 
     @abstractmethod
-    def read(self) -> Iterator[Record | Broken]: ...
+    def read(self) -> Iterator[Record | BrokenRecord]:
+        """Yield the records, and keep `number` up to date."""
 
     def place(self) -> str:
+        """Say where in the file the current record is."""
         return f"{self.unit} {self.number}"
 
     def position(self) -> int:
-        """About how many of the file's bytes have been read."""
+        """Return about how many of the file's bytes have been read."""
         return self.raw.tell()
 
-    def broken(self, problem: str) -> Broken:
-        return Broken(f"{self.source.name}, {self.place()}{' ' * problem[0].isalpha()}{problem}")
+    def broken(self, problem: str) -> BrokenRecord:
+        """Build the error for the current record. `problem` continues a sentence that begins with the place."""
+        return BrokenRecord(f"{self.source.name}, {self.place()} {problem}")
 
-    def too_long(self, limit: int) -> Broken:
+    def too_long(self, limit: int) -> BrokenRecord:
+        """Build the error for a record of more than `limit` characters."""
         return self.broken(f"is over {limit:,} characters long, the limit for a record. Split it into documents.")
 
-    def invalid(self, text: str, at: int) -> Broken:
-        return self.broken(not_utf8(text, at))
+    def invalid_text(self, text: str, index: int) -> BrokenRecord:
+        """Build the error for a record that has an invalid character at `text[index]`."""
+        return self.broken(describe_invalid_text(text, index))
 
 
-def not_utf8(text: str, at: int) -> str:
+def describe_invalid_text(text: str, index: int) -> str:
+    """Write the end of the message about the invalid character at `text[index]`."""
+    excerpt = text[max(0, index - 20) : index + 1]
     return (
-        f"is not valid UTF-8 text, near {text[max(0, at - 20) : at + 1]!r}. "
-        "Convert the file (for example with `iconv -f cp1252 -t utf-8`), or mend that place."
+        f"is not valid UTF-8 text, near {excerpt!r}. "
+        "Convert the file (for example with `iconv -f cp1252 -t utf-8`), or fix that place."
     )
 
 
-def plain_name(key: str) -> str:
-    """So that `Text` and ` text` are `text`."""
-    return key.strip().casefold()
+def normalize_name(name: str) -> str:
+    """Return the form in which field names are compared, so that "Text" and " text" match "text"."""
+    return name.strip().casefold()

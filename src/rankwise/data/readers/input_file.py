@@ -1,218 +1,250 @@
-"""An input file: what it holds, how it is packed and encoded, and opening it. Contents count for more than names."""
+"""Identifying an input file: its format, its compression and its encoding. Contents count for more than the name."""
 
-import bz2
-import codecs
-import gzip
 import io
 import json
-import lzma
 import re
-import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, BinaryIO
 
 import orjson
-import zstandard
 
+from rankwise.core.text_files import detect_compression, detect_encoding, open_decompressed
 from rankwise.errors import UserError, ignore
 
-Kind = Literal["jsonl", "json", "csv", "parquet", "arrow", "text"]
+
+class FileKind(StrEnum):
+    JSON_LINES = "jsonl"
+    JSON = "json"
+    CSV = "csv"
+    PARQUET = "parquet"
+    ARROW = "arrow"
+    TEXT = "text"
+
 
 MAX_RECORD = 32 * 2**20  # bytes or characters; War and Peace has a tenth of that
-HEAD_BYTES = 4096
-SUFFIXES: dict[str, Kind] = {
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".arrow", ".feather"), "arrow"),
-    ".json": "json",
-    ".parquet": "parquet",
+HEAD_BYTES = 4096  # how much of a file is read to identify it
+KIND_OF_SUFFIX = {
+    ".jsonl": FileKind.JSON_LINES,
+    ".ndjson": FileKind.JSON_LINES,
+    ".json": FileKind.JSON,
+    ".csv": FileKind.CSV,
+    ".tsv": FileKind.CSV,
+    ".parquet": FileKind.PARQUET,
+    ".arrow": FileKind.ARROW,
+    ".feather": FileKind.ARROW,
 }
-PACKED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
-PACKINGS = {
-    "gzip": rb"\x1f\x8b",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a frame that is to be skipped
-    "xz": rb"\xfd7zXZ",
-    "bzip2": rb"BZh[1-9]1AY",
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
+ARROW_SIGNATURES = (b"ARROW1\0", b"\xff\xff\xff\xff")  # the file format and the stream format
+NOT_TEXT_SIGNATURES = {
+    "a zip archive or an Office file": rb"PK\x03\x04",
+    "a tar archive": rb"(?s).{257}ustar[\0 ]",
+    "a PDF": rb"%PDF-",
+    "an image": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a",
 }
-FOREIGN = {"zip archive or an Office file": rb"PK\x03\x04", "PDF": rb"%PDF-", "tar archive": rb"(?s).{257}ustar[\0 ]"}
-BYTE_ORDER_MARKS = {  # UTF-32's first: it begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
-OBJECT_START = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
-ARRAY_START = re.compile(r'\[\s*(?:\{\s*"|"(?:[^"\\\n]|\\.)*"\s*(?:,\s*"|\]\s*\Z))')
-# What reading a cut or corrupt file raises. bz2 has nothing narrower than OSError: see `is_damage`.
-DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, UnicodeError, OSError)
+CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0e-\x1f]")
+JSON_STRING = r'"(?:[^"\\\n]|\\.)*"'
+OBJECT_START = re.compile(rf"\{{\s*{JSON_STRING}\s*:")
+ARRAY_START = re.compile(rf'\[\s*(?:\{{\s*"|{JSON_STRING}\s*(?:,\s*"|\]\s*\Z))')  # of objects or of strings
+# Reading a cut-off or damaged file raises one of these. A failing disk raises OSError too: see `is_damage`.
+READ_ERRORS = (EOFError, OSError, UnicodeError)
 
 
 class NotText(UserError):
-    """A file of a kind that holds no documents for us."""
+    """The file is of a kind that holds no documents. In a folder, such a file is skipped."""
 
 
 @dataclass(frozen=True)
 class InputFile:
     path: Path
     name: str  # for messages
-    kind: Kind = "text"
-    packing: str | None = None
-    encoding: str = "utf-8-sig"
-    byte_lines: bool = False  # UTF-8 with \n, so that lines can be found without decoding
+    kind: FileKind = FileKind.TEXT
+    is_compressed: bool = False
+    encoding: str = "utf-8"
+    has_byte_lines: bool = False  # it is UTF-8 and its lines end in \n, so they can be found without decoding
 
     @property
     def suffix(self) -> str:
+        """The suffix in lower case, without that of the compression: ".csv" for "A.CSV.gz"."""
         path = Path(self.name.lower())
-        return (path.with_suffix("") if path.suffix in PACKED_SUFFIXES else path).suffix
+        if path.suffix in COMPRESSION_SUFFIXES:
+            path = path.with_suffix("")
+        return path.suffix
 
-    def unpacked(self, raw: IO[bytes]) -> IO[bytes]:
-        return OPENERS[self.packing](raw) if self.packing else raw
+    @property
+    def kind_by_name(self) -> FileKind | None:
+        return KIND_OF_SUFFIX.get(self.suffix)
 
-    def decoded(self, raw: IO[bytes]) -> IO[str]:
-        """Line ends are left alone, and an invalid byte becomes a surrogate, so that its place can be told."""
-        errors = "surrogateescape" if self.encoding == "utf-8-sig" else "surrogatepass"
-        return io.TextIOWrapper(self.unpacked(raw), self.encoding, errors, newline="")
+    @property
+    def is_utf8(self) -> bool:
+        return self.encoding in ("utf-8", "utf-8-sig")
 
+    def open_text(self, raw: BinaryIO) -> IO[str]:
+        """Decompress and decode the open file, and leave its line ends as they are.
 
-class _Zstd(io.RawIOBase):
-    """zstandard's own reader takes a file that was cut short for a whole one."""
-
-    def __init__(self, raw: IO[bytes]) -> None:
-        self._raw, self._ready, self._unused = raw, memoryview(b""), b""
-        self._frames = zstandard.ZstdDecompressor(max_window_size=2**31)
-        self._frame: Any = None
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            # A little at a time, because there is no limit on what it unpacks to.
-            packed, self._unused = self._unused or self._raw.read(4096), b""
-            if not packed:
-                if self._frame:
-                    raise EOFError("the file ends inside a zstd frame")
-                return 0
-            self._frame = self._frame or self._frames.decompressobj()
-            self._ready = memoryview(self._frame.decompress(packed))
-            if self._frame.eof:
-                self._frame, self._unused = None, self._frame.unused_data
-        size = min(len(buffer), len(self._ready))
-        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
-        return size
-
-
-OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
-    "gzip": gzip.open,
-    "zstd": lambda raw: io.BufferedReader(_Zstd(raw), 2**18),
-    "xz": lzma.open,
-    "bzip2": bz2.open,
-}
-
-
-def is_damage(error: Exception) -> bool:
-    """As against a failure of the disk or the network, which no flag may skip."""
-    return getattr(error, "errno", None) is None
+        An invalid byte becomes a surrogate character, so that a message can say where it is.
+        """
+        errors = "surrogateescape" if self.is_utf8 else "surrogatepass"
+        return io.TextIOWrapper(open_decompressed(raw), self.encoding, errors, newline="")
 
 
 def identify(path: Path, name: str | None = None) -> InputFile:
+    """Work out how to read a file, or refuse it. Messages call it `name`, by default its path."""
+    _check_is_file(path)
     source = InputFile(path, name or str(path))
+    with path.open("rb") as raw:
+        head = raw.read(HEAD_BYTES)
+    # Four letters alone may begin a text, so Parquet also needs its next byte or its suffix.
+    if head.startswith(b"PAR1\x15") or (head.startswith(b"PAR1") and source.suffix == ".parquet"):
+        return replace(source, kind=FileKind.PARQUET)
+    if head.startswith(ARROW_SIGNATURES):
+        return replace(source, kind=FileKind.ARROW)
+
+    if detect_compression(head):
+        source = replace(source, is_compressed=True)
+        head = _read_decompressed_head(path)
+    source = replace(source, encoding=detect_encoding(head))
+    _check_is_text(source, head)
+    return _identify_text(source, head)
+
+
+def is_damage(error: Exception) -> bool:
+    """Tell damaged data from a failure of the disk or the network, which --skip-bad must never skip."""
+    return getattr(error, "errno", None) is None
+
+
+def parse_json(line: str | bytes) -> Any:
+    """Parse one line of JSON. Raises ValueError."""
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:
+        # Python's own json writes NaN, which orjson refuses. And files joined by `cat` have byte-order marks inside.
+        text = line if isinstance(line, str) else line.decode(errors="surrogateescape")
+    try:
+        return json.loads(text.removeprefix("\ufeff"))
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def _check_is_file(path: Path) -> None:
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name the files in it, as in {path}/*.jsonl.")
     if not path.exists():
         raise UserError(f"There is no file {path}. Check the path.")
     if not path.is_file():
-        raise UserError(f"{path} is a pipe or a device, and is needed more than once. Save it as a file first.")
-    head = _head(source)
-    if head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")) or _is_named_parquet(source, head):
-        return replace(source, kind="parquet" if head.startswith(b"PAR1") else "arrow")
-    if packing := next((name for name, signature in PACKINGS.items() if re.match(signature, head)), None):
-        source = replace(source, packing=packing)
-        head = _head(source)
-    if head.startswith(b"version https://git-lfs") and SUFFIXES.get(source.suffix) != "parquet":
-        raise UserError(f"{source.name} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
-    if (expected := SUFFIXES.get(source.suffix)) in ("parquet", "arrow"):
-        article = "a Parquet" if expected == "parquet" else "an Arrow"
-        way_out = f"Unpack it with {packing}" if packing else "Download it again"
-        raise UserError(f"{source.name} is not {article} file: it begins {head[:40]!r}. {way_out}.")
-    return _with_kind(replace(source, encoding=_encoding(source, head)), head)
+        raise UserError(f"{path} is a pipe or a device, but it must be read more than once. Save it as a file first.")
 
 
-def parse_json(line: str | bytes) -> Any:
-    try:
-        return orjson.loads(line)
-    except orjson.JSONDecodeError:
-        # Python's own json writes NaN, which orjson refuses; and files joined by `cat` carry byte-order marks inside.
-        text = line if isinstance(line, str) else line.decode(errors="surrogateescape")
-        try:
-            return json.loads(text.removeprefix("\ufeff"))
-        except RecursionError:
-            raise ValueError("nested too deeply") from None
-
-
-def _is_named_parquet(source: InputFile, head: bytes) -> bool:
-    return head.startswith(b"PAR1") and source.suffix == ".parquet"
-
-
-def _head(source: InputFile) -> bytes:
+def _read_decompressed_head(path: Path) -> bytes:
+    """Return the first bytes of a compressed file. If it is damaged, its reader reports that later, with the line."""
     head = b""
-    with source.path.open("rb") as raw, ignore(*DAMAGE):  # the reader will report it, with its place
-        file = source.unpacked(raw)
-        while len(head) < HEAD_BYTES and (line := file.readline(HEAD_BYTES - len(head))):
+    with ignore(*READ_ERRORS), open_decompressed(path) as file:
+        while len(head) < HEAD_BYTES:  # line by line, to keep the lines before the damage
+            line = file.readline(HEAD_BYTES - len(head))
+            if not line:
+                break
             head += line
     return head
 
 
-def _encoding(source: InputFile, head: bytes) -> str:
-    for what, signature in FOREIGN.items():
+def _check_is_text(source: InputFile, head: bytes) -> None:
+    """Refuse a file that is not text. It is known by now to be neither Parquet nor Arrow."""
+    if head.startswith(b"version https://git-lfs") and source.kind_by_name is not FileKind.PARQUET:
+        raise UserError(f"{source.name} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+    way_out = "Decompress it first" if source.is_compressed else "Download it again"
+    if source.kind_by_name is FileKind.PARQUET:
+        raise UserError(f"{source.name} is not a Parquet file: it begins with {head[:40]!r}. {way_out}.")
+    if source.kind_by_name is FileKind.ARROW:
+        raise UserError(f"{source.name} is not an Arrow file: it begins with {head[:40]!r}. {way_out}.")
+
+    for description, signature in NOT_TEXT_SIGNATURES.items():
         if re.match(signature, head):
-            raise NotText(f"{source.name} is a {what}. Unpack it, or save it as JSON Lines, CSV or plain text.")
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    text = head.decode(errors="replace")
-    if OBJECT_START.match(text.lstrip("\ufeff \t\r\n")):  # any damage further on is a broken record
-        return "utf-8-sig"
-    is_noise = text.count("\ufffd") > len(head) // 10 and len(CONTROL.findall(text)) > max(2, len(head) // 50)
-    if is_noise or head.count(0) > max(2, len(head) // 50):
-        for encoding, start in (("utf-16-le", 1), ("utf-16-be", 0)):
-            if head[start::2].count(0) > len(head) // 4 and _is_prose(head[: len(head) // 2 * 2], encoding):
-                return encoding
-        refusal = UserError if source.suffix in SUFFIXES else NotText  # a folder's data files are never just left out
-        raise refusal(f"{source.name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
-    if re.match(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", head):
-        raise NotText(f"{source.name} is an image. Leave it out.")
-    return "utf-8-sig"
+            raise NotText(f"{source.name} is {description}. Extract its text as JSON Lines, CSV or plain text.")
+    if _is_binary(head, source.encoding):
+        message = f"{source.name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text."
+        if source.kind_by_name:  # a file that is named like data must stop the job, also in a folder
+            raise UserError(message)
+        raise NotText(message)
 
 
-def _is_prose(head: bytes, encoding: str) -> bool:
-    return not CONTROL.search(head.decode(encoding, "replace"))
+def _is_binary(head: bytes, encoding: str) -> bool:
+    """Decide whether a file has too many control characters and invalid bytes to be text."""
+    if encoding in ("utf-16", "utf-32"):  # it has their byte-order mark
+        return False
+    text = head.decode(encoding, "replace")
+    controls = len(CONTROL_CHARACTER.findall(text))
+    if encoding in ("utf-16-le", "utf-16-be"):  # only a guess, which would also fit a file of small 16-bit numbers
+        return controls > 0
+    if OBJECT_START.match(text.lstrip("\ufeff \t\r\n")):  # any damage further on is reported as a broken record
+        return False
+    tolerated = max(2, len(head) // 50)
+    is_noise = controls > tolerated and text.count("\ufffd") > len(head) // 10
+    return is_noise or head.count(0) > tolerated
 
 
-def _with_kind(source: InputFile, head: bytes) -> InputFile:
-    named = SUFFIXES.get(source.suffix)
+def _identify_text(source: InputFile, head: bytes) -> InputFile:
+    """Fill in the kind of a text file."""
+    named = source.kind_by_name
     opening = head.decode(source.encoding, "replace").lstrip()
-    if ARRAY_START.match(opening) or (named == "json" and opening.startswith("[")) or (named and opening[:2] == "[]"):
-        return replace(source, kind="json")
-    if named not in ("json", "jsonl") and not OBJECT_START.match(opening):
-        return replace(source, kind=named or "text")
+    if _begins_with_array(opening, named):
+        return replace(source, kind=FileKind.JSON)
+    if named not in (FileKind.JSON, FileKind.JSON_LINES) and not OBJECT_START.match(opening):
+        return replace(source, kind=named or FileKind.TEXT)
 
-    first = following = ""
-    with source.path.open("rb") as raw, ignore(*DAMAGE), source.decoded(raw) as file:
-        first = next((line for line in iter(partial(file.readline, MAX_RECORD), "") if not line.isspace()), "")
+    first_line, following = _read_first_line(source)
+    kind = _kind_of_json(first_line, following, named)
+    has_byte_lines = kind is FileKind.JSON_LINES and source.is_utf8 and not first_line.endswith("\r")
+    return replace(source, kind=kind, has_byte_lines=has_byte_lines)
+
+
+def _begins_with_array(opening: str, named: FileKind | None) -> bool:
+    if named is FileKind.JSON:
+        return opening.startswith("[")
+    if named and opening.startswith("[]"):
+        return True
+    return bool(ARRAY_START.match(opening))
+
+
+def _read_first_line(source: InputFile) -> tuple[str, str]:
+    """Return the first line that is not blank, and the beginning of the text after it."""
+    first_line = ""
+    following = ""
+    with source.path.open("rb") as raw, ignore(*READ_ERRORS), source.open_text(raw) as file:
+        for line in iter(partial(file.readline, MAX_RECORD), ""):
+            if not line.isspace():
+                first_line = line
+                break
         following = file.read(HEAD_BYTES).strip()
+    return first_line, following
+
+
+def _kind_of_json(first_line: str, following: str, named: FileKind | None) -> FileKind:
+    """Decide whether a file that begins like a JSON object is JSON Lines, other JSON, or prose."""
     try:
-        record = parse_json(first)
-        wrapper = isinstance(record, dict) and any(isinstance(value, list) for value in record.values())
-        is_one_value = named != "jsonl" and not following and wrapper and "text" not in record
+        record = parse_json(first_line)
     except ValueError:
-        if named is None and len(first) < MAX_RECORD and first.strip() != "{" and not OBJECT_START.match(following):
-            return source  # prose that happens to begin like JSON
-        spread = first.strip() == "{" or (named != "jsonl" and first.rstrip().endswith(("{", "[", ",")))
-        is_one_value = spread or (named != "jsonl" and len(first) == MAX_RECORD)
-    byte_lines = source.encoding == "utf-8-sig" and not first.endswith("\r")
-    return replace(source, kind="json") if is_one_value else replace(source, kind="jsonl", byte_lines=byte_lines)
+        return _kind_by_incomplete_line(first_line, following, named)
+    if named is FileKind.JSON_LINES or following or not isinstance(record, dict):
+        return FileKind.JSON_LINES
+    # The file is a single object on a single line. It may be {"data": [...]}.
+    has_list = any(isinstance(value, list) for value in record.values())
+    if has_list and "text" not in record:
+        return FileKind.JSON
+    return FileKind.JSON_LINES
+
+
+def _kind_by_incomplete_line(first_line: str, following: str, named: FileKind | None) -> FileKind:
+    """Choose the kind of a file whose first line is not a complete JSON value."""
+    if first_line.strip() == "{":
+        return FileKind.JSON
+    if named is FileKind.JSON_LINES:
+        return FileKind.JSON_LINES
+    if len(first_line) == MAX_RECORD:  # a large value on one line
+        return FileKind.JSON
+    if named is None and not OBJECT_START.match(following):  # prose that happens to begin like JSON
+        return FileKind.TEXT
+    if first_line.rstrip().endswith(("{", "[", ",")):
+        return FileKind.JSON
+    return FileKind.JSON_LINES

@@ -1,64 +1,90 @@
-"""JSON Lines. A file that is neither packed nor UTF-16 can be entered at any byte."""
+"""Reading JSON Lines. An uncompressed UTF-8 file can be read from any byte on."""
 
 import os
 from collections.abc import Iterator
 from functools import cached_property
 from typing import IO, Any
 
-from rankwise.data.readers.base import Broken, Reader, Record
+from rankwise.core.text_files import open_decompressed
+from rankwise.data.readers.base import BrokenRecord, Record, RecordReader
 from rankwise.data.readers.input_file import MAX_RECORD, parse_json
 
+BLOCK_BYTES = 2**20
+BLANK = "\ufeff\x1a \t\r\n"  # with the byte-order mark, and the end-of-file mark that Windows' `copy` adds
 
-class JsonLines(Reader):
-    _start = 0
 
-    def read(self) -> Iterator[Record | Broken]:
-        file: IO[Any] = self.source.unpacked(self.raw) if self.source.byte_lines else self.source.decoded(self.raw)
-        self._file = file  # collecting it would close the raw file
+class JsonLinesReader(RecordReader):
+    _file: IO[Any]
+    _start = 0  # the byte at which the span's first line begins
+
+    def read(self) -> Iterator[Record | BrokenRecord]:
+        if self.source.has_byte_lines:  # orjson is fastest with bytes
+            self._file = open_decompressed(self.raw)
+        else:
+            self._file = self.source.open_text(self.raw)
+        file = self._file
         start, stop = self.span or (0, None)
         if start:
             file.seek(start - 1)
-            self._start = start - 1 + _finish_line(file)
+            self._start = start - 1 + _skip_rest_of_line(file)
+
         offset = self._start
-        while (stop is None or offset < stop) and (line := file.readline(MAX_RECORD + 1)):
+        while stop is None or offset < stop:
+            line = file.readline(MAX_RECORD + 1)
+            if not line:
+                return
             self.number += 1
             offset += len(line)
             if len(line) > MAX_RECORD:
                 yield self.too_long(MAX_RECORD)
-                offset += 0 if _is_whole(line) else _finish_line(file)
+                if not _is_complete(line):
+                    offset += _skip_rest_of_line(file)
                 continue
             try:
-                record = parse_json(line)
+                value = parse_json(line)
             except ValueError:
-                record = None
-            if isinstance(record, dict):
-                yield record
-            elif isinstance(record, str):
-                yield {"text": record}
-            elif shown := (line if isinstance(line, str) else line.decode(errors="replace")).strip("\ufeff\x1a \t\r\n"):
-                yield self.broken(
-                    f"is not a whole JSON object: {shown[:60]!r}. "
-                    "Mend or remove it; JSON Lines has one object on each line."
-                )
+                value = None
+            if isinstance(value, dict):
+                yield value
+            elif isinstance(value, str):
+                yield {"text": value}
+            else:
+                yield from self._refuse_unless_blank(line)
 
     def place(self) -> str:
-        return f"line {self._lines_before + self.number}"
+        return f"line {self._lines_before_span + self.number}"
+
+    def _refuse_unless_blank(self, line: str | bytes) -> Iterator[BrokenRecord]:
+        if isinstance(line, bytes):
+            line = line.decode(errors="replace")
+        content = line.strip(BLANK)
+        if content:
+            yield self.broken(
+                f"is not a complete JSON object: {content[:60]!r}. "
+                "Fix or remove it. JSON Lines has one object on each line."
+            )
 
     @cached_property
-    def _lines_before(self) -> int:
-        """Counted only when a message needs it."""
-        blocks = ((at, min(2**22, self._start - at)) for at in range(0, self._start, 2**22))
-        return sum(os.pread(self.raw.fileno(), size, at).count(b"\n") for at, size in blocks)
+    def _lines_before_span(self) -> int:
+        """Counting them means reading the file from its start, so it is done only when a message needs it."""
+        lines = 0
+        for offset in range(0, self._start, BLOCK_BYTES):
+            size = min(BLOCK_BYTES, self._start - offset)
+            lines += os.pread(self.raw.fileno(), size, offset).count(b"\n")
+        return lines
 
 
-def _is_whole(line: str | bytes) -> bool:
-    return line.endswith(b"\n") if isinstance(line, bytes) else line.endswith(("\n", "\r"))
+def _is_complete(line: str | bytes) -> bool:
+    if isinstance(line, bytes):
+        return line.endswith(b"\n")
+    return line.endswith(("\n", "\r"))
 
 
-def _finish_line(file: IO[Any]) -> int:
-    passed = 0
-    while rest := file.readline(2**20):
-        passed += len(rest)
-        if _is_whole(rest):
-            break
-    return passed
+def _skip_rest_of_line(file: IO[Any]) -> int:
+    """Read to the end of the current line, and return how much was read."""
+    skipped = 0
+    while True:
+        chunk = file.readline(BLOCK_BYTES)
+        skipped += len(chunk)
+        if not chunk or _is_complete(chunk):
+            return skipped

@@ -1,0 +1,139 @@
+"""Working out a table's delimiter, quoting and header row from its first lines.
+
+`csv.Sniffer` is not used because it cannot find a header below a title, and does not know the text column's name.
+"""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+from rankwise.data.readers.base import normalize_name
+from rankwise.data.readers.input_file import HEAD_BYTES, READ_ERRORS, InputFile
+from rankwise.errors import ignore
+
+SAMPLE_ROWS = 200
+MAX_TITLE_ROWS = 30
+MAX_QUOTED_TITLE_LINES = 2
+COLUMN_NAME = re.compile(r"(\w[\w .:/()%-]{0,40})?")
+OPENING_QUOTE = re.compile(r'(^|\t) ?"')
+
+
+@dataclass(frozen=True)
+class CsvDialect:
+    delimiter: str = ","
+    has_quoting: bool = True
+    has_space_after_delimiter: bool = False
+
+    def reader_options(self) -> dict[str, Any]:
+        """Return the keyword arguments for `csv.reader`."""
+        return {
+            "delimiter": self.delimiter,
+            "quoting": csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE,
+            "skipinitialspace": self.has_space_after_delimiter,
+        }
+
+
+@dataclass(frozen=True)
+class CsvLayout:
+    dialect: CsvDialect
+    title_lines: int  # the lines above the header
+    header: list[str]
+
+
+class _HeaderScore(NamedTuple):
+    """How likely a row is to be the header. Each field counts only if those before it are equal."""
+
+    has_field: bool
+    fits_most_rows: bool
+    filled_cells: int
+    earliness: int
+    fit: float  # the share of the rows below that have as many cells
+
+
+class _SampleRow(NamedTuple):
+    lines_above: int
+    cells: list[str]
+
+
+def detect_layout(sample: list[str], suffix: str, field: str) -> CsvLayout:
+    """Try each delimiter on the sample's lines, and return the layout with the most likely header."""
+    delimiters = "\t,;|" if suffix == ".tsv" else ",;\t|"  # the first one wins a tie
+    candidates: list[tuple[_HeaderScore, CsvLayout]] = []
+    for delimiter in delimiters:
+        is_unquoted = delimiter == "\t" and _has_stray_quotes(sample)  # most programs write TSV without any quoting
+        dialect = CsvDialect(delimiter, has_quoting=not is_unquoted)
+        candidates.extend(_find_candidates(sample, dialect, normalize_name(field)))
+    if not candidates:
+        return CsvLayout(CsvDialect(), title_lines=0, header=[])
+    _, layout = max(candidates, key=lambda candidate: candidate[0])
+    return layout
+
+
+def begins_with_header(source: InputFile, field: str) -> bool:
+    """Recognise a table whose name does not show it, such as one from a pipe, or Excel's "Unicode Text"."""
+    line = ""
+    with source.path.open("rb") as raw, ignore(*READ_ERRORS), source.open_text(raw) as file:
+        line = file.readline(HEAD_BYTES).rstrip("\r\n")
+    cells = [cell.strip('"') for cell in re.split("[,;\t|]", line)]
+    has_several_columns = any(cells[1:])  # pandas leaves the first column unnamed
+    are_names = all(COLUMN_NAME.fullmatch(cell) for cell in cells)
+    return has_several_columns and are_names and normalize_name(field) in map(normalize_name, cells)
+
+
+def _find_candidates(sample: list[str], dialect: CsvDialect, field: str) -> Iterator[tuple[_HeaderScore, CsvLayout]]:
+    """Yield each row that could be the header: one with more filled cells than any title directly above it."""
+    rows = _parse_sample(sample, dialect)
+    title_width = 0
+    for index, row in enumerate(rows[:MAX_TITLE_ROWS]):
+        filled = len([cell for cell in row.cells if cell.strip()])
+        has_field = any(normalize_name(cell).strip('"') == field for cell in row.cells)
+        if filled > title_width or (has_field and title_width == 1):
+            fit = _share_with_width(rows[index + 1 :], len(row.cells))
+            score = _HeaderScore(has_field, fit > 0.5, filled, -row.lines_above, fit)
+            yield score, _layout_with_header(row, sample, dialect)
+        if filled == 0 or row.cells[0].startswith("#"):  # a blank row or a comment ends a title
+            title_width = 0
+        else:
+            title_width = max(title_width, filled)
+
+
+def _parse_sample(sample: list[str], dialect: CsvDialect) -> list[_SampleRow]:
+    reader = csv.reader(sample, **dialect.reader_options())
+    rows = []
+    lines_above = 0
+    with ignore(csv.Error):
+        for cells in islice(reader, SAMPLE_ROWS):
+            rows.append(_SampleRow(lines_above, cells))
+            lines_above = reader.line_num
+    return rows
+
+
+def _share_with_width(rows: list[_SampleRow], width: int) -> float:
+    """Return the share of the non-empty rows that have `width` cells, or 1 if there are no such rows."""
+    widths = [len(row.cells) for row in rows if row.cells]
+    if not widths:
+        return 1
+    return widths.count(width) / len(widths)
+
+
+def _layout_with_header(row: _SampleRow, sample: list[str], dialect: CsvDialect) -> CsvLayout:
+    has_spaces = len(row.cells) > 1 and all(cell.startswith(" ") for cell in row.cells[1:])
+    dialect = replace(dialect, has_space_after_delimiter=has_spaces)
+    header = next(csv.reader(sample[row.lines_above :], **dialect.reader_options()))
+    return CsvLayout(dialect, row.lines_above, header)
+
+
+def _has_stray_quotes(sample: list[str]) -> bool:
+    """Decide whether the quotes in a TSV file are part of its text, and do not enclose cells."""
+    try:
+        list(csv.reader(sample, delimiter="\t", strict=True))
+    except csv.Error as error:
+        return "expected after" in str(error)  # a cell continues after its closing quote
+    # A program that uses quoting would have enclosed every cell that has a quote in it.
+    lines_with_quotes = [line for line in sample if '"' in line]
+    if len(lines_with_quotes) <= MAX_QUOTED_TITLE_LINES:
+        return False
+    return not any(OPENING_QUOTE.search(line) for line in lines_with_quotes)

@@ -1,0 +1,83 @@
+"""Refusing to reuse a folder whose tokens were made from other input, or with other settings."""
+
+from pathlib import Path
+
+from rankwise.data.folder import TokenManifest
+from rankwise.data.tokenizer import Tokenizer, load_tokenizer
+from rankwise.errors import UserError
+from rankwise.tokenize.parts import hash_records, join_digests
+from rankwise.tokenize.plan import TokenizePlan, WorkFolder
+
+CHANGED_TEXT = "other input: its text has changed"
+WAY_OUT = "Go back to that, give another --out, or remove that folder."
+
+
+def check_finished_folder(out: Path, found: TokenManifest, plan: TokenizePlan, tokenizer: Tokenizer) -> None:
+    """Refuse a finished folder that does not hold the tokens that the plan would make."""
+    difference = _compare_tokenizers(out, found, tokenizer) or _compare_settings(found, plan.wanted)
+    if difference is None:
+        difference = _compare_sizes(found, plan.wanted)
+    # Files with the same sizes but other names or times may be copies.
+    if difference is None and found.inputs != plan.wanted.inputs and _hash_text(plan) != found.text_sha256:
+        difference = CHANGED_TEXT
+    if difference:
+        raise UserError(f"{out} already holds tokens made with {difference}. {WAY_OUT}")
+
+
+def check_unfinished_folder(work: WorkFolder, plan: TokenizePlan, tokenizer: Tokenizer) -> None:
+    """Refuse to resume work that was started in another way. Each part compares its own text when it resumes."""
+    started = work.plan()
+    difference = _compare_tokenizers(work.path, started.wanted, tokenizer)
+    if difference is None:
+        difference = _compare_settings(started.wanted, plan.wanted)
+    if difference is None and not work.bad_input_marker.exists():
+        difference = _compare_sizes(started.wanted, plan.wanted)
+        if difference is None and started.split != plan.split:
+            difference = CHANGED_TEXT
+    if difference:
+        raise UserError(f"{work.out} was started with {difference}. {WAY_OUT}")
+
+
+def _compare_tokenizers(folder: Path, found: TokenManifest, tokenizer: Tokenizer) -> str | None:
+    """Describe the tokenizer saved in `folder` if it is another one.
+
+    The fingerprint is not enough, because two tokenizers with one vocabulary may split or normalise differently.
+    """
+    file = folder.absolute() / "tokenizer.json"
+    if file.read_bytes() == tokenizer.definition.encode():
+        return None
+    if load_tokenizer(str(file)).definition == tokenizer.definition:  # another version of the library wrote the file
+        return None
+    return f"another tokenizer, {found.tokenizer.name}"
+
+
+def _compare_settings(found: TokenManifest, wanted: TokenManifest) -> str | None:
+    """Describe the first setting that differs."""
+    settings = [
+        ("--eos", found.tokenizer.eos, wanted.tokenizer.eos),
+        ("--text-field", found.text_field, wanted.text_field),
+        ("--val-fraction", found.val_fraction, wanted.val_fraction),
+    ]
+    for flag, old, new in settings:
+        if old != new:
+            return f"{flag} {old}, not {new}"
+    return None
+
+
+def _compare_sizes(found: TokenManifest, wanted: TokenManifest) -> str | None:
+    """Describe the first difference in the number or the sizes of the input files."""
+    if len(found.inputs) != len(wanted.inputs):
+        return f"other input: {len(found.inputs):,} files, not {len(wanted.inputs):,}"
+    for old, new in zip(found.inputs, wanted.inputs, strict=True):
+        if old.bytes != new.bytes:
+            return f"other input: {old.name} of {old.bytes:,} bytes, not {new.name} of {new.bytes:,}"
+    return None
+
+
+def _hash_text(plan: TokenizePlan) -> str:
+    """Read all of the input, and return what its manifest's `text_sha256` would be."""
+    digests = []
+    for part in range(len(plan.parts)):
+        records = plan.documents(part).hashed()
+        digests.append(hash_records(records).hexdigest())
+    return join_digests(digests)
