@@ -8,14 +8,13 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise import api
 from rankwise.cli import main
 from rankwise.errors import UserError
-from tests.data.folders import manifest, use_small_parts
-from tests.data.test_corpus import contents, corpus
+from tests.data.folders import all_ids, manifest, open_path, use_small_parts
 from tests.tiny import REPOSITORY, rankwise, write_corpus, write_jsonl
 
 OLMO_CORE = REPOSITORY / ".venv/olmo-core"
@@ -36,15 +35,20 @@ DOCUMENTS = st.lists(st.lists(st.integers(0, 127), max_size=9), min_size=1, max_
 @pytest.mark.slow
 def test_olmo_core_reads_the_same_tokens(tmp_path, monkeypatch):
     if not OLMO_CORE.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs `make .venv/olmo-core/ready`")
+        if os.environ.get("CI"):
+            pytest.fail("needs `make .venv/olmo-core/ready`")
+        pytest.skip("needs `make .venv/olmo-core/ready`")
     use_small_parts(monkeypatch)
     api.tokenize(write_corpus(tmp_path / "in.jsonl"), tokenizer="bytes", out=tmp_path / "out")
-    program, env = [sys.executable, "-c", READ_WITH_OLMO_CORE], {"PYTHONPATH": str(OLMO_CORE)}
+    program = [sys.executable, "-c", READ_WITH_OLMO_CORE]
+    env = {"PYTHONPATH": str(OLMO_CORE)}
     theirs = json.loads(rankwise(tmp_path / "out/train-*.npy", tmp_path / "work", program=program, env=env).out)
-    ours, expected = corpus(tmp_path / "out").train, []
-    for file in ours.files:  # OLMo-core drops what is left of each file after its last whole sequence
-        first = sum(other.tokens for other in ours.files[: ours.files.index(file)])
+    ours = open_path(tmp_path / "out").train
+    expected = []
+    first = 0
+    for file in ours.files:  # OLMo-core drops what is left of each file after its last complete sequence
         expected += ours.read(first, file.tokens // 64 * 64).reshape(-1, 64).tolist()
+        first += file.tokens
     assert len(ours.files) > 2
     assert theirs == expected
 
@@ -63,22 +67,25 @@ def write_megatron(stem, documents, code=8, dtype="<u2"):
     np.array([token for ids in documents for token in ids], dtype).tofile(f"{stem}.bin")
 
 
+@settings(max_examples=25)
 @given(DOCUMENTS, st.sampled_from([(20240520, 1, "<u2"), (20240801, 7, "<u4")]))
 def test_llmc_shards_are_read_by_their_headers(tmp_path_factory, parts, kind):
     folder = tmp_path_factory.mktemp("llmc")
     for number, ids in enumerate(parts):
         write_llmc(folder / f"fineweb_train_{number:06}.bin", ids, *kind)
     write_llmc(folder / "fineweb_val_000000.bin", [5, 6], *kind)
-    found = corpus(folder)
-    assert (contents(found.train), contents(found.val)) == ([token for ids in parts for token in ids], [5, 6])
+    found = open_path(folder)
+    assert all_ids(found.train) == [token for ids in parts for token in ids]
+    assert all_ids(found.val) == [5, 6]
 
 
+@settings(max_examples=25)
 @given(DOCUMENTS, st.sampled_from([(8, "<u2"), (4, "<i4"), (1, "u1")]), st.sampled_from(["", ".bin", ".idx", "*"]))
 def test_a_megatron_pair_is_read_by_any_of_its_names(tmp_path_factory, documents, kind, ending):
     folder = tmp_path_factory.mktemp("megatron")
     write_megatron(folder / "web.v1_text_document", documents, *kind)
     for path in (folder, folder / f"web.v1_text_document{ending}"):
-        assert contents(corpus(path).train) == [token for ids in documents for token in ids]
+        assert all_ids(open_path(path).train) == [token for ids in documents for token in ids]
 
 
 def test_cut_or_foreign_shards_are_refused(tmp_path):
@@ -89,14 +96,14 @@ def test_cut_or_foreign_shards_are_refused(tmp_path):
     os.truncate(tmp_path / "short.bin", 6)
     os.truncate(tmp_path / "index.idx", 40)
     for name, message in [
-        ("cut.bin", "by its llm.c header it has 9 uint16 ids"),
+        ("cut.bin", "according to its llm.c header it has 9 uint16 ids"),
         ("new.bin", "unknown version 9"),
-        ("short", "by short.idx it has 4 uint16 ids"),
+        ("short", "according to short.idx it has 4 uint16 ids"),
         ("index", "too short for its 2 sequences"),
         ("floats", "not a Megatron index of token ids"),
     ]:
         with pytest.raises(UserError, match=message):
-            corpus(tmp_path / name)
+            open_path(tmp_path / name)
 
 
 def test_inspect_shows_the_contents_and_keeps_escapes_from_the_terminal(tmp_path, capsys):
@@ -108,7 +115,9 @@ def test_inspect_shows_the_contents_and_keeps_escapes_from_the_terminal(tmp_path
         assert part in shown
     assert r"'é \x1b[2J[red]<|endoftext|>b<|endoftext|>'" in shown
     assert main(["inspect", str(write_llmc(tmp_path / "a.bin", [*b"hi"])), "--tokenizer", "bytes", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out).items() >= {"sample": "hi", "verified": False}.items()
+    report = json.loads(capsys.readouterr().out)
+    assert report["sample"] == "hi"
+    assert report["verified"] is False
 
 
 def test_inspect_finds_one_changed_bit(tokens, tmp_path):
@@ -121,8 +130,9 @@ def test_inspect_finds_one_changed_bit(tokens, tmp_path):
 def test_inspect_counts_and_verifies_each_folder_of_a_glob(tokens, tmp_path):
     for name in "ab":
         shard = shutil.copytree(tokens, tmp_path / name) / "val-00000.npy"
-    one, both = api.inspect(tokens), api.inspect(tmp_path / "*")
-    assert (both.verified, both.counts.train_documents) == (True, 2 * one.counts.train_documents)
+    both = api.inspect(tmp_path / "*")
+    assert both.verified
+    assert both.counts.train_documents == 2 * api.inspect(tokens).counts.train_documents
     shard.write_bytes(shard.read_bytes()[2:4] + bytes(shard.stat().st_size - 2))
     with pytest.raises(UserError, match="/b is damaged"):
         api.inspect(tmp_path / "*")

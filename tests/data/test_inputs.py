@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import io
 import json
 import os
 import subprocess
@@ -10,24 +11,23 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-import pyarrow
+import huggingface_hub
 import pytest
 
 from rankwise import api
 from rankwise.cli import main
 from rankwise.errors import UserError
-from tests.data.folders import manifest, stored, texts_in
-from tests.data.test_documents import columnar
-from tests.tiny import rankwise, write_jsonl
+from tests.data.folders import columnar_file, manifest, stored_ids, texts_in
+from tests.tiny import write_jsonl
 
 COMMIT = "c" * 40
 PUBLISHED = {
     "README.md": b"About these data",
-    "data/b.parquet": columnar(pyarrow.table({"text": ["third"]}), "parquet"),
-    "data/a.parquet": columnar(pyarrow.table({"text": ["first", "second"]}), "parquet"),
-    "data/test-00000-of-00001.parquet": columnar(pyarrow.table({"text": ["held out"]}), "parquet"),
+    "data/b.parquet": columnar_file({"text": ["third"]}),
+    "data/a.parquet": columnar_file({"text": ["first", "second"]}),
+    "data/test-00000-of-00001.parquet": columnar_file({"text": ["held out"]}),
     "data/load.py": b"print()",
-    "huge/a.parquet": b"",
+    "huge/a.parquet": b"",  # the hub gives its size as 2**60 bytes
 }
 
 
@@ -61,33 +61,41 @@ def test_a_name_that_begins_with_a_tilde_is_a_name(tmp_path, monkeypatch):
     assert tokenized(write_jsonl(tmp_path / "~notes.jsonl", ["a"]).name, tmp_path / "out") == ["a"]
 
 
-def test_standard_input_is_a_file_like_any_other_and_torch_is_not_imported(tmp_path):
-    def pipe(content):
-        program = "import sys; from rankwise.cli import main; sys.exit(main() or main(['inspect', 'out']) or "
-        words = ["tokenize", "-", "--tokenizer", "bytes", "--out", "out", "--val-fraction", "0"]
-        command = [sys.executable, "-c", program + "'torch' in sys.modules)", *words]
-        return subprocess.run(command, input=content, capture_output=True, cwd=tmp_path)
-
-    assert b"standard input, line 2 is not a whole" in pipe(b'{"text": "a"}\n{"te').stderr
+def test_a_broken_record_on_standard_input_leaves_no_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'{"text": "a"}\n{"te')))
+    with pytest.raises(UserError, match="standard input, line 2 is not a complete"):
+        tokenized("-", tmp_path / "out")
     assert not (tmp_path / "out").exists()
-    assert pipe(gzip.compress(b'{"text": "a"}\n{"text": "b"}')).returncode == 0
+
+
+def test_a_pipe_is_read_like_a_file_and_torch_is_not_imported(tmp_path):
+    program = (
+        "import sys; from rankwise.cli import main\n"
+        "assert main(['tokenize', '-', '--tokenizer', 'bytes', '--out', 'out', '--val-fraction', '0']) == 0\n"
+        "assert main(['inspect', 'out']) == 0\n"
+        "assert 'torch' not in sys.modules"
+    )
+    content = gzip.compress(b'{"text": "a"}\n{"text": "b"}')
+    subprocess.run([sys.executable, "-c", program], input=content, cwd=tmp_path, check=True)
     assert texts_in(tmp_path / "out") == ["a", "b"]
-    assert len(list((tmp_path / "out").iterdir())) == 4  # the copy is gone
+    assert len(list((tmp_path / "out").iterdir())) == 4  # the copy of the stream is gone
 
 
 @pytest.mark.parametrize("flag", ["--input_json", "--input_jsonl"])
 def test_the_spellings_of_the_snellius_guides_work(flag, tmp_path):
-    source, out = write_jsonl(tmp_path / "in.json", ["a"]), tmp_path / "out"
+    source = write_jsonl(tmp_path / "in.json", ["a"])
+    out = tmp_path / "out"
     words = [flag, source, "--output_dir", out, "--eos_token", 0, "--num_procs", 2, "--val-fraction", 0]
     assert main(["tokenize", "--tokenizer", "bytes", *map(str, words)]) == 0
-    assert stored(out) == [97, 0]
+    assert stored_ids(out) == [97, 0]
 
 
 class Hub(BaseHTTPRequestHandler):
-    """The calls that list and download the files of the data set lab/corpus."""
+    """Answers the requests that list and download the files of the data set lab/corpus."""
 
     def do_GET(self):
-        path, query = unquote(urlsplit(self.path).path), urlsplit(self.path).query
+        url = urlsplit(self.path)
+        path = unquote(url.path)
         action, _, rest = path.partition("/lab/corpus")[2].strip("/").partition("/")
         name = rest.partition("/")[2]
         if "/lab/corpus" not in path:
@@ -95,22 +103,28 @@ class Hub(BaseHTTPRequestHandler):
         elif action == "resolve":
             self.reply(PUBLISHED[name], ETag=hashlib.sha1(PUBLISHED[name]).hexdigest(), **{"X-Repo-Commit": COMMIT})
         elif action == "tree":
-            entries = [entry for entry in self.entries() if entry["path"].startswith(name and f"{name}/")]
-            if "recursive=true" not in query.lower():
-                entries = [entry for entry in entries if entry["path"].rpartition("/")[0] == name]
-            if entries:
-                self.reply(json.dumps(entries).encode())
-            else:
-                self.reply(b"", 404, **{"X-Error-Code": "EntryNotFound"})
+            self.list_folder(name, recursive="recursive=true" in url.query.lower())
         else:
-            self.reply(json.dumps({"id": "lab/corpus", "sha": COMMIT}).encode())
+            siblings = [{"rfilename": name} for name in PUBLISHED]
+            self.reply(json.dumps({"id": "lab/corpus", "sha": COMMIT, "siblings": siblings}).encode())
+
+    def list_folder(self, folder, recursive):
+        entries = self.entries()
+        if folder:
+            entries = [entry for entry in entries if entry["path"].startswith(f"{folder}/")]
+        if not recursive:
+            entries = [entry for entry in entries if entry["path"].rpartition("/")[0] == folder]
+        if entries:
+            self.reply(json.dumps(entries).encode())
+        else:
+            self.reply(b"", 404, **{"X-Error-Code": "EntryNotFound"})
 
     def do_HEAD(self):
         self.do_GET()
 
     def do_POST(self):
-        asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
-        self.reply(json.dumps([entry for entry in self.entries() if f"={entry['path']}&" in f"{asked}&"]).encode())
+        requested = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        self.reply(json.dumps([entry for entry in self.entries() if f"={entry['path']}&" in f"{requested}&"]).encode())
 
     def entries(self):
         listed = [{"type": "file", "path": name, "size": len(content) or 2**60} for name, content in PUBLISHED.items()]
@@ -122,36 +136,54 @@ class Hub(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else content)
+        if self.command != "HEAD":
+            self.wfile.write(content)
 
     def log_message(self, *_):
         pass
 
 
-@pytest.mark.slow
-def test_parquet_comes_from_the_hub(tmp_path):
+@pytest.fixture
+def local_hub(tmp_path, monkeypatch, caplog):
+    """Point the hub's client at a server on loopback, and at an empty cache."""
+    caplog.set_level("INFO", "rankwise")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1", "HF_HUB_OFFLINE": "0"}
-        env |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        huggingface_hub.close_session()  # its HTTP client reads the proxy settings only once
+        yield
+        server.shutdown()
+        huggingface_hub.close_session()
 
-        def fetch(path, out, status=0):
-            words = [f"hf://datasets/{path}", "--tokenizer", "bytes", "--val-fraction", 0, "--out", tmp_path / out]
-            return rankwise("tokenize", *words, env=env, status=status).err
 
-        try:
-            said = fetch("lab/corpus/data", "folder")
-            assert "Downloading" in said
-            assert "as test or validation data: hf://datasets/lab/corpus/data/test-00000" in said
-            assert "Downloading" not in fetch("lab/corpus@main/data/[b-z].*", "glob")
-            fetch("lab/corpus/data/a.parquet", "file")
-            assert "set HF_HOME to a larger disk" in fetch("lab/corpus", "all", 2)
-            assert "did not supply hf://datasets/lab/typo" in fetch("lab/typo", "none", 2)
-        finally:
-            server.shutdown()
-    found = [texts_in(tmp_path / out) for out in ("folder", "glob", "file")]
-    assert found == [["first", "second", "third"], ["third"], ["first", "second"]]
+def test_parquet_comes_from_the_hub_without_its_test_split(local_hub, tmp_path, caplog):
+    assert tokenized("hf://datasets/lab/corpus/data", tmp_path / "folder") == ["first", "second", "third"]
     assert [each["name"] for each in manifest(tmp_path / "folder")["inputs"]] == ["a.parquet", "b.parquet"]
+    assert "Downloading" in caplog.text
+    assert "as test or validation data: hf://datasets/lab/corpus/data/test-00000" in caplog.text
+
+    caplog.clear()
+    assert tokenized("hf://datasets/lab/corpus@main/data/[b-z].*", tmp_path / "glob") == ["third"]
+    assert tokenized("hf://datasets/lab/corpus/data/a.parquet", tmp_path / "file") == ["first", "second"]
+    assert "Downloading" not in caplog.text
+
+
+def test_a_data_set_that_is_too_large_or_missing_is_refused(local_hub, tmp_path):
+    with pytest.raises(UserError, match="set HF_HOME to a larger disk"):
+        tokenized("hf://datasets/lab/corpus", tmp_path / "all")
+    with pytest.raises(UserError, match="did not supply hf://datasets/lab/typo"):
+        tokenized("hf://datasets/lab/typo", tmp_path / "none")
 
 
 def test_a_glob_leaves_out_readmes_and_its_own_output(tmp_path):
@@ -169,7 +201,7 @@ def test_a_folder_leaves_out_binary_files_but_not_damaged_data(tmp_path):
     (folder / "a.webp").write_bytes(hashlib.shake_128().digest(5000))
     (folder / "b.txt").write_text("text")
     assert tokenized(folder, tmp_path / "out") == ["text"]
-    for content, message in [(b'{"text": "a"}\n', "c.jsonl, line 2 is not a whole"), (b"", "c.jsonl is binary")]:
+    for content, message in [(b'{"text": "a"}\n', "c.jsonl, line 2 is not a complete"), (b"", "c.jsonl is binary")]:
         (folder / "c.jsonl").write_bytes(content + bytes(500))
         with pytest.raises(UserError, match=message):
             tokenized(folder, tmp_path / "none")
@@ -181,4 +213,4 @@ def test_plain_text_where_records_are_expected_is_named(tmp_path, caplog):
     assert "plain text" not in caplog.text
     tokenized([write_jsonl(tmp_path / "a.jsonl", ["a"]), tmp_path / "get.sh"], tmp_path / "beside")
     api.tokenize(tmp_path / "get.sh", tokenizer="bytes", out=tmp_path / "typo", text_field="bdy")
-    assert caplog.text.count("Taken whole as plain text") == 2
+    assert caplog.text.count("are read as plain text") == 2

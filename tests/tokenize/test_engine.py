@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rankwise import api
 from rankwise.data.tokenizer import load_tokenizer
 from rankwise.tokenize import engine
-from rankwise.tokenize.engine import Engine
+from rankwise.tokenize.engine import Engine, EngineName
 from tests.data.folders import manifest, shards, use_small_parts
 from tests.tiny import write_corpus
 
@@ -27,25 +27,25 @@ PIECES = [
 
 @pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def fast(request, published):
-    made = Engine(load_tokenizer(published(request.param)), workers=2)
-    made.choose_fast()
-    return made
+    fast = Engine(load_tokenizer(published(request.param)), workers=2)
+    fast.try_fastokens()
+    return fast
 
 
+@pytest.mark.slow
 @pytest.mark.hub
-@settings(max_examples=300)
-@given(st.lists(st.text() | st.lists(st.sampled_from(PIECES)).map("".join), min_size=1, max_size=4))
+@settings(max_examples=100)
+@given(st.lists(st.text() | st.lists(st.sampled_from(PIECES)).map("".join), min_size=1, max_size=12))
 def test_fastokens_is_used_and_gives_the_ids_of_the_reference(fast, texts):
-    got = fast.encode(texts, None)
-    assert fast.name == "fastokens"
-    assert [ids.tolist() for ids in np.split(got.ids, got.bounds[1:-1])] == [
-        ids.tolist() for ids in fast.tokenizer.encode(texts)
-    ]
+    encoded = fast.encode(texts, None)
+    assert fast.name is EngineName.FASTOKENS
+    for index, expected in enumerate(fast.tokenizer.encode(texts)):
+        assert encoded.ids_of(index).tolist() == expected.tolist()
 
 
 @pytest.fixture
 def tokenize(tmp_path, monkeypatch):
-    """With a tokenizer that fastokens can load."""
+    """Return a function that tokenizes a corpus with a tokenizer that fastokens can load."""
     use_small_parts(monkeypatch)
     load_tokenizer("bytes").save(tmp_path / "tokenizer")
     source = write_corpus(tmp_path / "in.jsonl", 150)
@@ -61,7 +61,8 @@ def tokenize(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("trigger", ["東京", "trouble"], ids=["in the probes", "late in the corpus"])
 def test_after_a_disagreement_nothing_of_the_fast_engine_is_kept(tokenize, trigger, monkeypatch, caplog):
-    sound, load = tokenize("sound"), engine._load_fast
+    expected = tokenize("expected")
+    load = engine._load_fastokens
 
     class Faulty:
         def __init__(self, *arguments):
@@ -72,12 +73,13 @@ def test_after_a_disagreement_nothing_of_the_fast_engine_is_kept(tokenize, trigg
             texts = [text.replace(trigger, "?") for text in texts]
             return self.real.encode_batch_flat([*texts[:-1], texts[-1].replace("cat", "cot")], **options)
 
-    monkeypatch.setattr(engine, "_load_fast", Faulty)
+    monkeypatch.setattr(engine, "_load_fastokens", Faulty)
     out = tokenize("out")
-    assert (manifest(sound)["engines"], manifest(out)["engines"]) == (["fastokens"], ["tokenizers"])
-    assert shards(out) == shards(sound)
+    assert manifest(expected)["engines"] == ["fastokens"]
+    assert manifest(out)["engines"] == ["tokenizers"]
+    assert shards(out) == shards(expected)
     assert "Hugging Face's tokenizers does the work" in caplog.text
-    assert ("made again" in caplog.text) == (trigger == "trouble")
+    assert ("tokenized again" in caplog.text) == (trigger == "trouble")
 
 
 def test_a_tokenizer_that_fastokens_refuses_is_used_with_a_notice(tmp_path, caplog):

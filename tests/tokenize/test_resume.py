@@ -4,31 +4,28 @@ import gzip
 import json
 import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from rankwise import api
 from rankwise.cli import main
-from rankwise.config import DataConfig
-from rankwise.core import files
-from rankwise.data.corpus import open_corpus
 from rankwise.data.tokenizer import load_tokenizer
 from rankwise.errors import JobFailed, UserError
 from rankwise.tokenize.engine import Engine
-from tests.data.folders import IN_SMALL_PARTS, manifest, shards, stored, use_small_parts
+from tests.data.folders import IN_SMALL_PARTS, manifest, open_path, shards, stored_ids, use_small_parts
 from tests.tiny import snapshot, write_corpus
 
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     use_small_parts(monkeypatch)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # it only matters when the power fails
 
 
 @pytest.fixture
 def corpus(tmp_path):
-    """A file that is cut into parts, and one that can only be read from its start."""
+    """Write a file that is cut into parts, and one that can only be read from its start. They have 180 documents."""
     (tmp_path / "in").mkdir()
     write_corpus(tmp_path / "in/a.jsonl", 120)
     (tmp_path / "in/b.gz").write_bytes(gzip.compress(write_corpus(tmp_path / "b", 60, seed=1).read_bytes()))
@@ -37,9 +34,15 @@ def corpus(tmp_path):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The texts that reach the tokenizer."""
-    seen, encode = [], Engine.encode
-    monkeypatch.setattr(Engine, "encode", lambda self, texts, at: seen.extend(texts) or encode(self, texts, at))
+    """Return a list that collects the texts that reach the tokenizer."""
+    seen = []
+    encode = Engine.encode
+
+    def recording_encode(self, texts, check_seed):
+        seen.extend(texts)
+        return encode(self, texts, check_seed)
+
+    monkeypatch.setattr(Engine, "encode", recording_encode)
     return seen
 
 
@@ -49,64 +52,86 @@ def tokenize(corpus, name="out", **options):
 
 
 def interrupt(corpus, name, renames):
-    """Stops just before a rename, which is how each step of a job takes effect. False if it had fewer."""
-    left, replace = iter(range(renames)), Path.replace
+    """Tokenize, but stop after so many renames, by which each step takes effect. Returns False if it finished first."""
+    replace = Path.replace
+    renamed = []
 
-    def failing(self, target):
-        if next(left, None) is None:
+    def interrupting_replace(self, target):
+        if len(renamed) == renames:
             raise KeyboardInterrupt
+        renamed.append(target)
         return replace(self, target)
 
-    with pytest.MonkeyPatch.context() as patch, suppress(KeyboardInterrupt):
-        patch.setattr(Path, "replace", failing)
-        tokenize(corpus, name)
-        return False
-    return True
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "replace", interrupting_replace)
+        try:
+            tokenize(corpus, name)
+        except KeyboardInterrupt:
+            return True
+    return False
+
+
+def assert_same_folder(folder, expected):
+    assert shards(folder) == shards(expected)
+    assert manifest(folder) == manifest(expected)
 
 
 def test_the_stream_is_the_same_for_any_workers_and_parts(corpus, monkeypatch):
-    one, five = tokenize(corpus, "one", workers=1), tokenize(corpus, "five", workers=5)
-    assert (shards(one), manifest(one)) == (shards(five), manifest(five))
+    one_worker = tokenize(corpus, "one", workers=1)
+    assert_same_folder(tokenize(corpus, "five", workers=5), one_worker)
+    assert len(manifest(one_worker)["train"]) > 1
+
     monkeypatch.undo()
-    whole = tokenize(corpus, "whole")
-    assert len(manifest(whole)["train"]) == 1 < len(manifest(one)["train"])
-    assert (stored(whole), stored(whole, "val")) == (stored(one), stored(one, "val"))
+    one_part = tokenize(corpus, "one part")
+    assert len(manifest(one_part)["train"]) == 1
+    assert stored_ids(one_part, "train") == stored_ids(one_worker, "train")
+    assert stored_ids(one_part, "val") == stored_ids(one_worker, "val")
 
 
-def test_stopped_at_any_step_it_goes_on_from_the_last_whole_shard(corpus, encoded, monkeypatch):
-    monkeypatch.setattr(files, "sync", lambda path: None)
-    whole, step, redone = tokenize(corpus, "whole"), 0, []
+def test_stopped_at_any_step_it_resumes_from_the_last_complete_shard(corpus, encoded):
+    expected = tokenize(corpus, "expected")
+    redone = []  # the number of documents that each resume encodes
+    step = 0
     while interrupt(corpus, f"out-{step}", step):
         with pytest.raises(UserError, match=r"half written|matches no file|holds no manifest"):
-            open_corpus(DataConfig(path=str(corpus.parent / f"out-{step}")))
+            open_path(corpus.parent / f"out-{step}")
         encoded.clear()
         out = tokenize(corpus, f"out-{step}")
-        assert (shards(out), manifest(out)) == (shards(whole), manifest(whole))
-        assert sorted(os.listdir(out)) == sorted(os.listdir(whole))  # noqa: PTH208
+        assert_same_folder(out, expected)
+        assert {path.name for path in out.iterdir()} == {path.name for path in expected.iterdir()}
         redone.append(len(encoded))
         step += 1
     assert redone == sorted(redone, reverse=True)
-    assert (redone[0], redone[-1], len(set(redone))) == (180, 0, len(manifest(whole)["train"]) + 1)
+    assert redone[0] == 180
+    assert redone[-1] == 0
+    assert len(set(redone)) == len(manifest(expected)["train"]) + 1  # every shard saves some work
 
 
 @pytest.mark.slow
-def test_killed_again_and_again_it_ends_with_the_same_shards(tmp_path, start):
-    source, out = write_corpus(tmp_path / "in.jsonl", 1500), tmp_path / "out"
+def test_killed_again_and_again_it_ends_with_the_same_shards(tmp_path, start, caplog):
+    source = write_corpus(tmp_path / "in.jsonl", 1500)
+    out = tmp_path / "out"
+    work = out / "tokenize.unfinished"
     words = ["tokenize", source, "--tokenizer", "bytes", "--val-fraction", 0.1, "--out", out]
-    first = out / "tokenize.unfinished/part-00000/train-0.tokens"
-    for part in (1, 4):
-        start(*words, program=IN_SMALL_PARTS).until((out / f"tokenize.unfinished/part-{part:05}").exists).kill()
-    written = first.stat().st_mtime_ns
+    for part in ("part-00001", "part-00004"):
+        start(*words, program=IN_SMALL_PARTS).until((work / part).exists, pause=0.002).kill()
+    first_written = (work / "part-00000/train-0.tokens").stat().st_mtime_ns
     with pytest.raises(UserError, match="half written"):
         api.inspect(out)
-    assert "Resuming after" in start(*words, "--workers", 3, program=IN_SMALL_PARTS).finish().err
-    assert (out / "train-00000.npy").stat().st_mtime_ns == written
-    assert shards(out) == shards(tokenize(source, "whole"))
+
+    caplog.set_level("INFO", "rankwise")
+    tokenize(source, workers=3)
+    assert "Resuming after" in caplog.text
+    assert (out / "train-00000.npy").stat().st_mtime_ns == first_written
+    assert shards(out) == shards(tokenize(source, "expected"))
 
 
 @pytest.mark.parametrize("finished", [False, True])
 def test_changed_input_or_settings_are_refused_and_a_copy_is_not(corpus, finished, tmp_path):
-    assert interrupt(corpus, "out", 999 if finished else 8) != finished
+    if finished:
+        tokenize(corpus)
+    else:
+        assert interrupt(corpus, "out", 8)
     definition = json.loads(load_tokenizer("bytes").definition) | {"normalizer": {"type": "Lowercase"}}
     (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
     for options, message in [
@@ -122,28 +147,51 @@ def test_changed_input_or_settings_are_refused_and_a_copy_is_not(corpus, finishe
         with pytest.raises(UserError, match=f"other input.*{message}"):
             tokenize(corpus)
     (corpus / "a.jsonl").write_bytes(original)
-    assert shards(tokenize(shutil.copytree(corpus, tmp_path / "copy"))) == shards(tokenize(corpus, "whole"))
+    assert shards(tokenize(shutil.copytree(corpus, tmp_path / "copy"))) == shards(tokenize(corpus, "expected"))
 
 
-@pytest.mark.parametrize("way_out", ["skip", "mend", "mend more"])
-def test_a_broken_record_stops_the_job_with_its_work_kept(corpus, encoded, way_out, caplog):
+def stop_at_broken_record(corpus):
+    """Put a broken record near the end of the first file, and let it stop the job. Returns the file's other lines."""
     lines = (corpus / "a.jsonl").read_bytes().splitlines(keepends=True)
     (corpus / "a.jsonl").write_bytes(b"".join([*lines[:110], b'{"text": null}\n', *lines[110:]]))
     with pytest.raises(UserError, match=r"a.jsonl, line 111: 'text' is null.*--skip-bad.*are kept"):
         tokenize(corpus)
-    if way_out != "skip":
-        (corpus / "a.jsonl").write_bytes(b"".join(lines[way_out == "mend more" :]))
+    return lines
+
+
+def test_skipping_a_broken_record_keeps_the_work_before_it(corpus, encoded, caplog):
+    stop_at_broken_record(corpus)
     encoded.clear()
-    out = tokenize(corpus, skip_bad=way_out == "skip")
-    assert len(encoded) == 179 if way_out == "mend more" else len(encoded) < 130
-    assert manifest(out)["skipped_records"] == caplog.text.count("Skipped: ") == (way_out == "skip")
-    assert shards(out) == shards(tokenize(corpus, "whole", skip_bad=True))
+    out = tokenize(corpus, skip_bad=True)
+    assert len(encoded) < 130
+    assert manifest(out)["skipped_records"] == 1
+    assert caplog.text.count("Skipped: ") == 1
+    assert shards(out) == shards(tokenize(corpus, "expected", skip_bad=True))
+
+
+def test_fixing_a_broken_record_keeps_the_work_before_it(corpus, encoded):
+    lines = stop_at_broken_record(corpus)
+    (corpus / "a.jsonl").write_bytes(b"".join(lines))
+    encoded.clear()
+    out = tokenize(corpus)
+    assert len(encoded) < 130
+    assert manifest(out)["skipped_records"] == 0
+    assert shards(out) == shards(tokenize(corpus, "expected"))
+
+
+def test_a_fix_that_changes_earlier_text_has_it_tokenized_again(corpus, encoded):
+    lines = stop_at_broken_record(corpus)
+    (corpus / "a.jsonl").write_bytes(b"".join(lines[1:]))
+    encoded.clear()
+    out = tokenize(corpus)
+    assert len(encoded) == 179
+    assert shards(out) == shards(tokenize(corpus, "expected"))
 
 
 def test_a_shard_lost_from_unfinished_work_is_made_again(corpus):
     interrupt(corpus, "out", 8)
     os.truncate(corpus.parent / "out/tokenize.unfinished/part-00000/train-0.tokens", 10)
-    assert shards(tokenize(corpus)) == shards(tokenize(corpus, "whole"))
+    assert shards(tokenize(corpus)) == shards(tokenize(corpus, "expected"))
 
 
 @pytest.fixture
@@ -158,7 +206,9 @@ def test_a_dry_run_prints_two_cpu_scripts_and_writes_nothing(corpus, capsys):
     assert main([*map(str, words), "--site", "snellius-h100", "--dry-run"]) == 0
     array, merge = capsys.readouterr().out.split("#!/bin/bash")[1:]
     assert all(f"#SBATCH --{option}\n" in array for option in ("array=0-2", "partition=rome", "cpus-per-task=16"))
-    assert ("--array" in merge, "--gpus" in array + merge, "--gres" in array + merge) == (False, False, False)
+    assert "--array" not in merge
+    assert "--gpus" not in array + merge
+    assert "--gres" not in array + merge
     assert snapshot(corpus.parent) == before
     assert not (corpus.parent / "out").exists()
 
@@ -169,20 +219,20 @@ def test_an_array_gives_the_same_shards_through_a_lost_task_and_a_broken_record(
     with (corpus / "a.jsonl").open("a") as file:
         file.write('{"text": "torn')
     out = corpus.parent / "a b 'c' $d %a é"
-    sent = api.submit_tokenizing(corpus, tokenizer="bytes", out=out, val_fraction=0.1, queueing=api.Queueing(site))
-    slurm.run("scancel", f"{int(sent.job_id) - 1}_0")
-    with pytest.raises(UserError, match=f"scancel .*{sent.job_id}"):
+    submitted = api.submit_tokenizing(corpus, tokenizer="bytes", out=out, val_fraction=0.1, queueing=api.Queueing(site))
+    slurm.run("scancel", f"{int(submitted.job_id) - 1}_0")
+    with pytest.raises(UserError, match="already queued"):
         tokenize(corpus, out.name)
-    with pytest.raises(JobFailed, match=r"not finished.*a.jsonl, line 121 is not a whole JSON object"):
+    with pytest.raises(JobFailed, match=r"not finished.*a.jsonl, line 121 is not a complete JSON object"):
         api.wait_for_tokens(out)
-    assert ([status.state for status in api.status(out)], api.stop(out)) == (["failed"], False)
-    assert "line 121 is not a whole JSON object" in api.doctor(out).summary
+    assert [status.state for status in api.status(out)] == ["failed"]
+    assert not api.stop(out)
+    assert "line 121 is not a complete JSON object" in api.doctor(out).summary
 
     words = ["tokenize", corpus, "--tokenizer", "bytes", "--out", out, "--val-fraction", 0.1, "--skip-bad"]
     assert main([*map(str, words), "--site", str(site), "--wait"]) == 0
     assert "1 broken skipped" in capsys.readouterr().out
-    whole = tokenize(corpus, "whole", skip_bad=True)
-    assert (shards(out), manifest(out)) == (shards(whole), manifest(whole))
+    assert_same_folder(out, tokenize(corpus, "expected", skip_bad=True))
     assert not (out / "tokenize.unfinished").exists()
 
 
@@ -194,4 +244,4 @@ def test_a_file_that_no_flag_can_skip_may_be_removed_with_the_work_kept(corpus, 
     encoded.clear()
     out = tokenize(corpus)
     assert len(encoded) < 100
-    assert shards(out) == shards(tokenize(corpus, "whole"))
+    assert shards(out) == shards(tokenize(corpus, "expected"))

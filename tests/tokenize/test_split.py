@@ -8,8 +8,8 @@ from rankwise.tokenize.split import plan_split
 
 def split(texts, fraction):
     documents = [(text, hashlib.sha256(text.encode()).digest()) for text in texts]
-    rule = plan_split(documents, fraction)
-    return [labelled for document in documents for labelled in rule.label(document)]
+    plan = plan_split(documents, fraction)
+    return [labelled for document in documents for labelled in plan.label(document)]
 
 
 @given(st.lists(st.text(min_size=2), min_size=1), st.floats(1e-9, 0.999), st.randoms())
@@ -25,7 +25,8 @@ def test_neither_side_is_empty_and_input_order_does_not_matter(texts, fraction, 
 
 def test_the_split_is_near_the_fraction_asked_for():
     texts = [f"document {number}" for number in range(10_000)]
-    assert 900 < sum(side == "val" for side, _ in split(texts, 0.1)) < 1100
+    sides = [side for side, _ in split(texts, 0.1)]
+    assert 900 < sides.count("val") < 1100
     assert {side for side, _ in split(texts, 0)} == {"train"}
 
 
