@@ -20,6 +20,9 @@ MAX_QUOTED_TITLE_LINES = 2
 COLUMN_NAME = re.compile(r"(\w[\w .:/()%-]{0,40})?")
 OPENING_QUOTE = re.compile(r'(^|\t) ?"')
 
+# How likely a row is to be the header. Each number counts only if those before it are equal.
+HeaderScore = tuple[float, ...]
+
 
 @dataclass(frozen=True)
 class CsvDialect:
@@ -43,16 +46,6 @@ class CsvLayout:
     header: list[str]
 
 
-class _HeaderScore(NamedTuple):
-    """How likely a row is to be the header. Each field counts only if those before it are equal."""
-
-    has_field: bool
-    fits_most_rows: bool
-    filled_cells: int
-    earliness: int
-    fit: float  # the share of the rows below that have as many cells
-
-
 class _SampleRow(NamedTuple):
     lines_above: int
     cells: list[str]
@@ -61,7 +54,7 @@ class _SampleRow(NamedTuple):
 def detect_layout(sample: list[str], suffix: str, field: str) -> CsvLayout:
     """Try each delimiter on the sample's lines, and return the layout with the most likely header."""
     delimiters = "\t,;|" if suffix == ".tsv" else ",;\t|"  # the first one wins a tie
-    candidates: list[tuple[_HeaderScore, CsvLayout]] = []
+    candidates: list[tuple[HeaderScore, CsvLayout]] = []
     for delimiter in delimiters:
         is_unquoted = delimiter == "\t" and _has_stray_quotes(sample)  # most programs write TSV without any quoting
         dialect = CsvDialect(delimiter, has_quoting=not is_unquoted)
@@ -83,7 +76,7 @@ def begins_with_header(source: InputFile, field: str) -> bool:
     return has_several_columns and are_names and normalize_name(field) in map(normalize_name, cells)
 
 
-def _find_candidates(sample: list[str], dialect: CsvDialect, field: str) -> Iterator[tuple[_HeaderScore, CsvLayout]]:
+def _find_candidates(sample: list[str], dialect: CsvDialect, field: str) -> Iterator[tuple[HeaderScore, CsvLayout]]:
     """Yield each row that could be the header: one with more filled cells than any title directly above it."""
     rows = _parse_sample(sample, dialect)
     title_width = 0
@@ -92,7 +85,9 @@ def _find_candidates(sample: list[str], dialect: CsvDialect, field: str) -> Iter
         has_field = any(normalize_name(cell).strip('"') == field for cell in row.cells)
         if filled > title_width or (has_field and title_width == 1):
             fit = _share_with_width(rows[index + 1 :], len(row.cells))
-            score = _HeaderScore(has_field, fit > 0.5, filled, -row.lines_above, fit)
+            fits_most_rows = fit > 0.5
+            earliness = -row.lines_above
+            score = (has_field, fits_most_rows, filled, earliness, fit)
             yield score, _layout_with_header(row, sample, dialect)
         if filled == 0 or row.cells[0].startswith("#"):  # a blank row or a comment ends a title
             title_width = 0
