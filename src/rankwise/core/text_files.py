@@ -3,14 +3,22 @@
 Both go by a file's contents and not by its name, because browsers and scripts often leave a wrong suffix.
 """
 
+import bz2
 import gzip
+import lzma
+import sys
 import io
 import json
 import re
 from pathlib import Path
 from typing import Any, BinaryIO
 
-# xopen's own detection trusts the suffix, and takes any text that begins with "BZh" for bzip2. So we name the format.
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+OPENERS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zst": zstd.open}
 SIGNATURES = {
     "gz": rb"\x1f\x8b",
     "bz2": rb"BZh[1-9]1AY",
@@ -68,27 +76,12 @@ def _peek(file: BinaryIO) -> bytes:
     return head
 
 
-def _open_compressed(raw: BinaryIO, compression: str) -> Any:
-    """Open a decompressor that delivers all the data before a cut.
-
-    Two of xopen's would lose the last kilobytes: its gzip library, and the buffer that it adds to Zstandard.
-    """
-    from xopen import xopen
-
-    if compression == "gz":
-        return gzip.open(raw)
-    file = xopen(raw, "rb", threads=0, format=compression)
-    if isinstance(file, io.BufferedReader):
-        return file.detach()
-    return file
-
-
 class _Decompressor(io.RawIOBase):
     """Gives the errors of all compression libraries one type, and closes the compressed file."""
 
     def __init__(self, raw: BinaryIO, compression: str) -> None:
         self._raw = raw
-        self._file = _open_compressed(raw, compression)
+        self._file = OPENERS[compression](raw)
 
     def readable(self) -> bool:
         return True
