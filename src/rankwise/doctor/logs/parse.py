@@ -1,19 +1,26 @@
-"""From the text of a log to lines that know who wrote them, when, and what kind of thing they say."""
+"""Parsing the lines of a log: who wrote each line, when, and what kind of line it is."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
 
-from rankwise.doctor.logs.patterns import kind_of
-from rankwise.errors import ignore
+from rankwise.doctor.logs.patterns import classify
+from rankwise.doctor.logs.signs import Kind, Sign
 
-LONGEST = 2000  # characters of a message that are matched, half from each end
-DAY = 86400
-LEAP_DAY = 60
+MAX_LINE_CHARACTERS = 2000  # of a longer line, half of this is kept from each end
+MAX_RANK_COLUMN = 120  # a rank or a time further to the right is part of the message
+MAX_CLOCK_COLUMN = 160
+MAX_DATE_CHARACTERS = 14
+
+HOUR = 3600
+DAY = 24 * HOUR
+YEAR = 365 * DAY
 MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
+
+# The labels that launchers put before a message.
 PREFIX = re.compile(
-    r"(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}Z?\]? )?"  # from whatever collects the output
+    r"(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}Z?\]? )?"  # a timestamp from the program that collects the output
     r"(?: *(?P<task>\d{1,5}):(?: |$))?"  # srun --label
     r"(?:\(\w+ pid=[^)]*\) |\[\d+,(?P<mpi>\d{1,6})\]<std\w+>: ?)?"  # Ray, mpirun --tag-output
     r"(?:(?P<host>[A-Za-z][\w.-]*\d): (?=\[|Traceback|  |[\w.]+(?:Error|Exception)\b))?"  # pdsh, under DeepSpeed
@@ -21,86 +28,157 @@ PREFIX = re.compile(
     r"(?: *\[rank(?P<rank>\d{1,6})\]: ?)*"
 )
 RANK = re.compile(
-    r"(?i)(?<!local.)(?<!node.)(?<!from )(?<!for )(?<!lora.)(?<![a-z])rank[ =:_[-]{0,2}(\d{1,6})\b"
-    r"|(?:\[r|^\[(?:gpu|proc|process)[ :_]?)(\d{1,4})\]"
+    r"(?i)(?<!local.)(?<!node.)(?<!from )(?<!for )(?<!lora.)(?<![a-z])rank[ =:_[-]{0,2}(\d{1,6})\b"  # rank 3
+    r"|(?:\[r|^\[(?:gpu|proc|process)[ :_]?)(\d{1,4})\]"  # [r3], [GPU 3]
 )
 NCCL_HOST = re.compile(r"([A-Za-z][\w.-]*):\d+:\d+ \[\d+\] ")
 CLOCK = re.compile(r"(?<![\d:<])(\d\d):(\d\d):(\d\d)(?![\d<])")
-DATES = re.compile(
-    r"(?:20\d\d[-/](?P<m>\d\d)[-/](?P<d>\d\d)|(?P<m2>\d\d)/(?P<d2>\d\d)(?:/\d{2,4})?"
-    r"|\b[IWEF](?P<m3>\d\d?)(?P<d3>\d\d)|(?P<name>[A-Z][a-z]{2}) +(?P<d4>\d\d?))(?:[ T_]|, | \| )$"
-)
-# A bar ends without a newline, and ranks write into each other's lines.
+# The forms of a date that stands just before a clock time.
+DATES = [
+    re.compile(form + r"(?:[ T_]|, | \| )$")
+    for form in (
+        r"20\d\d[-/](?P<month>\d\d)[-/](?P<day>\d\d)",  # 2025-03-01
+        r"(?P<month>\d\d)/(?P<day>\d\d)(?:/\d{2,4})?",  # 03/01/2025
+        r"\b[IWEF](?P<month>\d\d?)(?P<day>\d\d)",  # I0301, as in PyTorch's own messages
+        r"(?P<month>[A-Z][a-z]{2}) +(?P<day>\d\d?)",  # Mar  1
+    )
+]
+# Where two messages share a line: a progress bar ends without a newline, and ranks write into each other's lines.
 GLUED = re.compile(r"(?:it/s|s/it)[^\]\r]{0,300}\](?= *\S)|[^\s:](?=\[rank\d+\]:|slurmstepd[:-]|srun: )")
-SHOWN_RETURN = re.compile(r"\r(?=['\u2019]?: (?:bad interpreter|command not found|not found|No such file|invalid opt))")
+# A carriage return in a shell's error about a script with Windows line endings. It does not end the line.
+QUOTED_RETURN = re.compile(
+    r"\r(?=['\u2019]?: (?:bad interpreter|command not found|not found|No such file|invalid opt))"
+)
+NOT_LETTERS = re.compile(r"[^A-Za-z]+")
 
 
 @dataclass(slots=True, eq=False)
 class LogLine:
+    """One message in a log. Two lines with the same text are still different lines."""
+
     text: str  # as it stands in the log
-    message: str  # without the labels that launchers put before it
-    kind: str = ""
-    rank: int | None = None
+    message: str  # without the launchers' labels
+    kind: Kind = Sign.PLAIN  # from the patterns; tracebacks.py and restarts.py correct it from the lines around it
+    rank: int | None = None  # topology.py fills in some that the line itself does not give
     task: int | None = None  # srun's label
     host: str | None = None
-    time: int | None = None  # seconds since New Year, or below DAY if the line gives no date
-    # Set by `tracebacks.mark`.
+    time: int | None = None  # see `seconds_between`
+
+    # tracebacks.py sets these.
     raised: bool = False  # it is the last line of a traceback
-    frames: tuple[str, ...] = ()
-    handled: bool = False  # it is a warning, or the program says that it goes on
+    frames: tuple[str, ...] = ()  # the lines of that traceback
+    handled: bool = False  # it is only a warning, or the program says that it continues
 
     @property
-    def shape(self) -> str:
-        return re.sub(r"[^A-Za-z]+", "", self.message)
+    def template(self) -> str:
+        """The letters of the message, which are the same in lines that differ only in their numbers."""
+        return NOT_LETTERS.sub("", self.message)
 
 
-def parse(texts: Iterable[str], rank: int | None = None, host: str | None = None) -> Iterator[LogLine]:
-    """`rank` and `host` are those of a log that only one of them writes to."""
-    for whole in texts:
-        if "\r" in whole:
-            whole = SHOWN_RETURN.sub("^M", whole)
-        if "]" in whole or "srun: " in whole or "slurmstepd" in whole:
-            whole = GLUED.sub("\\g<0>\r", whole)
-        task = None
-        for text in whole.split("\r"):
-            if len(text) > LONGEST:
-                text = f"{text[: LONGEST // 2]} ... {text[-LONGEST // 2 :]}"
-            prefix = PREFIX.match(text)
-            assert prefix
-            task = int(prefix["task"]) if prefix["task"] else task
-            if not (message := text[prefix.end() :].rstrip()):
-                continue
-            line = LogLine(text.rstrip(), message, kind_of(message.lstrip()), rank, task, prefix["host"] or host)
-            if number := prefix["rank"] or prefix["mpi"]:
-                line.rank = int(number)
-            elif rank is None and (named := RANK.search(message, 0, 120)):
-                prose = "Error: " in message[: named.start()] and message[named.start() - 1] != "["  # a tensor's rank
-                line.rank = None if prose else int(named[1] or named[2])
-            if " NCCL " in message and (named := NCCL_HOST.search(message)):
-                line.host = named[1]
-            stamped = text if CLOCK.search(text, 0, prefix.end()) else message
-            if clock := CLOCK.search(stamped, 0, 160):
-                line.time = _time(stamped[max(clock.start() - 14, 0) : clock.start()], clock)
-            yield line
+def parse_line(full_line: str, rank: int | None = None, host: str | None = None) -> Iterator[LogLine]:
+    """Yield the messages in one line of a log. Give `rank` or `host` if only that one writes to the log."""
+    task = None  # srun labels only the first message of a line
+    for text in _split_messages(full_line):
+        prefix = PREFIX.match(text)
+        assert prefix  # all its parts are optional
+        if prefix["task"]:
+            task = int(prefix["task"])
+        message = text[prefix.end() :].rstrip()
+        if not message:
+            continue
+        yield LogLine(
+            text=text.rstrip(),
+            message=message,
+            kind=classify(message.lstrip()),
+            rank=_find_rank(prefix, message, rank),
+            task=task,
+            host=_find_host(prefix, message, host),
+            time=_find_time(prefix, message),
+        )
 
 
 def seconds_between(earlier: LogLine, later: LogLine) -> int | None:
+    """Return the seconds from one line to another, or None if one of them has no time.
+
+    Many timestamps have no year, so a line's time counts from the 31st of December. If the line has no date either,
+    its time counts from midnight, and is less than one day.
+    """
     if earlier.time is None or later.time is None:
         return None
-    if min(earlier.time, later.time) < DAY:  # the least that it can be, give or take an hour
-        return (later.time - earlier.time + 3600) % DAY - 3600
-    # Many stamps give no year, so the 29th of February is counted only if one of the two falls on it.
-    first, last = sorted((earlier.time // DAY, later.time // DAY))
-    seconds = (later.time - earlier.time + 180 * DAY) % (366 * DAY) - 180 * DAY
-    return seconds - (DAY if seconds > 0 else -DAY) * (first < LEAP_DAY < last < first + 180)
+    seconds = later.time - earlier.time
+    if min(earlier.time, later.time) < DAY:
+        return _wrap(seconds, period=DAY, lowest=-HOUR)
+    return _wrap(seconds, period=YEAR, lowest=-YEAR // 2)
 
 
-def _time(before: str, clock: re.Match[str]) -> int | None:
-    seconds = int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
-    if found := DATES.search(before):
-        month = found["m"] or found["m2"] or found["m3"] or MONTHS.find(found["name"]) // 3 + 1
-        with ignore(ValueError):
-            day = date(2000, int(month), int(found["d"] or found["d2"] or found["d3"] or found["d4"]))
-            return (day - date(1999, 12, 31)).days * DAY + seconds
-    # Further into a line, a bare 01:02:03 is a duration.
-    return seconds if clock.start() < 2 and seconds < DAY else None
+def _wrap(seconds: int, *, period: int, lowest: int) -> int:
+    """Add or subtract complete periods, to get the smallest result that is at least `lowest`."""
+    return (seconds - lowest) % period + lowest
+
+
+def _split_messages(line: str) -> Iterator[str]:
+    """Yield the separate messages in one line of a log, each cut to a length that is quick to match."""
+    if "\r" in line:
+        line = QUOTED_RETURN.sub("^M", line)
+    if "]" in line or "srun: " in line or "slurmstepd" in line:
+        line = GLUED.sub("\\g<0>\r", line)
+    for text in line.split("\r"):
+        if len(text) > MAX_LINE_CHARACTERS:
+            half = MAX_LINE_CHARACTERS // 2
+            yield f"{text[:half]} ... {text[-half:]}"
+        else:
+            yield text
+
+
+def _find_rank(prefix: re.Match[str], message: str, rank_of_log: int | None) -> int | None:
+    label = prefix["rank"] or prefix["mpi"]
+    if label:
+        return int(label)
+    if rank_of_log is not None:
+        return rank_of_log
+    match = RANK.search(message, 0, MAX_RANK_COLUMN)
+    if match is None:
+        return None
+    text_before = message[: match.start()]
+    if "Error: " in text_before and not text_before.endswith("["):
+        return None  # inside an error message, it may be the rank of a tensor
+    return int(match[1] or match[2])
+
+
+def _find_host(prefix: re.Match[str], message: str, host_of_log: str | None) -> str | None:
+    if " NCCL " in message:
+        match = NCCL_HOST.search(message)
+        if match:
+            return match[1]
+    return prefix["host"] or host_of_log
+
+
+def _find_time(prefix: re.Match[str], message: str) -> int | None:
+    text = prefix.string if CLOCK.search(prefix[0]) else message
+    clock = CLOCK.search(text, 0, MAX_CLOCK_COLUMN)
+    if clock is None:
+        return None
+    seconds = int(clock[1]) * HOUR + int(clock[2]) * 60 + int(clock[3])
+    day = _find_day_of_year(text[: clock.start()][-MAX_DATE_CHARACTERS:])
+    if day is not None:
+        return day * DAY + seconds
+    if clock.start() < 2 and seconds < DAY:
+        return seconds
+    return None  # further to the right, a time without a date is a duration
+
+
+def _find_day_of_year(text: str) -> int | None:
+    """Return the day of the year for a date at the end of the text. The 29th of February counts as the 1st of March."""
+    for form in DATES:
+        match = form.search(text)
+        if match is None:
+            continue
+        if match["month"].isdecimal():
+            month = int(match["month"])
+        else:
+            month = MONTHS.find(match["month"]) // 3 + 1
+        day = int(match["day"])
+        if 1 <= month <= 12 and 1 <= day <= 31:
+            days_before_month = (date(2001, month, 1) - date(2001, 1, 1)).days
+            return days_before_month + day
+    return None

@@ -1,0 +1,197 @@
+"""The rule for a log in which a line names the cause. It adds the rank, the host and the details of some causes."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+from rankwise.doctor.causes import CAUSES, Trait
+from rankwise.doctor.logs.attempt import LogAttempt
+from rankwise.doctor.logs.parse import LogLine
+from rankwise.doctor.logs.rules.fault_line import FAILED_COMPLETION, find_fault_line
+from rankwise.doctor.logs.rules.finding import Finding
+from rankwise.doctor.logs.signs import Sign
+from rankwise.verdict import CauseId
+
+DEAD_NODE = re.compile(r"(?:Node failure on|failure of node|on failed node) ([\w.-]*\w)")
+RANK_PAIR = re.compile(r"rank (\d{1,6}) and rank (\d{1,6})")
+FINGERPRINT = re.compile(r"Rank (\d{1,6}) is running (?:inconsistent )?collective: CollectiveFingerPrint\(([^)]*)")
+PEER = re.compile(r"from peer ([\w.-]+)<")
+SIZE = r"([\d.]{1,12}) ?(bytes|[KMGT]i?B)"
+GIB_PER_UNIT = {"b": 2**-30, "K": 2**-20, "M": 2**-10, "G": 1, "T": 2**10}
+
+MAX_WITNESSES = 20
+MAX_ECHOES = 3
+MAX_LINES_TO_EXCEPTION = 30  # from NCCL's own warning to the exception that it causes
+MAX_MESSAGE_LINES = 6  # a message that was pasted from a terminal may be wrapped
+MAX_SUMMARY_CHARACTERS = 200
+
+
+def first_fault(attempt: LogAttempt) -> Finding | None:
+    """Name the cause in the first error that explains the rest."""
+    fault = find_fault_line(attempt)
+    if fault is None:
+        return None
+    cause = CauseId(fault.kind)
+    row = CAUSES[cause]
+    from_fault = attempt.lines[attempt.lines.index(fault) :]
+    errors = [line for line in from_fault if line.kind is cause]
+    if fault in attempt.end:  # an echo can come before a fault that is reported late
+        echoes = attempt.in_end(*row.echoes)
+    else:
+        echoes = [line for line in from_fault if line.kind in row.echoes]
+
+    fault_template = fault.template
+    other_wordings = [line for line in errors if line.template != fault_template]
+    finding = Finding(cause, [fault, *other_wordings[-1:], *echoes[:1]])
+    if Trait.NO_RANK in row.traits:
+        return replace(finding, host=_find_dead_node(errors))
+
+    culprit = attempt.topology.find_culprit(_list_witnesses(errors, echoes, from_fault), attempt.end)
+    finding = replace(finding, rank=culprit.rank, host=culprit.host)
+    match cause:
+        case CauseId.CUDA_OOM:
+            return _add_memory_figures(finding, errors, from_fault)
+        case CauseId.USER_EXCEPTION:
+            return _describe_exception(finding, errors, attempt)
+        case CauseId.COLLECTIVE_MISMATCH:
+            return replace(finding, rank=_find_odd_rank(errors), host=None)
+        case CauseId.DUPLICATE_GPU:
+            return _blame_second_rank(finding, fault, attempt)
+        case CauseId.INFINIBAND_ERROR:
+            return _blame_link(finding, errors, attempt)
+        case _:
+            return finding
+
+
+def _find_dead_node(errors: list[LogLine]) -> str | None:
+    for line in errors:
+        match = DEAD_NODE.search(line.message)
+        if match:
+            return match[1]
+    return None
+
+
+def _list_witnesses(errors: list[LogLine], echoes: list[LogLine], from_fault: list[LogLine]) -> list[LogLine]:
+    """List the lines that may give the rank and the host at fault, the most reliable first."""
+    fault = errors[0]
+    if fault.kind is CauseId.HOST_OOM:  # the killed process is a better witness than Slurm's report
+        witnesses = echoes[:1] + errors + echoes[1:MAX_ECHOES]
+    else:
+        witnesses = errors[:MAX_WITNESSES] + echoes[:MAX_ECHOES]
+    if not fault.raised:
+        nearby = from_fault[:MAX_LINES_TO_EXCEPTION]
+        nccl_exceptions = [line for line in nearby if line.kind is Sign.NCCL_ERROR and line.raised]
+        witnesses += nccl_exceptions[:1]
+    return witnesses
+
+
+def _add_memory_figures(finding: Finding, errors: list[LogLine], from_fault: list[LogLine]) -> Finding:
+    """Add the sizes in PyTorch's out-of-memory message, and check them for fragmentation.
+
+    The memory is fragmented if more is reserved and unused than both the request and a tenth of the GPU's memory.
+    """
+    with_sizes = [line for line in errors if "Tried to allocate" in line.message]
+    error = (with_sizes or errors)[0]
+    start = from_fault.index(error)
+    text = " ".join(line.message.strip() for line in from_fault[start : start + MAX_MESSAGE_LINES])
+
+    requested = _find_gib(text, f"Tried to allocate {SIZE}")
+    capacity = _find_gib(text, f"total capaci?ty of {SIZE}", f"{SIZE} total capacity")
+    unused = _find_unused_gib(text)
+    if requested is None or capacity is None or unused is None:
+        return finding
+
+    cause = CauseId.CUDA_OOM
+    if unused > max(requested, capacity / 10):
+        cause = CauseId.CUDA_FRAGMENTATION
+    summary = (
+        f"{CAUSES[cause].summary} The program asked for {requested:.2f} GiB. "
+        f"Of the GPU's {capacity:.2f} GiB, {unused:.2f} GiB were reserved but unused."
+    )
+    return replace(finding, cause=cause, evidence=[error], summary=summary)
+
+
+def _find_unused_gib(text: str) -> float | None:
+    """Return the memory that was reserved but unused. Versions of PyTorch report it in different ways."""
+    reserved = _find_gib(text, f"{SIZE} reserved in total")
+    allocated = _find_gib(text, f"{SIZE} already allocated")
+    if reserved is not None and allocated is not None:
+        return reserved - allocated
+    return _find_gib(text, f"{SIZE} is reserved by PyTorch but unallocated", f"{SIZE} cached")
+
+
+def _find_gib(text: str, *patterns: str) -> float | None:
+    """Return the size, in GiB, that the first matching pattern finds."""
+    for pattern in patterns:
+        match = re.search(pattern, text)
+        if match is None:
+            continue
+        number, unit = match.groups()
+        if re.fullmatch(r"\d+\.?\d*", number):
+            return float(number) * GIB_PER_UNIT[unit[0]]
+    return None
+
+
+def _describe_exception(finding: Finding, errors: list[LogLine], attempt: LogAttempt) -> Finding:
+    """Quote the exception. A StopIteration for which other ranks waited means that the data ran out."""
+    exception = errors[0]
+    assertions = [line for line in attempt.before(exception) if line.kind is Sign.CUDA_ASSERTION]
+    finding = replace(finding, evidence=[*assertions[-1:], exception])
+
+    waiting_ranks = {line.rank for line in attempt.in_end(Sign.TIMEOUT, Sign.LOST_PEER)}
+    raising_ranks = {line.rank for line in errors}
+    if exception.message.startswith("StopIteration") and waiting_ranks - raising_ranks:
+        return replace(finding, cause=CauseId.UNEVEN_BATCHES)
+    message = exception.message.strip()[:MAX_SUMMARY_CHARACTERS].rstrip(".:")
+    return replace(finding, summary=f"The program raised {message}.")
+
+
+def _find_odd_rank(errors: list[LogLine]) -> int | None:
+    """Return the only rank with a different collective. TORCH_DISTRIBUTED_DEBUG=DETAIL prints each rank's call."""
+    calls = {}
+    for line in errors:
+        for rank, call in FINGERPRINT.findall(line.message):
+            calls[int(rank)] = call
+    counts = Counter(calls.values())
+    odd_ranks = [rank for rank, call in calls.items() if counts[call] == 1]
+    return odd_ranks[0] if len(odd_ranks) == 1 else None
+
+
+def _blame_second_rank(finding: Finding, fault: LogLine, attempt: LogAttempt) -> Finding:
+    """Blame the higher of two ranks that share a GPU, because that one is not on its own GPU."""
+    match = RANK_PAIR.search(fault.message)
+    if match is None:
+        return finding
+    rank = max(int(match[1]), int(match[2]))
+    host = fault.host or attempt.topology.host_of(rank) or finding.host
+    return replace(finding, rank=rank, host=host)
+
+
+def _blame_link(finding: Finding, errors: list[LogLine], attempt: LogAttempt) -> Finding:
+    """Find the host whose InfiniBand link failed.
+
+    A port error is about the host that prints it. If transfers fail on several hosts, their common peer is at fault.
+    """
+    fault = errors[0]
+    if not FAILED_COMPLETION.search(fault.message):
+        return replace(finding, host=fault.host or finding.host)
+
+    reporting_hosts: dict[str, set[str | None]] = {}
+    for line in errors:
+        match = PEER.search(line.message)
+        if match:
+            reporting_hosts.setdefault(match[1], set()).add(line.host)
+    if not reporting_hosts:
+        return finding
+    address = max(reporting_hosts, key=lambda peer: len(reporting_hosts[peer]))
+    if len(reporting_hosts[address]) == 1:
+        return finding
+    return replace(finding, rank=None, host=_host_with_address(address, attempt))
+
+
+def _host_with_address(address: str, attempt: LogAttempt) -> str | None:
+    """Return the host on which NCCL said that it uses this address, or else the address itself."""
+    for line in attempt.lines:
+        if f":{address}<" in line.message and "Using" in line.message:
+            return line.host
+    return address

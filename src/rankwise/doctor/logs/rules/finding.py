@@ -1,0 +1,73 @@
+"""What a rule returns, and how that becomes a verdict."""
+
+from dataclasses import dataclass, field, replace
+
+from rankwise.core.units import format_ranges
+from rankwise.doctor.causes import verdict
+from rankwise.doctor.logs.parse import HOUR, LogLine
+from rankwise.doctor.logs.topology import Topology
+from rankwise.doctor.logs.tracebacks import innermost_own_frame
+from rankwise.verdict import CauseId, Verdict
+
+MAX_EVIDENCE_CHARACTERS = 400
+MAX_LISTED_RANGES = 8
+
+
+@dataclass
+class Finding:
+    cause: CauseId
+    evidence: list[LogLine]
+    summary: str | None = None  # replaces the text in the cause's row
+    symptoms: str | None = None  # also replaces the row's text
+    rank: int | None = None
+    host: str | None = None  # by default, the host of `rank`
+    suspects: list[CauseId] = field(default_factory=list)
+
+
+def to_verdict(finding: Finding, topology: Topology) -> Verdict:
+    """Complete a finding with its host and the texts of its cause."""
+    host = finding.host
+    if host is None and finding.rank is not None:
+        host = topology.host_of(finding.rank)
+
+    evidence = []
+    for line in dict.fromkeys(finding.evidence):  # each line once, in order
+        if finding.cause is CauseId.USER_EXCEPTION:
+            evidence += innermost_own_frame(line)
+        evidence.append(_shorten(line.text.strip()))
+
+    found = verdict(
+        finding.cause,
+        rank=finding.rank,
+        host=host,
+        evidence=evidence,
+        summary=finding.summary,
+        suspects=finding.suspects,
+    )
+    if finding.symptoms is not None:
+        return replace(found, symptoms=finding.symptoms)
+    return found
+
+
+def name_ranks(ranks: list[int]) -> str:
+    """Write ranks for the start of a sentence, as in "Rank 3" or "Ranks 0-2, 5"."""
+    if len(ranks) == 1:
+        return f"Rank {ranks[0]}"
+    ranges = format_ranges(ranks).split(",")
+    listed = ", ".join(ranges[:MAX_LISTED_RANGES])
+    if len(ranges) > MAX_LISTED_RANGES:
+        listed += " and others"
+    return f"Ranks {listed}"
+
+
+def format_silence(seconds: float) -> str:
+    """Write a long time in minutes or hours."""
+    if seconds < 2 * HOUR:
+        return f"{seconds / 60:.0f} minutes"
+    return f"{seconds / HOUR:.0f} hours"
+
+
+def _shorten(text: str) -> str:
+    if len(text) <= MAX_EVIDENCE_CHARACTERS:
+        return text
+    return f"{text[: MAX_EVIDENCE_CHARACTERS - 100]} ... {text[-95:]}"

@@ -1,0 +1,68 @@
+"""The rules for a log that shows neither a failure nor an end. The job is still running, or it died silently."""
+
+import re
+
+from rankwise.doctor.logs.attempt import LogAttempt
+from rankwise.doctor.logs.parse import LogLine
+from rankwise.doctor.logs.progress import max_normal_silence
+from rankwise.doctor.logs.rules.finding import Finding, format_silence
+from rankwise.doctor.logs.rules.finish import describe_false_alarms
+from rankwise.doctor.logs.signs import Sign
+from rankwise.verdict import CauseId
+
+SAVING = re.compile(r"(?i)\b(saving|writing)\b")
+MIN_OLD_LOG_SECONDS = 3600
+RECENT_LINES = 50
+SHOWN_LINES = 3
+
+
+def no_steps(attempt: LogAttempt) -> Finding | None:
+    """Describe a log without any training step. The rules after this one can rely on a step."""
+    if not attempt.lines:
+        return Finding(CauseId.UNKNOWN, [], "The log is empty.", suspects=[CauseId.DISK_FULL])
+    if not attempt.progress:
+        return Finding(CauseId.UNKNOWN, _last_lines(attempt), "The log shows no error, no step and no end.")
+    return None
+
+
+def old_log(attempt: LogAttempt) -> Finding | None:
+    """Find that nothing has been written to the log for too long."""
+    if attempt.idle_seconds <= max(MIN_OLD_LOG_SECONDS, max_normal_silence(attempt.progress)):
+        return None
+    summary = f"The log stops without an error or an end, and is {format_silence(attempt.idle_seconds)} old."
+    suspects = [CauseId.RANK_STALLED, CauseId.DISK_FULL, CauseId.NODE_FAILURE]
+    return Finding(CauseId.UNKNOWN, _last_lines(attempt), summary, suspects=suspects)
+
+
+def cut_off_line(attempt: LogAttempt) -> Finding | None:
+    """Find that the log stops in the middle of a step's line."""
+    last = attempt.lines[-1]
+    if not attempt.cut_short or "%|" in last.message:  # a progress bar never ends its line
+        return None
+    # The last step may be the cut line itself, so compare with the step before it.
+    complete_template = attempt.progress[-2:][0].line.template
+    if complete_template == last.template or not complete_template.startswith(last.template):
+        return None
+    summary = "The log stops in the middle of a line."
+    return Finding(CauseId.UNKNOWN, _last_lines(attempt), summary, suspects=[CauseId.DISK_FULL, CauseId.NODE_FAILURE])
+
+
+def unfinished_save(attempt: LogAttempt) -> Finding | None:
+    """Find that the log's last line announces a save."""
+    lines = _last_lines(attempt)
+    if not lines or lines[-1] is attempt.progress[-1].line or not SAVING.search(lines[-1].message):
+        return None
+    summary = "The log stops during a save. If the job is still running, check again in a few minutes."
+    suspects = [CauseId.DISK_FULL, CauseId.HOST_OOM, CauseId.COLLECTIVE_MISMATCH]
+    return Finding(CauseId.UNKNOWN, lines, summary, suspects=suspects)
+
+
+def still_training(attempt: LogAttempt) -> Finding:
+    """Call the job healthy, since no other rule found a problem."""
+    summary = "The job was making progress at its last line, and shows no error."
+    return Finding(CauseId.HEALTHY, attempt.last_step_line(), summary, symptoms=describe_false_alarms(attempt))
+
+
+def _last_lines(attempt: LogAttempt) -> list[LogLine]:
+    lines = [line for line in attempt.lines[-RECENT_LINES:] if line.kind is not Sign.HARMLESS]
+    return lines[-SHOWN_LINES:]

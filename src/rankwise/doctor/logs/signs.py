@@ -1,0 +1,52 @@
+"""What a line of a log can say. A line either names a cause, or it is one of the signs below."""
+
+from enum import StrEnum, auto
+
+from rankwise.verdict import CauseId
+
+
+class Sign(StrEnum):
+    """The kind of a line that names no cause."""
+
+    # Lines that show no problem.
+    PLAIN = auto()  # no pattern matches it
+    HARMLESS = auto()  # a warning that healthy jobs print too
+    ADVICE = auto()  # a hint, a command or a sample of text, which may quote any error
+    FRAME = auto()  # a file name or a line of source code in a traceback
+    CLEANUP = auto()  # a launcher stops its remaining processes
+
+    # Symptoms: something failed, but the line does not say why.
+    KILLED = auto()  # a process got SIGKILL
+    CRASHED = auto()  # a segmentation fault or a similar signal
+    EXIT = auto()  # a process exited with an error status
+    ABORT = auto()
+    TIMEOUT = auto()
+    LOST_PEER = auto()  # the connection to another process was closed
+    LOST_WORKER = auto()  # a data loader's worker died
+    NCCL_ERROR = auto()
+    CUDA_ERROR = auto()
+    CUDA_ASSERTION = auto()
+    WRITE_ERROR = auto()  # a checkpoint could not be written
+    SHELL_ERROR = auto()  # a command of the job script could not be run
+    WRAPPER = auto()  # an exception that only reports another exception
+
+    # The job was told to stop.
+    SIGTERM = auto()
+    INTERRUPT = auto()  # Ctrl-C
+    TIME_WARNING = auto()  # Slurm's early signal before the time limit
+    REQUEUE = auto()
+
+    # Landmarks of the job's life.
+    START = auto()
+    RESTART = auto()
+    RESUME = auto()
+    BUSY = auto()  # work other than a training step, such as saving or evaluating
+    FINISHED = auto()
+
+    # Lines that rankwise's supervisor printed.
+    NEW_ATTEMPT = auto()
+    VERDICT = auto()  # the first line of a verdict
+    OWN_MESSAGE = auto()  # any other line
+
+
+Kind = CauseId | Sign
