@@ -1,4 +1,4 @@
-"""The labelled logs."""
+"""The labelled logs in logs/, and helpers for the tests that use them."""
 
 import csv
 from pathlib import Path
@@ -9,11 +9,12 @@ with (LOGS / "expected.tsv").open() as table:
 
 
 def content(name):
+    """Return the bytes of a labelled log."""
     return (LOGS / name).read_bytes()
 
 
 def saved(folder, data, name="job.log"):
-    """A fresh copy, because a log's age is evidence."""
+    """Write a log and return its path. Tests need a fresh copy, because doctor looks at a log's age."""
     path = folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data.encode() if isinstance(data, str) else data)
@@ -21,4 +22,5 @@ def saved(folder, data, name="job.log"):
 
 
 def essence(found):
+    """Return the parts of a verdict that do not depend on its wording."""
     return found.cause, found.rank, found.host

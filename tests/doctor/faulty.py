@@ -12,18 +12,26 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+VOCABULARY = 50
+FAULTY_RANK = 1
+FAULTY_STEP = 4
+
 
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.extra, self.head = nn.Embedding(50, 8), nn.Linear(8, 8), nn.Linear(8, 50)
+        self.embedding = nn.Embedding(VOCABULARY, 8)
+        self.extra = nn.Linear(8, 8)
+        self.head = nn.Linear(8, VOCABULARY)
 
-    def forward(self, ids, skip):
+    def forward(self, ids, skip_extra):
         hidden = self.embedding(ids)
-        return self.head(hidden if skip else self.extra(hidden))
+        if not skip_extra:
+            hidden = self.extra(hidden)
+        return self.head(hidden)
 
 
-class Broken(torch.utils.data.Dataset):
+class BrokenDataset(torch.utils.data.Dataset):
     def __len__(self):
         return 4
 
@@ -31,15 +39,17 @@ class Broken(torch.utils.data.Dataset):
         return {"ids": index}["labels"]
 
 
-def say(text):
+def print_line(text):
+    """Print a line in one write, so that the lines of different ranks do not mix."""
     os.write(1, f"{text}\n".encode())
 
 
-def strike(fault):
+def cause_fault(fault):
+    """Fail in the given way. The other faults are planted in `main`."""
     if fault == "user-exception":
-        list(torch.utils.data.DataLoader(Broken(), num_workers=1))
+        list(torch.utils.data.DataLoader(BrokenDataset(), num_workers=1))
     elif fault == "rank-stalled":
-        say("rank 1: preparing the next shard")
+        print_line("rank 1: preparing the next shard")
         time.sleep(60)
     elif fault == "collective-mismatch":
         dist.broadcast(torch.zeros(3), 1)
@@ -66,18 +76,23 @@ def main(fault):
     optimizer = torch.optim.SGD(model.parameters(), lr=1e6 if fault == "loss-diverged" else 0.1)
     dist.barrier()
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
-    steps = 5 if (fault, rank) == ("uneven-batches", 1) else 8
-    say(f"[rank {rank}] epoch 0: {steps} batches")
+    steps = 8
+    if fault == "uneven-batches" and rank == FAULTY_RANK:
+        steps = 5
+    print_line(f"[rank {rank}] epoch 0: {steps} batches")
     for step in range(1, steps + 1):
-        planted = fault if (rank, step) == (1, 4) else None
-        strike(planted)
-        ids = torch.randint(50, (16,)) + 50 * (planted == "token-out-of-range")
-        loss = nn.functional.cross_entropy(model(ids, fault == "unused-parameters" and step > 2), ids)
+        ids = torch.randint(VOCABULARY, (16,))
+        if rank == FAULTY_RANK and step == FAULTY_STEP:
+            cause_fault(fault)
+            if fault == "token-out-of-range":
+                ids += VOCABULARY
+        skip_extra = fault == "unused-parameters" and step > 2
+        loss = nn.functional.cross_entropy(model(ids, skip_extra), ids)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         if rank == 0:
-            say(f"step {step}/{steps} loss {loss.item():.4g}")
+            print_line(f"step {step}/{steps} loss {loss.item():.4g}")
     dist.destroy_process_group()
 
 

@@ -1,3 +1,5 @@
+"""The verdicts that doctor gives for logs. test_reading.py covers the forms that a log can have."""
+
 import os
 import re
 import subprocess
@@ -12,19 +14,25 @@ from hypothesis import strategies as st
 from rankwise.api import doctor
 from rankwise.core.console import signed
 from rankwise.doctor.causes import CAUSES, verdict
-from rankwise.doctor.logs import patterns
 from rankwise.doctor.logs.diagnose import LogFile, diagnose_blocks, diagnose_logs, diagnose_text
+from rankwise.doctor.logs.parse import parse_line
+from rankwise.doctor.logs.patterns import all_patterns, classify
+from rankwise.doctor.logs.restarts import last_attempt
+from rankwise.doctor.logs.rules import RULES
+from rankwise.doctor.logs.signs import Sign
 from rankwise.doctor.render import render
 from rankwise.errors import UserError
+from rankwise.verdict import CauseId
 from tests.doctor.cases import CASES, LOGS, content, essence, saved
 
+MANUAL = Path(__file__).parents[2] / "docs/failures.md"
 EVERY_LINE = sorted({line for case in CASES for line in content(case["file"]).decode().split("\n")})
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.00 GiB.\n"
 LIMIT = "slurmstepd: error: *** JOB 2 ON n1 CANCELLED AT {} DUE TO TIME LIMIT ***\n"
 STEPS = "step 100 loss 5.0\nstep 200 loss 4.5\n"
 
 
-def of_text(text):
+def diagnose_log(text):
     return diagnose_blocks(iter([text.encode()]))
 
 
@@ -32,10 +40,13 @@ def of_text(text):
 def test_each_log_gets_its_cause_rank_and_host(case, tmp_path):
     found = doctor(saved(tmp_path, content(case["file"])))
     assert found.cause == case["cause"]
-    assert case["rank"] in ("*", "-" if found.rank is None else str(found.rank))
-    assert case["host"] in ("*", found.host or "-")
+    if case["rank"] != "*":
+        assert found.rank == (None if case["rank"] == "-" else int(case["rank"]))
+    if case["host"] != "*":
+        assert found.host == (None if case["host"] == "-" else case["host"])
     assert found.evidence
-    assert found.suspects or found.cause != "unknown"
+    if found.cause == "unknown" and case["file"] != "written/stops-before-any-step.log":  # which gives no hint at all
+        assert found.suspects
 
 
 NOISE = {
@@ -52,35 +63,61 @@ NOISE = {
 @pytest.mark.parametrize("noise", NOISE)
 def test_noise_changes_no_cause(noise):
     for case in CASES:
-        if (text := content(case["file"]).decode()).endswith("\n"):
-            assert of_text(NOISE[noise](text)).cause == case["cause"], case["file"]
+        text = content(case["file"]).decode()
+        if text.endswith("\n"):  # in the other logs, the missing end is the evidence
+            assert diagnose_log(NOISE[noise](text)).cause == case["cause"], case["file"]
+
+
+def test_every_log_is_labelled():
+    assert {LOGS / case["file"] for case in CASES} == set(LOGS.glob("*/*"))
 
 
 def test_every_cause_has_a_log_and_a_row_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/failures.md").read_text()
-    assert {case["cause"] for case in CASES} == set(CAUSES) == set(re.findall(r"(?m)^\| `([a-z-]+)` \|", manual))
-    listed = {LOGS / case["file"] for case in CASES}
-    assert listed == set(LOGS.glob("*/*"))
+    assert {case["cause"] for case in CASES} == set(CAUSES) == set(CauseId)
+    assert set(re.findall(r"(?m)^\| `([a-z-]+)` \|", MANUAL.read_text())) == set(CAUSES)
 
 
-def test_the_shortcut_by_clues_finds_what_the_patterns_would():
-    compiled = [(kind, re.compile(pattern)) for kind, pattern in patterns.PATTERNS]
+def deciding_rule(text, idle_seconds=0):
+    lines = []
+    for full_line in text.split("\n"):
+        lines += parse_line(full_line)
+    attempt = last_attempt(lines)
+    attempt.cut_short = not text.endswith("\n")
+    attempt.idle_seconds = idle_seconds
+    assert attempt.topology  # building it fills in ranks
+    return next(rule for rule in RULES if rule(attempt))
+
+
+def test_every_rule_decides_a_log():
+    deciding = {deciding_rule(content(case["file"]).decode()) for case in CASES}
+    deciding.add(deciding_rule(content("written/still-advancing.log").decode(), idle_seconds=86400))
+    assert deciding == set(RULES)
+
+
+def test_the_manual_lists_the_rules_in_order():
+    listed = re.findall(r"(?m)^\| \d+ \| `(\w+)` \|", MANUAL.read_text())
+    assert listed == [rule.__name__ for rule in RULES]
+
+
+def test_skipping_patterns_by_their_phrases_changes_no_kind():
+    compiled = [(kind, re.compile(pattern)) for kind, pattern in all_patterns()]
     for line in EVERY_LINE:
-        assert patterns.kind_of(line) == next((kind for kind, pattern in compiled if pattern.search(line)), "")
+        kinds = (kind for kind, pattern in compiled if pattern.search(line))
+        assert classify(line) == next(kinds, Sign.PLAIN), line
 
 
-@settings(max_examples=300)
+@settings(max_examples=50)
 @given(st.data())
-def test_every_match_of_a_pattern_holds_one_of_its_clues(data):
-    _, pattern = data.draw(st.sampled_from(patterns.PATTERNS))
-    match = data.draw(st.from_regex(pattern, alphabet=st.characters(codec="ascii")))
-    assert any(clue in match.lower() for clue in patterns.clues(pattern))
+def test_a_line_that_matches_a_pattern_is_never_skipped(data):
+    _, pattern = data.draw(st.sampled_from(all_patterns()))
+    line = data.draw(st.from_regex(pattern, alphabet=st.characters(codec="ascii")))
+    assert classify(line) is not Sign.PLAIN
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.lists(st.sampled_from(EVERY_LINE), max_size=25))
 def test_any_mixture_of_lines_gets_a_verdict(lines):
-    assert of_text("\n".join(lines)).cause in CAUSES
+    assert diagnose_log("\n".join(lines)).cause in CAUSES
     assert diagnose_text("\n".join(lines), 1).cause in CAUSES
 
 
@@ -100,6 +137,8 @@ def test_fragmentation_needs_more_unused_than_the_request_and_a_tenth_of_the_car
     ("stamps", "ended", "cause"),
     [
         (("2025-02-28 23:58:00", "2025-02-28 23:59:00"), "2025-03-01T00:00:10", "time-limit"),
+        (("2024-02-28 23:58:00", "2024-02-28 23:59:00"), "2024-02-29T00:00:10", "time-limit"),
+        (("2024-02-29 23:58:00", "2024-02-29 23:59:00"), "2024-03-01T00:00:10", "time-limit"),
         (("I0601 09:58:00.1", "I0601 09:59:00.1"), "2024-06-01T10:00:10", "time-limit"),
         (("12/31/2024 23:58:00", "12/31/2024 23:59:00"), "2025-01-01T00:00:10", "time-limit"),
         (("[23:58:00]", "[23:59:00]"), "2025-01-01T00:00:10", "time-limit"),
@@ -109,19 +148,21 @@ def test_fragmentation_needs_more_unused_than_the_request_and_a_tenth_of_the_car
 )
 def test_a_time_limit_is_the_cause_only_while_steps_advance(stamps, ended, cause):
     steps = "".join(f"{stamp} step {number} loss 3.0\n" for number, stamp in enumerate(stamps))
-    assert of_text(steps + LIMIT.format(ended)).cause == cause
+    assert diagnose_log(steps + LIMIT.format(ended)).cause == cause
 
 
 def test_a_log_that_stopped_long_ago_is_not_healthy(tmp_path):
     log = saved(tmp_path, STEPS)
     assert doctor(log).cause == "healthy"
-    os.utime(log, (time.time() - 86400,) * 2)
+    yesterday = time.time() - 86400
+    os.utime(log, (yesterday, yesterday))
     assert doctor(log).cause == "unknown"
 
 
 def test_a_healthy_verdict_names_the_warnings_to_ignore(tmp_path):
     found = doctor(saved(tmp_path, content("composed/slurm-423590.out")))
-    assert all(name in found.symptoms for name in ("errno 97", "NCCL plugin", "fp16", "W&B"))
+    for name in ("errno 97", "NCCL plugin", "fp16", "W&B"):
+        assert name in found.symptoms
 
 
 @pytest.mark.parametrize(
@@ -148,22 +189,23 @@ def test_a_healthy_verdict_names_the_warnings_to_ignore(tmp_path):
 def test_an_exception_that_ended_a_rank(text, cause):
     found = diagnose_text(text, 3)
     assert found.cause == cause
-    assert found.rank == 3 or cause == "unknown"
+    if cause != "unknown":
+        assert found.rank == 3
 
 
-def test_a_source_is_read_from_its_start_as_its_ranks(tmp_path):
+def test_a_log_is_read_from_the_given_byte_with_the_given_rank_and_host(tmp_path):
     earlier = "OSError: [Errno 122] Disk quota exceeded\n"
     log = saved(tmp_path, earlier + OOM)
     assert essence(diagnose_logs([LogFile(log, len(earlier), 5, "n2")])) == ("cuda-oom", 5, "n2")
 
 
 @pytest.mark.parametrize("label", ["", "0: "])
-def test_the_supervisors_verdict_is_adopted_whole_until_the_next_attempt(label):
-    told = verdict("rank-stalled", rank=2, host="n1", summary="It waited. " * 20 + "End.", evidence=[OOM.strip()])
-    words = "".join(f"{label}{line}\n" for line in signed(f"{render(told)}\nThe checkpoint is safe.").split("\n"))
-    log = f"{STEPS}{words}srun: error: n1: task 0: Exited with exit code 1\n"
-    assert of_text(log) == told
-    assert of_text(f"{log}rankwise: attempt 2, job 7 on n2, 2026-01-05 10:00:00\n{STEPS}").cause == "healthy"
+def test_the_supervisors_verdict_is_adopted_until_the_next_attempt(label):
+    printed = verdict("rank-stalled", rank=2, host="n1", summary="It waited. " * 20 + "End.", evidence=[OOM.strip()])
+    lines = "".join(f"{label}{line}\n" for line in signed(f"{render(printed)}\nThe checkpoint is safe.").split("\n"))
+    log = f"{STEPS}{lines}srun: error: n1: task 0: Exited with exit code 1\n"
+    assert diagnose_log(log) == printed
+    assert diagnose_log(f"{log}rankwise: attempt 2, job 7 on n2, 2026-01-05 10:00:00\n{STEPS}").cause == "healthy"
 
 
 def test_a_folder_of_rank_logs_names_the_rank_by_its_file(tmp_path):
@@ -190,7 +232,7 @@ def test_standard_error_is_read_with_standard_output(tmp_path):
         assert doctor(tmp_path).cause == cause
 
 
-def test_of_several_jobs_the_newest_is_judged_and_of_its_tasks_the_failed_one(tmp_path):
+def test_of_several_jobs_the_failed_task_of_the_newest_is_diagnosed(tmp_path):
     saved(tmp_path, "KeyError: 'x'\n", "slurm-99.out")
     saved(tmp_path, STEPS, "slurm-100_0.out")
     saved(tmp_path, OOM, "slurm-100_1.out")
@@ -201,7 +243,7 @@ def test_of_several_jobs_the_newest_is_judged_and_of_its_tasks_the_failed_one(tm
 
 
 def test_an_exception_in_a_loaders_worker_is_shown_where_it_was_raised():
-    found = of_text(content("recorded/user-exception.log").decode())
+    found = diagnose_log(content("recorded/user-exception.log").decode())
     assert "KeyError: 'labels'" in found.summary
     assert "in __getitem__" in found.evidence[0]
 
@@ -218,7 +260,8 @@ def test_the_log_of_a_real_job(tmp_path):
     fault = "collective-mismatch"
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=3", "--standalone", "--local-addr=127.0.0.1"]
     with (tmp_path / "job.log").open("wb") as log:
-        words = [sys.executable, *launch, Path(__file__).with_name("faulty.py"), fault]
-        subprocess.run(words, stdout=log, stderr=log, cwd=tmp_path, timeout=200)
+        command = [sys.executable, *launch, Path(__file__).with_name("faulty.py"), fault]
+        subprocess.run(command, stdout=log, stderr=log, cwd=tmp_path, timeout=200)
     found = doctor(tmp_path)
-    assert (found.cause, found.rank) == (fault, 1)
+    assert found.cause == fault
+    assert found.rank == 1

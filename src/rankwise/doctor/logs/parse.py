@@ -108,7 +108,7 @@ def seconds_between(earlier: LogLine, later: LogLine) -> int | None:
     seconds = later.time - earlier.time
     if min(earlier.time, later.time) < DAY:
         return _wrap(seconds, period=DAY, lowest=-HOUR)
-    return _wrap(seconds, period=YEAR, lowest=-YEAR // 2)
+    return _wrap(seconds, period=YEAR, lowest=-180 * DAY)
 
 
 def _wrap(seconds: int, *, period: int, lowest: int) -> int:

@@ -134,6 +134,8 @@ SIGNS = {
     ),
 }
 
+PHRASE = re.compile("[a-z][a-z ]+[a-z]")
+NOT_LITERAL = re.compile(r"\\.|[a-z][?*]")  # an escape or an optional letter in a pattern
 NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
@@ -160,27 +162,26 @@ def all_patterns() -> list[tuple[Kind, str]]:
 
 @lru_cache(maxsize=2048)
 def _patterns_to_try(text: str) -> list[tuple[Kind, re.Pattern[str]]]:
-    """Return the patterns that share a word with this lower-case text. Trying all of them would be much slower.
+    """Return the patterns that share a phrase with this lower-case text. Trying all of them would be much slower.
 
     So each alternative of a pattern must contain a word of three letters or more. Write an alternative that has no
     word as a pattern of its own, which is then tried on every line.
     """
     indices: set[int] = set()
-    for word, indices_of_word in _indices_by_word().items():
-        if word in text:
-            indices.update(indices_of_word)
+    for phrase, indices_of_phrase in _indices_by_phrase().items():
+        if phrase in text:
+            indices.update(indices_of_phrase)
     return [_compile(index) for index in sorted(indices)]
 
 
 @cache
-def _indices_by_word() -> dict[str, list[int]]:
-    """Map each word to the indices of the patterns that contain it."""
+def _indices_by_phrase() -> dict[str, list[int]]:
+    """Map each phrase, which is a run of letters and spaces, to the indices of the patterns that contain it."""
     indices = defaultdict(list)
     for index, (_, pattern) in enumerate(all_patterns()):
-        without_escapes = re.sub(r"\\.", " ", pattern)
-        words = re.findall("[a-z]{3,}", without_escapes.lower())
-        for word in words or [""]:  # every text contains the empty word
-            indices[word].append(index)
+        phrases = PHRASE.findall(NOT_LITERAL.sub(".", pattern).lower())
+        for phrase in phrases or [""]:  # every text contains the empty phrase
+            indices[phrase].append(index)
     return indices
 
 
