@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rankwise.config import Config
 from rankwise.core import device as devices
+from rankwise.core.architectures import NormPlacement, QkNorm
 from rankwise.model import weights
 from rankwise.model.hf import to_hf_config
 from rankwise.model.shape import Shape
@@ -94,6 +95,7 @@ def olmo_core_model(shape: Shape, device: torch.device, compilation: Compilation
     from olmo_core.nn.feed_forward import FeedForwardConfig
     from olmo_core.nn.transformer import TransformerBlockType, TransformerConfig
 
+    is_post_norm = shape.architecture.norm is NormPlacement.POST
     model = TransformerConfig.llama_like(
         d_model=shape.width,
         vocab_size=shape.vocab,
@@ -102,9 +104,9 @@ def olmo_core_model(shape: Shape, device: torch.device, compilation: Compilation
         n_kv_heads=shape.kv_heads,
         head_dim=shape.head_dim,
         feed_forward=FeedForwardConfig(hidden_size=shape.hidden, bias=False),
-        qk_norm=shape.arch != "llama",
-        use_head_qk_norm=shape.arch == "qwen3",
-        block_name=TransformerBlockType.reordered_norm if shape.arch == "olmo2" else TransformerBlockType.default,
+        qk_norm=shape.architecture.qk_norm is not QkNorm.NONE,
+        use_head_qk_norm=shape.architecture.qk_norm is QkNorm.PER_HEAD,
+        block_name=TransformerBlockType.reordered_norm if is_post_norm else TransformerBlockType.default,
         layer_norm_eps=shape.norm_eps,
         tie_word_embeddings=shape.tie_embeddings,
     ).build(init_device="meta")

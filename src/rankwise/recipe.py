@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from rankwise.config import Config
 from rankwise.core.files import read_toml
+from rankwise.core.validation import describe_problem
 from rankwise.errors import UserError, ignore, suggest
 
 RECIPES_FOLDER = Path(__file__).parent / "recipes"
@@ -148,7 +149,7 @@ def _describe_errors(error: ValidationError, settings: Mapping[str, Any]) -> lis
     reasons_by_key: dict[str, list[str]] = {}  # a key with two possible types fails twice
     for problem in error.errors():
         key = ".".join(str(part) for part in problem["loc"][:2])
-        reasons_by_key.setdefault(key, []).append(_shorten_reason(problem["msg"]))
+        reasons_by_key.setdefault(key, []).append(describe_problem(problem))
 
     sentences = []
     for key, reasons in reasons_by_key.items():
@@ -158,10 +159,3 @@ def _describe_errors(error: ValidationError, settings: Mapping[str, Any]) -> lis
         else:
             sentences.append(f"[{key}] {reason}.")
     return sentences
-
-
-def _shorten_reason(message: str) -> str:
-    """Cut pydantic's message down to words that can follow "it", such as "should be a valid integer"."""
-    reason = message.removeprefix("Value error, ").removeprefix("Input ")
-    reason = reason.partition(", unable to")[0]
-    return reason[0].lower() + reason[1:]

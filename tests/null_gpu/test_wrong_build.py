@@ -54,7 +54,7 @@ def test_with_an_old_driver_and_no_device_asked_for_the_cpu_is_taken_with_a_warn
     (result,) = run_commands(null_gpu("a100", driver=12040), commands).values()
     assert (result.status, result.gemm) == (0, 0)
     (warning,) = result.err.splitlines()
-    assert warning.startswith("Warning: computing on the CPU")
+    assert warning.startswith("Warning: Computing on the CPU")
 
 
 def test_a_node_whose_driver_suits_and_that_shows_no_gpu_is_still_at_fault(null_gpu, tokens, tmp_path):

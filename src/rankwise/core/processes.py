@@ -73,6 +73,14 @@ def handle_signals(numbers: Iterable[int], handle: Callable[[int], None]) -> Ite
         yield
 
 
+def has_slurm_driver() -> bool:
+    """Tell whether this process is part of a Slurm job that rankwise submitted.
+
+    The driver of such a job restarts it after a failure, and submits other jobs to score a run's checkpoints.
+    """
+    return DRIVEN in os.environ
+
+
 def host_name() -> str:
     """Return this machine's name as Slurm knows it, so that it can go into --exclude."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()

@@ -5,11 +5,11 @@ Both go by a file's contents and not by its name, because browsers and scripts o
 
 import bz2
 import gzip
-import lzma
-import sys
 import io
 import json
+import lzma
 import re
+import sys
 from pathlib import Path
 from typing import Any, BinaryIO
 

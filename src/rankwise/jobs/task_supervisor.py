@@ -32,7 +32,7 @@ def supervise_task(folder: TaskFolder, options: WatchOptions) -> None:
     """Run a task until it has finished or was stopped. Raise JobFailed if it fails for good."""
     with catch_stop_signals() as signals, lock.claim(folder.path):
         folder.stop_file.unlink(missing_ok=True)
-        if processes.DRIVEN not in os.environ:
+        if not processes.has_slurm_driver():
             supervise(folder, lambda _: _attempt(folder, options, signals), signals)
             return
         result = _attempt(folder, options, signals)  # the Slurm driver decides about another one
@@ -92,7 +92,7 @@ def _follow(
         next_look = now + LOOK_SECONDS
         if not signals and folder.stop_file.exists():
             signals.received.append(signal.SIGTERM)
-        if now > next_line and processes.DRIVEN in os.environ and folder.progress_file.exists():
+        if now > next_line and processes.has_slurm_driver() and folder.progress_file.exists():
             next_line = now + LOG_SECONDS
             log.info(f"Progress: {folder.read_progress():,.1f} {folder.owner.unit}.")
         decided = watcher.look() or _check_hang(folder, timer, watcher)

@@ -1,12 +1,11 @@
 """Finds out which devices this machine has for training, and how many ranks to start on them."""
 
-import os
 from dataclasses import dataclass
 
 import psutil
 
 from rankwise.core.hardware import Hardware
-from rankwise.core.processes import DRIVEN, host_name
+from rankwise.core.processes import has_slurm_driver, host_name
 from rankwise.doctor.render import render
 from rankwise.errors import JobFailed, UserError
 from rankwise.slurm import env
@@ -65,7 +64,7 @@ def _describe_gpus(ranks: int | None, tasks: _TaskPlacement) -> Hardware:
         ranks = max(1, node_gpus // tasks.on_node) * tasks.total
     node_ranks = tasks.node_ranks(ranks)
     # In a job that rankwise submitted, too few GPUs mean that the node has lost one. The ranks will report that.
-    if node_ranks > node_gpus and DRIVEN not in os.environ:
+    if node_ranks > node_gpus and not has_slurm_driver():
         raise UserError(
             f"{node_ranks} ranks need a GPU each, and this machine shows {node_gpus}. "
             f"Use fewer ranks, or set {CPU_OPTION}."

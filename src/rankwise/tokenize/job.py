@@ -104,7 +104,7 @@ def run_task(task: Task) -> None:
         log.info(f"This task's parts are done: {len(own_parts)} of the {len(plan.parts)}.")
         return
     with lock.claim(work.out), pipeline.tidy_work_folder(work):
-        if not TokenFolder(work.out).is_finished():
+        if not work.job.is_finished():
             plan = work.plan()
             pipeline.complete(work, plan, pipeline.saved_engine(work, plan, workers), task)
     log.info(f"{work.out} is finished.")

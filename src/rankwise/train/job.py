@@ -1,14 +1,13 @@
 """What the processes of a training job pass to each other: the request, the plan for an attempt, and the result."""
 
 import errno
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from rankwise.config import Config
-from rankwise.core.processes import DRIVEN, host_name
+from rankwise.core.processes import host_name
 from rankwise.data.batches import plan_passes
 from rankwise.data.stream import TokenStream
 from rankwise.errors import JobFailed, fault
@@ -88,14 +87,6 @@ class RankFailure:
     time: float
     traceback: str
     verdict: Verdict | None  # set if the code that raised the exception knew the cause
-
-
-def has_slurm_driver() -> bool:
-    """Tell whether this process is part of a Slurm job that rankwise submitted.
-
-    The driver of such a job restarts it after a failure, and submits other jobs to evaluate its checkpoints.
-    """
-    return DRIVEN in os.environ
 
 
 def node_fault(rank: int, problem: str) -> JobFailed:

@@ -24,22 +24,13 @@ from typing import TYPE_CHECKING, Any
 from rankwise.core import files
 from rankwise.core.console import log, show_notices
 from rankwise.core.exit_status import REFUSED
-from rankwise.core.processes import STOP_SIGNALS
+from rankwise.core.processes import STOP_SIGNALS, has_slurm_driver
 from rankwise.errors import JobFailed, UserError, fault, ignore
 from rankwise.jobs.supervisor import StopSignals
 from rankwise.slurm import caches
 from rankwise.train import network
 from rankwise.train.checksums import ChecksumRequest
-from rankwise.train.job import (
-    DISK_FULL_ERRNOS,
-    Outcome,
-    RankArgs,
-    RankFailure,
-    TrainPlan,
-    TrainRequest,
-    has_slurm_driver,
-    node_fault,
-)
+from rankwise.train.job import DISK_FULL_ERRNOS, Outcome, RankArgs, RankFailure, TrainPlan, TrainRequest, node_fault
 from rankwise.train.prepare import prepare
 from rankwise.train.supervise import record_end, verdict_of
 from rankwise.verdict import CauseId

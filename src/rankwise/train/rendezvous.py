@@ -20,7 +20,7 @@ from typing import Any, Self
 
 from rankwise.core import files
 from rankwise.core.console import log
-from rankwise.core.processes import host_name
+from rankwise.core.processes import has_slurm_driver, host_name
 from rankwise.errors import UserError, ignore
 from rankwise.plan.layout import Layout
 from rankwise.slurm import env
@@ -28,7 +28,7 @@ from rankwise.store.run import RunFolder
 from rankwise.store.single_job import SILENT_SECONDS
 from rankwise.train import network
 from rankwise.train.checksums import ChecksumRequest
-from rankwise.train.job import Outcome, has_slurm_driver
+from rankwise.train.job import Outcome
 from rankwise.verdict import Verdict
 from rankwise.watch.peers import step_file
 

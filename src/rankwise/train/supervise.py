@@ -9,13 +9,14 @@ from typing import TypeVar
 
 from rankwise.core.console import log
 from rankwise.core.exit_status import FAILED
+from rankwise.core.processes import has_slurm_driver
 from rankwise.doctor.causes import verdict
 from rankwise.errors import JobFailed, UserError, ignore
 from rankwise.jobs.recovery import Overrides
 from rankwise.jobs.supervisor import StopSignals, catch_stop_signals, failure, supervise
 from rankwise.store.events import EndEvent, EndState
 from rankwise.store.run import RunFolder
-from rankwise.train.job import Outcome, TrainPlan, TrainRequest, has_slurm_driver
+from rankwise.train.job import Outcome, TrainPlan, TrainRequest
 from rankwise.train.launch import launch
 from rankwise.train.local_scoring import score_during, score_rest
 from rankwise.train.prepare import prepare, prepare_again

@@ -1,24 +1,20 @@
 """Turning the bytes of a log into clean lines of text. The log may be compressed, and in UTF-8, UTF-16 or UTF-32."""
 
 import codecs
-import gzip
 import io
 import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import cast
 
-from rankwise.core.text_files import detect_encoding, open_decompressed
+from rankwise.core.text_files import SIGNATURE_BYTES, detect_compression, detect_encoding, open_decompressed
 from rankwise.doctor.logs.shorten import shorten
 from rankwise.errors import UserError, ignore
 
 BLOCK_BYTES = 2**17
 BUDGET = 2**21  # how much to read from each part of a long log; see shorten.py
 MAX_LINE_BYTES = 4000  # of a line that is longer than a block, this much is kept from each end
-ENCODING_SAMPLE_BYTES = 2000
 
-GZIP_MAGIC = b"\x1f\x8b"
-COMPRESSION_MAGICS = (GZIP_MAGIC, b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # then bzip2, xz and Zstandard
 BINARY_MAGICS = (b"PK\x03\x04", b"\x7fELF", b"\x93NUMPY")  # zip (as in a checkpoint), a program, a NumPy array
 
 # Terminal escape sequences, such as colours.
@@ -29,7 +25,7 @@ INVISIBLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u200b-\u200f\u202a-
 
 def utf8_blocks(file: io.BufferedReader, name: str) -> Iterator[bytes]:
     """Return the text of an open log as blocks of UTF-8. `name` is for the error about a file that is not a log."""
-    if file.peek(8).startswith(COMPRESSION_MAGICS):
+    if detect_compression(file.peek(SIGNATURE_BYTES)):
         blocks = _decompress(file)
     else:
         blocks = iter(lambda: file.read(BLOCK_BYTES), b"")
@@ -40,7 +36,7 @@ def utf8_blocks(file: io.BufferedReader, name: str) -> Iterator[bytes]:
         raise UserError(f"{name} is an archive or a binary file, not a log. Extract it, or give the job's text output.")
 
     blocks = chain([head], blocks)
-    encoding = _choose_encoding(head)
+    encoding = detect_encoding(head)
     if encoding.startswith("utf-8"):
         return blocks
     return (text.encode() for text in codecs.iterdecode(blocks, encoding, errors="replace"))
@@ -64,38 +60,13 @@ def clean(text: str) -> str:
 def _decompress(file: io.BufferedReader) -> Iterator[bytes]:
     """Yield the blocks of a compressed file. If the file is cut off or damaged, yield what comes before that place."""
     block = b""
-    # Each compression library has its own exception class.
-    with ignore(Exception), _open_compressed(file) as stream:
+    with ignore(EOFError, OSError), cast(io.BufferedReader, open_decompressed(file)) as stream:
         while chunk := stream.read1(BLOCK_BYTES):  # `read` would lose the data just before a cut
             block += chunk
             if len(block) >= BLOCK_BYTES:
                 yield block
                 block = b""
     yield block
-
-
-def _open_compressed(file: io.BufferedReader) -> io.BufferedIOBase:
-    """Open a compressed file so that `read1` returns as much as possible of a file that is cut off."""
-    if file.peek(8).startswith(GZIP_MAGIC):
-        return gzip.open(file)  # the faster reader of `open_decompressed` loses the last block before a cut
-    stream = cast(io.BufferedIOBase, open_decompressed(file))
-    if isinstance(stream, io.BufferedReader):  # a second buffer around the decompressor loses that block too
-        return cast(io.BufferedIOBase, stream.detach())
-    return stream
-
-
-def _choose_encoding(head: bytes) -> str:
-    """Return the encoding of a log that begins with these bytes.
-
-    A log can begin with NUL bytes or other garbage, which looks like UTF-16 or UTF-32. So the detected encoding
-    counts only if at least a tenth of the result is ASCII text.
-    """
-    encoding = detect_encoding(head)
-    sample = head[:ENCODING_SAMPLE_BYTES].decode(encoding, errors="replace")
-    ascii_characters = len(re.findall("[ -~]", sample))
-    if ascii_characters > len(sample) / 10:
-        return encoding
-    return "utf-8"
 
 
 def _limit_size(blocks: Iterator[bytes], size: int) -> Iterator[bytes]:
