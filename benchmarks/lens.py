@@ -1,8 +1,8 @@
-"""One prompt's Jacobians by rankwise and by the reference library's algorithm, timed in turn in one process.
+"""Time one prompt's Jacobians by rankwise and by the reference library's algorithm, in turn in one process.
 
 The reference's algorithm is written out here: the prompt is copied 8 times, and each of width / 8 backward passes gives
-8 rows. Whenever rankwise has done another share of its work, the reference does the same share of its own, so that
-both meet the same machine. They also share the model, the allocator's settings and the number of threads.
+8 rows. Whenever rankwise has done another fraction of its work, the reference does the same fraction of its own, so
+that both run under the same load. They also share the model, the allocator's settings and the number of threads.
 """
 
 import argparse
@@ -10,24 +10,30 @@ import json
 import math
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from rankwise.core import device
+from rankwise.core import device as devices
 from rankwise.lens.decoder import Decoder
 from rankwise.lens.estimator import Estimator, find_budget
 from rankwise.lens.source import ModelSource
-from rankwise.lens.window import Layers, Window
+from rankwise.lens.window import Layers, ScoredWindow
 
 COPIES = 8
+ATTENTION_TRIAL_SECONDS = 5
+MIN_ATTENTION_TRIALS = 2
+CORPUS_LINES = 100
 
 
-def reference(decoder: Decoder, window: Window, layers: Layers) -> Iterator[Tensor | None]:
-    """Yields None after the forward pass, and then each backward pass's rows."""
-    outputs = decoder.residuals(decoder.batch(window.tokens, COPIES), [*layers.sources, layers.target], traced=True)
-    target, sources = outputs[layers.target], [outputs[layer] for layer in layers.sources]
+def reference_passes(decoder: Decoder, window: ScoredWindow, layers: Layers) -> Iterator[Tensor | None]:
+    """Yield None after the forward pass, and then the rows that each backward pass gives."""
+    tokens = decoder.batch(window.tokens, COPIES)
+    outputs = decoder.residuals(tokens, [*layers.sources, layers.target], traced=True)
+    target = outputs[layers.target]
+    sources = [outputs[layer] for layer in layers.sources]
     cotangent = torch.zeros_like(target)
     yield None
     for first in range(0, decoder.width, COPIES):
@@ -37,57 +43,84 @@ def reference(decoder: Decoder, window: Window, layers: Layers) -> Iterator[Tens
         yield torch.stack([gradient[:, window.start : -1].float().mean(1).cpu() for gradient in gradients])
 
 
-def clocks(where: torch.device) -> Tensor:
-    device.synchronize(where)
+def read_clocks(device: torch.device) -> Tensor:
+    """Return the wall time and the CPU time, once the device has finished its work."""
+    devices.synchronize(device)
     return torch.tensor([time.perf_counter(), time.process_time()], dtype=torch.float64)
 
 
-def best_attention(decoder: Decoder, window: Window) -> str:
-    """From the quickest of some backward passes through one block, taken in turn for 5 seconds."""
-    passes, seconds = {}, {"eager": math.inf, "sdpa": math.inf}
-    for name in seconds:
+def fastest_attention(decoder: Decoder, window: ScoredWindow) -> str:
+    """Return the attention implementation with the quickest backward pass through one block."""
+    best_seconds = {"eager": math.inf, "sdpa": math.inf}
+    passes = {}
+    for name in best_seconds:
         decoder.model.set_attn_implementation(name)
-        passes[name] = reference(decoder, window, Layers([0], 1))
+        passes[name] = reference_passes(decoder, window, Layers([0], 1))
         next(passes[name])
-    end = time.perf_counter() + 5
-    for turn in range(decoder.width // COPIES):
-        for name in seconds if turn < 2 or time.perf_counter() < end else ():
-            before = clocks(decoder.device)
+
+    deadline = time.perf_counter() + ATTENTION_TRIAL_SECONDS
+    for trial in range(decoder.width // COPIES):
+        if trial >= MIN_ATTENTION_TRIALS and time.perf_counter() >= deadline:
+            break
+        for name in best_seconds:
+            before = read_clocks(decoder.device)
             next(passes[name])
-            seconds[name] = min(seconds[name], float((clocks(decoder.device) - before)[0]))
-    print("A pass through one block, s:", ", ".join(f"{name} {took:.3f}" for name, took in seconds.items()))
-    return min(seconds, key=seconds.__getitem__)
+            wall_seconds, _ = read_clocks(decoder.device) - before
+            best_seconds[name] = min(best_seconds[name], float(wall_seconds))
+    print("A pass through one block, s:", ", ".join(f"{name} {took:.3f}" for name, took in best_seconds.items()))
+    return min(best_seconds, key=best_seconds.get)
 
 
-def race(decoder: Decoder, window: Window, layers: Layers, passes: int) -> None:
-    where = decoder.device
-    decoder.model.set_attn_implementation(attention := best_attention(decoder, window))
-    before = clocks(where)
-    estimator = Estimator(decoder, layers, find_budget(where, 2))
-    estimator.check(window)
-    print(f"rankwise's start-up, once a fit: {(clocks(where) - before)[0]:.1f} s")
-    assert estimator.sweep, "the fast path does not serve this model"
+def start_estimator(decoder: Decoder, window: ScoredWindow, layers: Layers) -> Estimator:
+    """Do the work that rankwise does once for each fit, and print its time."""
+    before = read_clocks(decoder.device)
+    estimator = Estimator(decoder, layers, find_budget(decoder.device, sharers=2))
+    estimator.check_fast_path(window)
+    wall_seconds, _ = read_clocks(decoder.device) - before
+    print(f"rankwise's start-up, once a fit: {wall_seconds:.1f} s")
+    assert estimator.fast_path, "the fast path does not support this model"
+    return estimator
 
-    before, steps = clocks(where), reference(decoder, window, layers)
-    next(steps)
-    forward, backward, rows = clocks(where) - before, torch.zeros(2, dtype=torch.float64), []
 
-    def catch_up(share: float) -> None:
-        while len(rows) < round(share * passes):
-            before = clocks(where)
-            rows.append(next(steps))
-            backward.add_(clocks(where) - before)
+def compare(decoder: Decoder, window: ScoredWindow, layers: Layers, timed_passes: int) -> None:
+    """Run both algorithms in turn, and print their times and the difference between their results."""
+    device = decoder.device
+    attention = fastest_attention(decoder, window)
+    decoder.model.set_attn_implementation(attention)
+    estimator = start_estimator(decoder, window, layers)
 
-    before = clocks(where)
-    found = estimator(window, catch_up)
-    ours, expected = clocks(where) - before - backward, torch.cat(rows, 1)
-    theirs = forward + backward * (decoder.width / COPIES / passes)
-    error = ((found[:, : expected.shape[1]] - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))).max()
-    print(f"{len(window.tokens)} tokens, {window.scored} scored, {layers.target} blocks, on {device.name(where)}")
+    before = read_clocks(device)
+    passes = reference_passes(decoder, window, layers)
+    next(passes)
+    forward_time = read_clocks(device) - before
+    backward_time = torch.zeros(2, dtype=torch.float64)
+    reference_rows = []
+
+    def let_reference_catch_up(fraction: float) -> None:
+        while len(reference_rows) < round(fraction * timed_passes):
+            before = read_clocks(device)
+            reference_rows.append(next(passes))
+            backward_time.add_(read_clocks(device) - before)
+
+    before = read_clocks(device)
+    jacobians = estimator(window, let_reference_catch_up)
+    rankwise_time = read_clocks(device) - before - backward_time
+    reference_time = forward_time + backward_time * (decoder.width / COPIES / timed_passes)
+
+    print(f"{len(window.tokens)} tokens, {window.scored} scored, {layers.target} blocks, on {devices.name(device)}")
     print(f"{'':26}{'wall, s':>10}{'CPU, s':>10}")
-    for name, pair in [(f"reference ({attention})", theirs), ("rankwise", ours), ("ratio", theirs / ours)]:
-        print(f"{name:26}{pair[0]:10.2f}{pair[1]:10.2f}")
-    print(f"The worst layer differs by {error:.1e} on {expected.shape[1]} rows.")
+    table = {
+        f"reference ({attention})": reference_time,
+        "rankwise": rankwise_time,
+        "ratio": reference_time / rankwise_time,
+    }
+    for name, (wall, cpu) in table.items():
+        print(f"{name:26}{wall:10.2f}{cpu:10.2f}")
+
+    expected = torch.cat(reference_rows, 1)
+    row_count = expected.shape[1]
+    errors = (jacobians[:, :row_count] - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))
+    print(f"The worst layer differs by {errors.max():.1e} on {row_count} rows.")
 
 
 def main() -> None:
@@ -101,14 +134,15 @@ def main() -> None:
     parser.add_argument("--passes", type=int, help="time only this many of the reference's equal passes, and scale")
     args = parser.parse_args()
 
-    device.tune_allocators()
+    devices.tune_allocators()
     source = ModelSource(args.model)
-    decoder, length = source.load(device.default_device(), args.dtype), args.context + args.window + 1
+    decoder = source.load(devices.default_device(), args.dtype)
     with args.corpus.open() as lines:
-        text = "\n".join(json.loads(line)["text"] for line, _ in zip(lines, range(100), strict=False))
-    tokens = source.tokenizer(text, truncation=True, max_length=length).input_ids
+        text = "\n".join(json.loads(line)["text"] for line in islice(lines, CORPUS_LINES))
+    tokens = source.tokenizer(text, truncation=True, max_length=args.context + args.window + 1).input_ids
     target = args.blocks or len(decoder.blocks) - 1
-    race(decoder, Window(tokens, args.context), Layers(range(target), target), args.passes or decoder.width // COPIES)
+    timed_passes = args.passes or decoder.width // COPIES
+    compare(decoder, ScoredWindow(tokens, args.context), Layers(range(target), target), timed_passes)
 
 
 if __name__ == "__main__":

@@ -30,9 +30,11 @@ Paths = str | Path | Sequence[str | Path]
 Prompt = str | Sequence[Mapping[str, str]]  # text, or messages for the chat template
 LayerList = str | Sequence[int] | None
 
+DEFAULT_K = (1, 5, 10, 100)
+
 
 def fit(model: str | Path, data: Paths, output_dir: str | Path, options: Options | None = None) -> Fitted:
-    """Start or continue the fit in `output_dir`, on this machine."""
+    """Start or resume the fit in `output_dir`, on this machine."""
     from rankwise.lens.fit import fit
     from rankwise.lens.folder import FitFolder
 
@@ -42,7 +44,7 @@ def fit(model: str | Path, data: Paths, output_dir: str | Path, options: Options
 def submit(
     model: str | Path, data: Paths, output_dir: str | Path, options: Options | None = None, *, queueing: Queueing
 ) -> Queued:
-    """As `fit`, but planned here and queued on Slurm."""
+    """Plan the fit on this machine, and queue its shards and their merge on Slurm."""
     options = options or Options()
     submit_options = read_queueing(queueing, Watching(stall_after=options.stall_after))
 
@@ -55,7 +57,7 @@ def submit(
 
 
 def wait(output_dir: str | Path) -> Fitted:
-    """Return when the jobs that `submit` queued have ended."""
+    """Wait until the jobs that `submit` queued have ended, and return the result of the fit."""
     from rankwise.lens.folder import FitFolder
     from rankwise.lens.submit import wait
 
@@ -63,7 +65,7 @@ def wait(output_dir: str | Path) -> Fitted:
 
 
 def merge(checkpoints: Paths, output: str | Path) -> Fitted:
-    """Write the lens of several fits on different prompts. Each is a checkpoint, a fit's folder or a lens."""
+    """Write one lens from several fits on different prompts. Each input is a checkpoint, a fit's folder or a lens."""
     from rankwise.lens.results import merge
 
     return merge(_paths(checkpoints), user_path(output))
@@ -78,9 +80,9 @@ def load(
     tokenizer: str | Path | None = None,
     any_model: bool = False,
 ) -> "Lens":
-    """A fit's folder, a lens or a checkpoint, with the model loaded, for `apply`, `show` and `evaluate`.
+    """Load a fit's folder, a lens or a checkpoint together with its model, for `apply`, `show` and `evaluate`.
 
-    Its only public attribute is `matrices`, which maps a layer to J.
+    The only public attribute of the result is `matrices`, which maps a layer to J.
     """
     options = Options(device=device, dtype=dtype, tokenizer=tokenizer)
 
@@ -97,16 +99,18 @@ def apply(
     positions: Sequence[int] | None = None,
     logit_lens: bool = False,
 ) -> Reading:
-    """The logits of each layer at each position: four bytes for each of those and each token of the vocabulary."""
-    return lens.read(lens.encode(_prompt(prompt)), lens.pick_layers(layers), positions, logit_lens)
+    """Return the logits of each layer at each position. They take 4 x layers x positions x vocabulary bytes."""
+    tokens = lens.encode(_parse_prompt(prompt))
+    return lens.read(tokens, lens.pick_layers(layers), positions, logit_lens)
 
 
 def show(lens: "Lens", prompt: Prompt, *, layers: LayerList = None, html: str | Path | None = None) -> Grid:
-    """The top tokens by layer and position. With `html`, also a page to explore them in."""
+    """Return the top token of each layer at each position. With `html`, also write a page to explore them in."""
     from rankwise.lens.page import show
 
     page = None if html is None else user_path(html)
-    return show(lens, lens.encode(_prompt(prompt)), lens.pick_layers(layers), page)
+    tokens = lens.encode(_parse_prompt(prompt))
+    return show(lens, tokens, lens.pick_layers(layers), page)
 
 
 def evaluate(
@@ -114,25 +118,32 @@ def evaluate(
     data: str | Path,
     *,
     layers: LayerList = None,
-    k: Sequence[int] = (1, 5, 10, 100),
+    k: Sequence[int] = DEFAULT_K,
     position: str = "auto",
 ) -> Scores:
-    """pass@k of the lens and of the logit lens, on a file in the reference library's evaluation format."""
+    """Score the lens and the logit lens by pass@k, on a file in the reference library's evaluation format."""
     from rankwise.lens.evaluate import evaluate
 
     return evaluate(lens, user_path(data), lens.pick_layers(layers), k, position)
 
 
 def _paths(given: Paths) -> list[Path]:
-    if not (paths := [user_path(each) for each in ([given] if isinstance(given, str | Path) else given)]):
+    """Convert one path or several to a list."""
+    if isinstance(given, str | Path):
+        given = [given]
+    paths = [user_path(path) for path in given]
+    if not paths:
         raise UserError("The list of files is empty. Give one or more.")
     return paths
 
 
-def _prompt(prompt: Prompt) -> str | Turns:
-    if not isinstance(prompt, str) and (key := reasoning_key({"messages": prompt})):
-        log.warning(f"`{key}` in the prompt's messages is not read. Put the reasoning in their `content`.")
+def _parse_prompt(prompt: Prompt) -> str | Turns:
+    if isinstance(prompt, str):
+        return prompt
+    key = reasoning_key({"messages": prompt})
+    if key:
+        log.warning(f"The field `{key}` in the prompt's messages is not read. Put the reasoning in their `content`.")
     try:
-        return prompt if isinstance(prompt, str) else turns_of(list(prompt))
+        return turns_of(list(prompt))
     except Unusable as reason:
         raise UserError(f'The prompt has {reason}. Give text, or [{{"role": "user", "content": "..."}}].') from None

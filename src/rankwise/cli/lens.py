@@ -2,10 +2,12 @@
 
 import json
 import shutil
-from argparse import SUPPRESS, ArgumentParser, Namespace
-from dataclasses import asdict, fields
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING
 
+from rankwise import api
 from rankwise.api import lens
 from rankwise.cli.generate import show as print_safely
 from rankwise.cli.queueing import add_queueing, queueing
@@ -15,85 +17,123 @@ from rankwise.data.chat import FORMATS
 if TYPE_CHECKING:
     from rankwise.lens.readout import Lens
 
-CELL = 12  # columns of the terminal for a token
+FIT_USAGE = "rankwise lens fit --model MODEL --data FILE... --output-dir DIR [--ranks N] [--site SITE] [options]"
+# In columns of the terminal.
+LABEL_WIDTH = 10
+CELL_WIDTH = 12
+DEFAULT_TERMINAL_SIZE = (120, 24)
+INTERRUPTED = 130  # the exit status after Ctrl-C
+
+
+@dataclass(frozen=True)
+class LensCommand:
+    add_arguments: Callable[[ArgumentParser], None]
+    run: Callable[[Namespace], int | None]  # its docstring is the command's help
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True)
-    for name, (add, act) in ACTIONS.items():
-        add(actions.add_parser(name, help=act.__doc__, description=act.__doc__, allow_abbrev=False))
+    """Add the subcommands of `rankwise lens`."""
+    subparsers = parser.add_subparsers(dest="action", required=True)
+    for name, command in ACTIONS.items():
+        summary = command.run.__doc__
+        command.add_arguments(subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False))
 
 
 def run(args: Namespace) -> int | None:
-    return ACTIONS[args.action][1](args)
+    """Run the chosen subcommand."""
+    return ACTIONS[args.action].run(args)
 
 
-def _add_model(parser: ArgumentParser) -> None:
+def _add_model_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--model", required=True, help="a run, a Hugging Face folder or a hub name")
-    parser.add_argument("--layers", nargs="+", metavar="L", help="as in 0,4,8-12 (default: all)")
+    parser.add_argument("--layers", nargs="+", metavar="L", help="the layers to use, as in 0,4,8-12 (default: all)")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    parser.add_argument("--dtype", choices=["fp32", "bf16"], help="(default: bf16 on a GPU that has it, else fp32)")
-    parser.add_argument("--tokenizer", metavar="NAME|DIR", help="for a model that has none")
+    parser.add_argument(
+        "--dtype", choices=["fp32", "bf16"], help="the model's precision (default: bf16 on a GPU with it, else fp32)"
+    )
+    parser.add_argument("--tokenizer", metavar="NAME|DIR", help="the tokenizer for a model that has none")
 
 
-def _add_fit(parser: ArgumentParser) -> None:
-    parser.usage = "rankwise lens fit --model MODEL --data FILE... --output-dir DIR [--ranks N] [--site SITE] [options]"
-    _add_model(parser)
-    parser.add_argument("--data", required=True, nargs="+", metavar="FILE", help="JSON Lines, JSON, Parquet or text")
-    parser.add_argument("--output-dir", "--out", required=True, metavar="DIR", help="the same command continues it")
-    parser.add_argument("--ranks", "--gpus", type=int, metavar="N", help="shards (default: all GPUs here, else 1)")
+def _add_fit_arguments(parser: ArgumentParser) -> None:
+    def add_option(name: str, kind: type, metavar: str, description: str) -> None:
+        """Add a flag whose default comes from lens.Options."""
+        default = getattr(lens.Options, name.replace("-", "_"))
+        if default is not None:
+            description += f" (default: {default})"
+        parser.add_argument(f"--{name}", type=kind, metavar=metavar, default=default, help=description)
+
+    parser.usage = FIT_USAGE
+    _add_model_arguments(parser)
+    parser.add_argument(
+        "--data", required=True, nargs="+", metavar="FILE", help="the corpus: JSON Lines, JSON, CSV, Parquet or text"
+    )
+    parser.add_argument(
+        "--output-dir", "--out", required=True, metavar="DIR", help="the fit's folder; the same command resumes the fit"
+    )
+    parser.add_argument(
+        "--ranks", "--gpus", type=int, metavar="N", help="the number of shards (default: all local GPUs, else 1)"
+    )
     parser.add_argument("--generate", action="store_true", help="fit on responses sampled from the model")
-    for flag, kind, name, about in [
-        ("corpus-format", str, "SHAPE", ", ".join(FORMATS)),
-        ("num-prompts", int, "N", "over all shards"),
-        ("offset", int, "N", "prompts to pass over in the shuffled corpus"),
-        ("seed", int, "N", "of the shuffle"),
-        ("until-error", float, "E", "stop before --num-prompts once every layer's split-half error is this low"),
-        ("response-window-len", int, "N", "positions to score in a response"),
-        ("max-seq-len", int, "N", "tokens in all (default: 128 for plain text, else the model's limit)"),
-        ("skip-longer-than", int, "N", "go on without the prompts of more tokens, if memory cannot hold them"),
-        ("skip-first", int, "N", "positions that are never scored"),
-        ("target-layer", int, "L", "the block whose output is differentiated; -2 is the last but one"),
-        ("dim-batch", int, "N", "rows of the Jacobian at a time (default: the most that fit in memory)"),
-        ("checkpoint-every", int, "N", "prompts between a shard's saves"),
-        ("stall-after", float, "SECONDS", "without progress, after which a shard counts as hung"),
-    ]:
-        default = getattr(lens.Options, flag.replace("-", "_"))
-        about += "" if default is None else f" (default: {default})"
-        parser.add_argument(f"--{flag}", type=kind, metavar=name, default=default, help=about)
+    add_option("corpus-format", str, "FORMAT", f"one of {', '.join(FORMATS)}")
+    add_option("num-prompts", int, "N", "the number of prompts, in all shards together")
+    add_option("offset", int, "N", "skip this many prompts of the shuffled corpus")
+    add_option("seed", int, "N", "the seed that shuffles the corpus")
+    add_option("until-error", float, "E", "stop before --num-prompts once every layer's split-half error is this low")
+    add_option("response-window-len", int, "N", "the most positions to score in a response")
+    add_option("max-seq-len", int, "N", "the most tokens per prompt (default: 128 for text, else the model's limit)")
+    add_option("skip-longer-than", int, "N", "leave out the prompts of more tokens, if they do not fit in memory")
+    add_option("skip-first", int, "N", "never score this many positions at the start of a prompt")
+    add_option("target-layer", int, "L", "the block whose output is differentiated; -2 is the second to last")
+    add_option("dim-batch", int, "N", "compute this many rows of the Jacobian at a time (default: as many as fit)")
+    add_option("checkpoint-every", int, "N", "each shard saves after this many prompts")
+    add_option("stall-after", float, "SECONDS", "a shard counts as hung after this long without progress")
     add_queueing(parser)
 
 
 def _fit(args: Namespace) -> int | None:
-    """Fit a lens, or continue a fit."""
-    args.layers = _layers(args)
-    options = lens.Options(**{field.name: getattr(args, field.name) for field in fields(lens.Options)})
-    if not (queued := queueing(args)):
-        from rankwise.core.device import tune_allocators
+    """Fit a lens, or resume a fit."""
+    values = {field.name: getattr(args, field.name) for field in fields(lens.Options)}
+    values["layers"] = _join_layers(args)
+    options = lens.Options(**values)
+    slurm_options = queueing(args)
+    if slurm_options:
+        return _fit_on_slurm(args, options, slurm_options)
 
-        tune_allocators()
-        print(lens.fit(args.model, args.data, args.output_dir, options).summary())
-        return None
-    sent = lens.submit(args.model, args.data, args.output_dir, options, queueing=queued)
-    if args.dry_run:
-        print("\n".join(sent.scripts) or f"{args.output_dir}: finished\n", end="")
-        return None
-    if sent.job_ids:
-        print(f"{args.output_dir}: queued as array {sent.job_ids[0]}, then merge {sent.job_ids[1]}", flush=True)
-        log.info(
-            f"The logs go to {args.output_dir}/logs; merge.log will have the result, and `rankwise status` follows it."
-        )
-    try:
-        if args.wait or not sent.job_ids:
-            print(lens.wait(args.output_dir).summary())
-    except KeyboardInterrupt:
-        log.info("\nThe jobs go on. `rankwise stop` ends them.")
-        return 130
+    from rankwise.core.device import tune_allocators
+
+    tune_allocators()
+    print(lens.fit(args.model, args.data, args.output_dir, options).summary())
     return None
 
 
-def _add_merge(parser: ArgumentParser) -> None:
-    parser.add_argument("--checkpoints", required=True, nargs="+", metavar="FILE", help="or fits' folders, or lenses")
+def _fit_on_slurm(args: Namespace, options: lens.Options, slurm_options: api.Queueing) -> int | None:
+    folder = args.output_dir
+    queued = lens.submit(args.model, args.data, folder, options, queueing=slurm_options)
+    if args.dry_run:
+        if queued.scripts:
+            print("\n".join(queued.scripts), end="")
+        else:
+            print(f"{folder}: finished")
+        return None
+
+    if queued.job_ids:
+        array_id, merge_id = queued.job_ids
+        print(f"{folder}: queued as array {array_id}, then merge {merge_id}", flush=True)
+        log.info(f"The logs go to {folder}/logs, and merge.log will have the result. `rankwise status` shows progress.")
+        if not args.wait:
+            return None
+    try:
+        print(lens.wait(folder).summary())
+    except KeyboardInterrupt:
+        log.info("\nThe jobs keep running. `rankwise stop` ends them.")
+        return INTERRUPTED
+    return None
+
+
+def _add_merge_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--checkpoints", required=True, nargs="+", metavar="FILE", help="checkpoints, folders of fits, or lenses"
+    )
     parser.add_argument("--output", required=True, metavar="FILE", help="the lens to write")
 
 
@@ -102,14 +142,14 @@ def _merge(args: Namespace) -> None:
     print(lens.merge(args.checkpoints, args.output).summary())
 
 
-def _add_lens(parser: ArgumentParser) -> None:
+def _add_lens_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("lens", metavar="DIR|FILE", help="a fit's folder, a lens or a checkpoint")
-    _add_model(parser)
-    parser.add_argument("--any-model", action="store_true", help="allow other weights than those it was fitted on")
+    _add_model_arguments(parser)
+    parser.add_argument("--any-model", action="store_true", help="allow other weights than the lens was fitted on")
 
 
-def _add_show(parser: ArgumentParser) -> None:
-    _add_lens(parser)
+def _add_show_arguments(parser: ArgumentParser) -> None:
+    _add_lens_arguments(parser)
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to read")
     parser.add_argument("--chat", action="store_true", help="put the text in the chat template, as a user's turn")
     parser.add_argument("--html", metavar="FILE", help="also write a page that needs no network")
@@ -117,63 +157,81 @@ def _add_show(parser: ArgumentParser) -> None:
 
 def _show(args: Namespace) -> None:
     """Print each layer's top token at each position of a prompt."""
-    prompt = [{"role": "user", "content": args.prompt}] if args.chat else args.prompt
-    grid = lens.show(_load(args), prompt, layers=_layers(args), html=args.html)
-    print_safely(table(grid, shutil.get_terminal_size((120, 24)).columns))
+    prompt = args.prompt
+    if args.chat:
+        prompt = [{"role": "user", "content": args.prompt}]
+    grid = lens.show(_load(args), prompt, layers=_join_layers(args), html=args.html)
+    print_safely(format_grid(grid, shutil.get_terminal_size(DEFAULT_TERMINAL_SIZE).columns))
     if args.html:
         log.info(f"Wrote {args.html}.")
 
 
-def table(grid: lens.Grid, width: int) -> str:
-    """In as many blocks of positions as the width takes."""
+def format_grid(grid: lens.Grid, width: int) -> str:
+    """Format a grid as a table, split into blocks of positions that each fit in `width` columns."""
+    positions = [str(position) if fitted else f"{position}*" for position, fitted in enumerate(grid.fitted)]
+    rows = {"position": positions, "token": grid.tokens}
+    for layer, tokens in grid.layers.items():
+        rows[f"layer {layer}"] = tokens
+    rows["output"] = grid.output
+
+    cells_per_line = max(1, (width - LABEL_WIDTH) // (CELL_WIDTH + 1))
+    blocks = []
+    for first in range(0, len(grid.tokens), cells_per_line):
+        lines = []
+        for label, row in rows.items():
+            cells = " ".join(map(_format_cell, row[first : first + cells_per_line]))
+            lines.append(f"{label:{LABEL_WIDTH}}{cells}".rstrip())
+        blocks.append("\n".join(lines))
+    if not all(grid.fitted):
+        blocks.append("* The lens was not fitted at this position.")
+    return "\n\n".join(blocks)
+
+
+def _format_cell(token: str) -> str:
+    """Pad or cut a token to the width of a cell, and make its spaces and control characters visible."""
     from rich.cells import cell_len, set_cell_size
 
-    def cell(token: str) -> str:
-        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in token).replace(" ", "·")
-        return set_cell_size(text, CELL) if cell_len(text) <= CELL else set_cell_size(text, CELL - 1) + "…"
-
-    rows = {
-        "position": [f"{position}{'*' * (not fitted)}" for position, fitted in enumerate(grid.fitted)],
-        "token": grid.tokens,
-        **{f"layer {layer}": tokens for layer, tokens in grid.layers.items()},
-        "output": grid.output,
-    }
-    across = max(1, (width - 10) // (CELL + 1))
-    blocks = [
-        "\n".join(f"{name:10}{' '.join(map(cell, row[first : first + across]))}".rstrip() for name, row in rows.items())
-        for first in range(0, len(grid.tokens), across)
-    ]
-    return "\n\n".join(blocks + ["* The lens was not fitted at this position."] * (not all(grid.fitted)))
+    text = "".join(map(_escape, token)).replace(" ", "·")
+    if cell_len(text) > CELL_WIDTH:
+        return set_cell_size(text, CELL_WIDTH - 1) + "…"
+    return set_cell_size(text, CELL_WIDTH)
 
 
-def _add_eval(parser: ArgumentParser) -> None:
-    _add_lens(parser)
+def _escape(character: str) -> str:
+    if character.isprintable():
+        return character
+    return repr(character)[1:-1]
+
+
+def _add_eval_arguments(parser: ArgumentParser) -> None:
+    _add_lens_arguments(parser)
     parser.add_argument("--data", required=True, metavar="FILE", help="items with a prompt and its intermediates")
-    parser.add_argument("--k", type=int, nargs="+", default=SUPPRESS, help="(default: 1 5 10 100)")
+    parser.add_argument(
+        "--k", type=int, nargs="+", default=lens.DEFAULT_K, help="each k of pass@k (default: 1 5 10 100)"
+    )
     parser.add_argument(
         "--position",
         choices=["auto", "last", "last-newline"],
         default="auto",
-        help="where to read (default: auto, which is before the target, else at the last token)",
+        help="where to read the lens (default: auto, which is before the target, else at the last token)",
     )
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
 
 
 def _eval(args: Namespace) -> None:
-    """Score pass@k on an evaluation file, beside the logit lens."""
-    ks = {"k": args.k} if "k" in args else {}
-    scores = lens.evaluate(_load(args), args.data, layers=_layers(args), position=args.position, **ks)
+    """Score the lens and the logit lens by pass@k on an evaluation file."""
+    scores = lens.evaluate(_load(args), args.data, layers=_join_layers(args), k=args.k, position=args.position)
     if args.json:
         print(json.dumps(asdict(scores)))
         return
     print(f"{args.data}: {scores.items} items, {scores.intermediates} intermediates")
-    print(f"{'':10}{'Jacobian lens':>14}{'logit lens':>12}")
+    print(f"{'':{LABEL_WIDTH}}{'Jacobian lens':>14}{'logit lens':>12}")
     for k, score in scores.jacobian.items():
-        print(f"{f'pass@{k}':10}{score:14.3f}{scores.logit[k]:12.3f}")
+        label = f"pass@{k}"
+        print(f"{label:{LABEL_WIDTH}}{score:14.3f}{scores.logit[k]:12.3f}")
     if scores.unscored:
-        print_safely(
-            f"Not scored, as no single token spells them: {len(scores.unscored)}, such as {scores.unscored[:3]}"
-        )
+        examples = scores.unscored[:3]
+        print_safely(f"Not scored, because they are not single tokens: {len(scores.unscored)}, such as {examples}")
 
 
 def _load(args: Namespace) -> "Lens":
@@ -182,13 +240,17 @@ def _load(args: Namespace) -> "Lens":
     )
 
 
-def _layers(args: Namespace) -> str | None:
-    return args.layers and ",".join(args.layers)
+def _join_layers(args: Namespace) -> str | None:
+    """Return the words of --layers as one text."""
+    if args.layers is None:
+        return None
+    return ",".join(args.layers)
 
 
+# rankwise.cli looks for this name to tell that a command has subcommands.
 ACTIONS = {
-    "fit": (_add_fit, _fit),
-    "merge": (_add_merge, _merge),
-    "show": (_add_show, _show),
-    "eval": (_add_eval, _eval),
+    "fit": LensCommand(_add_fit_arguments, _fit),
+    "merge": LensCommand(_add_merge_arguments, _merge),
+    "show": LensCommand(_add_show_arguments, _show),
+    "eval": LensCommand(_add_eval_arguments, _eval),
 }

@@ -1,1 +1,10 @@
-"""The Jacobian lens: fitting it, its files, and reading a model through it."""
+"""The Jacobian lens: fitting it, storing it, and reading a model's layers through it.
+
+A fit goes through these modules in order:
+
+- `corpus` and `prompts` choose the prompts, and `planning` divides them among the shards.
+- `shard` asks `estimator` for each prompt's Jacobians, which come from `fast/` or from `autograd`.
+- `accumulator` adds them up, `checkpoint` stores the sums, and `results` writes the lens.
+
+`readout`, `page` and `evaluate` use a finished lens.
+"""

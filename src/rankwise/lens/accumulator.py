@@ -1,19 +1,22 @@
-"""The sum of some prompts' Jacobians, with what it was made from; adding to it, and how far to trust its mean."""
+"""The sum of the prompts' Jacobians: adding to it, recording what it was made from, and estimating its error."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from rankwise.core.units import format_ranges
 from rankwise.errors import UserError
 from rankwise.lens.prompts import Prompt
 
-Matrices = dict[int, Tensor]
-# The settings that make two sums different quantities, and how a user knows them.
+Matrices = dict[int, Tensor]  # by source layer
+
+# Two sums may be added only if these settings agree. Each has the words that name it in a message.
 SETTINGS = {
     "d_model": "a width of",
     "target_layer": "--target-layer",
@@ -25,121 +28,188 @@ SETTINGS = {
     "tokenizer": "the tokenizer",
     "chat_template": "the chat template",
 }
+MIN_PROMPTS_PER_HALF = 2  # with one, the split-half error is too noisy to end a fit on
 
 
-class Named(BaseModel):
+class ScoredPart(StrEnum):
+    """Which tokens a fit scores. Files store the value as the setting "scored"."""
+
+    TEXT = "plain text"
+    PROMPTS = "prompts"
+    RESPONSES = "responses"
+    SAMPLED_RESPONSES = "sampled responses"
+
+
+class FitInput(BaseModel):
+    """The model or a corpus of a fit."""
+
     name: str
     fingerprint: str
 
 
+class OriginMismatch(NamedTuple):
+    """A setting in which two fits differ, described for each of them."""
+
+    first: str
+    second: str
+
+
 class Origin(BaseModel):
-    """Of a file from the reference library, only some settings are known."""
+    """What a sum was made from. For a file of the reference library, only some of the settings are known."""
 
-    model: Named | None = None
-    corpora: list[Named] = []
-    settings: dict[str, Any] = {}
+    model: FitInput | None = None
+    corpora: list[FitInput] = []
+    settings: dict[str, Any] = {}  # the keys are those of SETTINGS
 
-    def difference(self, other: "Origin") -> tuple[str, str] | None:
-        """The first thing that forbids adding the two, as said of each."""
+    def find_mismatch(self, other: "Origin") -> OriginMismatch | None:
+        """Return the first difference that forbids adding the two sums."""
         if self.model and other.model and self.model.fingerprint != other.model.fingerprint:
-            models = (self.model, other.model)
-            ours, theirs = (f"the model {each.name} (weights and config {each.fingerprint[:8]})" for each in models)
-            return ours, theirs
-        for key, words in SETTINGS.items():
-            if key in self.settings and key in other.settings and self.settings[key] != other.settings[key]:
-                return f"{words} {spell(self.settings[key])}", f"{words} {spell(other.settings[key])}"
+            return OriginMismatch(_describe_model(self.model), _describe_model(other.model))
+        for key in SETTINGS:
+            is_known = key in self.settings and key in other.settings
+            if is_known and self.settings[key] != other.settings[key]:
+                return OriginMismatch(self._describe_setting(key), other._describe_setting(key))
         return None
+
+    def combine(self, other: "Origin") -> "Origin":
+        """Return the origin of the two sums added together."""
+        corpora = {corpus.fingerprint: corpus for corpus in [*other.corpora, *self.corpora]}
+        return Origin(
+            model=self.model or other.model, corpora=list(corpora.values()), settings=other.settings | self.settings
+        )
+
+    def _describe_setting(self, key: str) -> str:
+        value = self.settings[key]
+        if isinstance(value, list):
+            value = format_ranges(value)
+        return f"{SETTINGS[key]} {value}"
 
 
 @dataclass
 class JacobianSums:
+    """The state of a fit. The lens is `total / count`."""
+
     origin: Origin
     total: Matrices = field(default_factory=dict)  # empty until there is a prompt
     count: int = 0
-    half: Matrices = field(default_factory=dict)  # the part of `total` from the prompts of half 1
+    half: Matrices = field(default_factory=dict)  # the part of `total` that comes from the prompts of half 1
     half_count: int = 0
-    prompts: dict[str, Prompt] = field(default_factory=dict)  # by id; those of the reference's files are unknown
-    rejected: dict[str, str] = field(default_factory=dict)  # ids, and why they are not in the sum
-    imported: list[str] = field(default_factory=list)  # a hash of each of the reference's files that went in
+    prompts: dict[str, Prompt] = field(default_factory=dict)  # by id. The reference library's files list none
+    rejected: dict[str, str] = field(default_factory=dict)  # by id, why a prompt is not in the sum
+    imported: list[str] = field(default_factory=list)  # a hash of each file of the reference library in the sum
 
     @property
-    def settled(self) -> set[str]:
-        """The prompts that need no more work."""
+    def done_ids(self) -> set[str]:
+        """The ids of the prompts that need no more work."""
         return self.prompts.keys() | self.rejected.keys()
 
     @property
     def dtypes(self) -> Counter[str]:
-        """How many prompts were computed in each."""
+        """How many prompts were computed in each dtype."""
         return Counter(prompt.dtype for prompt in self.prompts.values() if prompt.dtype)
 
     def add_prompt(self, prompt: Prompt, jacobians: Tensor) -> None:
+        """Add a prompt's Jacobians [source layer, width, width], or reject the prompt if they are not finite."""
         matrices = dict(zip(self.origin.settings["source_layers"], jacobians, strict=True))
-        if self._add(matrices, 1, matrices if prompt.half else {}, prompt.half):
+        if prompt.half:
+            was_added = self._try_to_add(matrices, 1, half=matrices, half_count=1)
+        else:
+            was_added = self._try_to_add(matrices, 1, half={}, half_count=0)
+        if was_added:
             self.prompts[prompt.id] = prompt
         else:
             self.rejected[prompt.id] = f"the Jacobian of {prompt.record} is not finite"
 
-    def absorb(self, other: "JacobianSums", name: str, earlier: str) -> None:
-        """`name` is the other's in a message, and `earlier` this one's."""
-        if difference := self.origin.difference(other.origin):
-            raise UserError(
-                f"{name} was fitted with {difference[1]}, and {earlier} with {difference[0]}. "
-                "Their mean would be neither lens; merge only fits of one model with the same settings."
-            )
-        shared = [self.prompts[key].record for key in other.prompts if key in self.prompts]
-        if shared or set(self.imported) & set(other.imported):
-            what = f"{len(shared)} of the same prompts, such as {shared[0]}" if shared else "the same fit"
-            raise UserError(
-                f"{name} and {earlier} hold {what}, which would count twice. "
-                "Leave one out, or fit with one --seed and with --offset values that do not overlap."
-            )
-        half, half_count = other.half, other.half_count
-        if not half and not any(prompt.tokens for prompt in other.prompts.values()):  # it was never split
-            half, half_count = (other.total, other.count) if 2 * self.half_count < self.count else ({}, 0)
-        if not self._add(other.total, other.count, half, half_count):
-            raise UserError(f"Adding {name} takes the sum beyond the range of fp32. Leave it out.")
-        corpora = {corpus.fingerprint: corpus for corpus in [*other.origin.corpora, *self.origin.corpora]}
-        settings = other.origin.settings | self.origin.settings
-        self.origin = Origin(
-            model=self.origin.model or other.origin.model, corpora=[*corpora.values()], settings=settings
-        )
+    def add_sums(self, other: "JacobianSums", *, other_name: str, own_name: str) -> None:
+        """Add another fit to this one. The names are for error messages."""
+        self._check_can_add(other, other_name, own_name)
+        half = other.half
+        half_count = other.half_count
+        if not other._knows_its_halves():  # all of it goes to the half that is smaller so far
+            half_count = 0
+            if 2 * self.half_count < self.count:
+                half = other.total
+                half_count = other.count
+        if not self._try_to_add(other.total, other.count, half, half_count):
+            raise UserError(f"Adding {other_name} takes the sum beyond the range of fp32. Leave it out.")
+
+        self.origin = self.origin.combine(other.origin)
         self.prompts |= other.prompts
-        self.rejected = {key: why for key, why in (self.rejected | other.rejected).items() if key not in self.prompts}
+        rejected = self.rejected | other.rejected
+        self.rejected = {prompt_id: reason for prompt_id, reason in rejected.items() if prompt_id not in self.prompts}
         self.imported += other.imported
 
     def errors(self) -> dict[int, float]:
-        """By layer, the mean's relative distance from that of an endless corpus. Empty if a half has no prompts.
+        """Estimate, by layer, the mean's relative distance from the mean of an endless corpus.
 
-        With a and b prompts in the halves, the gap between their means has a variance (a + b)² / ab times the mean's.
+        With a and b prompts in the halves, the gap between their means has (a + b)² / ab times the variance of the
+        mean. The result is empty if a half has no prompts.
         """
-        one, other = self.half_count, self.count - self.half_count
+        a = self.half_count
+        b = self.count - self.half_count
+        if not a or not b:
+            return {}
         errors = {}
-        for layer, total in self.total.items() if one and other else ():
-            total, half = total.double(), self.half[layer].double()
-            gap = (half / one - (total - half) / other).norm()
-            errors[layer] = float(gap * math.sqrt(one * other) / total.norm().clamp(min=1e-300))
+        for layer in self.total:
+            total = self.total[layer].double()
+            half = self.half[layer].double()
+            gap = (half / a - (total - half) / b).norm()
+            errors[layer] = float(gap * math.sqrt(a * b) / total.norm().clamp(min=1e-300))
         return errors
 
-    def is_enough(self, error: float | None) -> bool:
-        """A half of one prompt says too little to stop on."""
-        sizable = min(self.half_count, self.count - self.half_count) >= 2
-        return error is not None and sizable and max(self.errors().values()) <= error
-
-    def _add(self, total: Matrices, count: int, half: Matrices, half_count: int) -> bool:
-        """All of it, or nothing if a sum would not be finite."""
-        pairs = ((self.total, total), (self.half, half))
-        if not all(torch.isfinite(ours.get(key, 0) + more[key]).all() for ours, more in pairs for key in more):
+    def meets_error_goal(self, goal: float | None) -> bool:
+        """Check whether every layer's error is at most `goal`, which is the value of --until-error."""
+        if goal is None:
             return False
-        for ours, more in pairs:
-            for layer, matrix in more.items():
-                ours[layer] = ours[layer].add_(matrix) if layer in ours else matrix.clone()
+        if min(self.half_count, self.count - self.half_count) < MIN_PROMPTS_PER_HALF:
+            return False
+        return max(self.errors().values()) <= goal
+
+    def _knows_its_halves(self) -> bool:
+        """Check for one of our checkpoints, the only files that store the halves and the prompts' tokens."""
+        return bool(self.half) or any(prompt.tokens for prompt in self.prompts.values())
+
+    def _check_can_add(self, other: "JacobianSums", other_name: str, own_name: str) -> None:
+        mismatch = self.origin.find_mismatch(other.origin)
+        if mismatch:
+            raise UserError(
+                f"{other_name} was fitted with {mismatch.second}, and {own_name} with {mismatch.first}. "
+                "Their mean would be neither lens. Merge only fits of one model with the same settings."
+            )
+        shared = [self.prompts[prompt_id].record for prompt_id in other.prompts if prompt_id in self.prompts]
+        if shared:
+            overlap = f"{len(shared)} of the same prompts, such as {shared[0]}"
+        elif set(self.imported) & set(other.imported):
+            overlap = "the same fit"
+        else:
+            return
+        raise UserError(
+            f"{other_name} and {own_name} hold {overlap}, which would count twice. "
+            "Leave one out, or fit with one --seed and with --offset values that do not overlap."
+        )
+
+    def _try_to_add(self, total: Matrices, count: int, half: Matrices, half_count: int) -> bool:
+        """Add everything and return True, or add nothing and return False if a sum would not be finite."""
+        if not _sum_is_finite(self.total, total) or not _sum_is_finite(self.half, half):
+            return False
+        _add_in_place(self.total, total)
+        _add_in_place(self.half, half)
         self.count += count
         self.half_count += half_count
         return True
 
 
-def spell(value: Any) -> str:
-    """A run of layers as 0-28."""
-    if isinstance(value, list) and len(value) > 2 and value == list(range(value[0], value[-1] + 1)):
-        return f"{value[0]}-{value[-1]}"
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+def _sum_is_finite(sums: Matrices, added: Matrices) -> bool:
+    return all(torch.isfinite(sums.get(layer, 0) + matrix).all() for layer, matrix in added.items())
+
+
+def _add_in_place(sums: Matrices, added: Matrices) -> None:
+    for layer, matrix in added.items():
+        if layer in sums:
+            sums[layer].add_(matrix)
+        else:
+            sums[layer] = matrix.clone()
+
+
+def _describe_model(model: FitInput) -> str:
+    return f"the model {model.name} (weights and config {model.fingerprint[:8]})"

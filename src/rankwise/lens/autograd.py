@@ -1,4 +1,4 @@
-"""One prompt's Jacobians by autograd, for any decoder.
+"""The general path: one prompt's Jacobians by autograd, for any decoder.
 
 The prompt is copied once for each row in a batch. Copy b gets a one-hot cotangent for its row at every scored position,
 so one backward pass gives a batch of rows of every layer's matrix, and width / batch passes give them all.
@@ -10,40 +10,52 @@ import torch
 from torch import Tensor
 
 from rankwise.lens.decoder import Decoder
-from rankwise.lens.window import Layers, Tick, Window
+from rankwise.lens.window import Layers, OnProgress, ScoredWindow
 
 
-def jacobians(decoder: Decoder, window: Window, layers: Layers, rows: Sequence[int], batch: int, tick: Tick) -> Tensor:
-    """[source layer, row, width], in fp32."""
+def jacobians(
+    decoder: Decoder, window: ScoredWindow, layers: Layers, rows: Sequence[int], batch: int, on_progress: OnProgress
+) -> Tensor:
+    """Return these rows of the Jacobians, as [source layer, row, width] in fp32. Compute `batch` rows at a time."""
     batch = min(batch, len(rows))
     outputs = _trace(decoder, window, layers, batch)
-    target, sources = outputs[layers.target], [outputs[layer] for layer in layers.sources]
+    target = outputs[layers.target]
+    sources = [outputs[layer] for layer in layers.sources]
+    scored = slice(window.start, -1)
     result = torch.empty(len(sources), len(rows), decoder.width, device=decoder.device)
     for first in range(0, len(rows), batch):
-        some = list(rows[first : first + batch])
+        batch_rows = list(rows[first : first + batch])
+        copies = len(batch_rows)
         cotangent = torch.zeros_like(target)
-        cotangent[list(range(len(some))), window.start : -1, some] = 1
-        for matrix, gradient in zip(result, torch.autograd.grad(target, sources, cotangent, True), strict=True):
-            matrix[first : first + batch] = gradient[: len(some), window.start : -1].mean(1, dtype=torch.float32)
-        tick((first + len(some)) / len(rows))
+        cotangent[list(range(copies)), scored, batch_rows] = 1
+        gradients = torch.autograd.grad(target, sources, cotangent, retain_graph=True)
+        for matrix, gradient in zip(result, gradients, strict=True):
+            matrix[first : first + batch] = gradient[:copies, scored].mean(1, dtype=torch.float32)
+        del gradients  # or they would take memory during the next backward pass
+        on_progress((first + copies) / len(rows))
     return result
 
 
-def bytes_per_row(decoder: Decoder, window: Window, layers: Layers) -> int:
-    """What one more copy of the prompt costs, from what autograd saves for a single one."""
-    weights = {weight.untyped_storage().data_ptr() for weight in decoder.model.parameters()}
+def bytes_per_row(decoder: Decoder, window: ScoredWindow, layers: Layers) -> int:
+    """Estimate the memory for one more copy of the prompt, from what autograd saves for a single copy."""
+    weight_addresses = {weight.untyped_storage().data_ptr() for weight in decoder.model.parameters()}
     saved: dict[int, Tensor] = {}
 
-    def note(tensor: Tensor) -> None:
-        if (address := tensor.untyped_storage().data_ptr()) not in weights:
+    def record(tensor: Tensor) -> None:
+        address = tensor.untyped_storage().data_ptr()
+        if address not in weight_addresses:
             saved[address] = tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda nothing: nothing):
         output = _trace(decoder, window, layers, 1)[layers.target]
     graph = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
-    # The backward pass needs about two blocks' worth besides, and each source has an output and a gradient.
-    return graph + 2 * graph // (layers.target - layers.sources[0]) + 2 * len(layers.sources) * output.nbytes
+    blocks = layers.target - layers.sources[0]
+    workspace = 2 * graph // blocks  # the backward pass needs about as much as two blocks save
+    outputs_and_gradients = 2 * len(layers.sources) * output.nbytes
+    return graph + workspace + outputs_and_gradients
 
 
-def _trace(decoder: Decoder, window: Window, layers: Layers, copies: int) -> dict[int, Tensor]:
-    return decoder.residuals(decoder.batch(window.tokens, copies), [*layers.sources, layers.target], traced=True)
+def _trace(decoder: Decoder, window: ScoredWindow, layers: Layers, copies: int) -> dict[int, Tensor]:
+    """Run the forward pass on copies of the prompt, and return the outputs of the sources and the target."""
+    tokens = decoder.batch(window.tokens, copies)
+    return decoder.residuals(tokens, [*layers.sources, layers.target], traced=True)

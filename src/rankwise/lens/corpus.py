@@ -1,17 +1,18 @@
-"""A corpus as a shuffled list of distinct examples, of which only the head is held in memory.
+"""A corpus as a shuffled list of distinct examples. Only the start of that list is held in memory.
 
-An example's place is a hash of the seed and its contents. So the order does not depend on that of the records, nor on
-their file format, and two fits with one seed and adjoining offsets share nothing.
+An example's place in the list comes from a hash of the seed and its contents. So the order depends neither on the order
+of the records nor on their file format, and two fits with one seed and adjoining offsets share no example.
 """
 
 import hashlib
 import heapq
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
 from rankwise.core.console import Progress
 from rankwise.data.chat import Example, Unusable, examples_in, reasoning_key
@@ -19,102 +20,180 @@ from rankwise.data.documents import Documents, last_break, refuse_invalid
 from rankwise.data.records import Record, kind_of, read_records
 from rankwise.errors import UserError
 
-Kind = Literal["text", "response", "prompt"]
-SAMPLE = 1000  # records that decide what kind of corpus it is
+RECORDS_TO_DETECT_KIND = 1000
+RECORDS_PER_UPDATE = 10_000  # of the progress line
+DIGEST_BYTES = 16
+
+
+class CorpusKind(Enum):
+    TEXT = auto()
+    RESPONSES = auto()  # prompts with responses
+    PROMPTS = auto()  # prompts alone
+
+
+class DrawnExample(NamedTuple):
+    priority: int  # the highest comes first in the shuffled list
+    location: str  # as "file:number"
+    example: Example
 
 
 @dataclass(frozen=True)
-class Head:
-    examples: list[tuple[str, Example]]  # each after where it stands, as "file:number"
-    distinct: int
+class CorpusHead:
+    """The first examples of the shuffled list, and facts about the whole corpus."""
+
+    examples: list[DrawnExample]
+    distinct: int  # examples
     records: int
     skipped: Counter[str]  # by reason
     fingerprint: str
-    unread: Counter[str]  # records with reasoning in a field of its own, by that field
+    unread_reasoning: Counter[str]  # the records with reasoning in a separate field, by the name of that field
 
 
 class PromptCorpus:
-    def __init__(self, paths: Sequence[Path], shape: str, passage: int) -> None:
-        """A plain text file is cut into passages of at most `passage` characters."""
-        self.paths, self.shape, self.passage = paths, shape, passage
-        self.name = paths[0].name + (f" and {len(paths) - 1} more" if paths[1:] else "")
-        self.file_kinds = [kind_of(path) for path in paths]
-        self.kind = self._find_kind()
+    def __init__(self, paths: Sequence[Path], corpus_format: str, passage_length: int) -> None:
+        """Open the files. A plain text file is cut into passages of at most `passage_length` characters."""
+        self._paths = paths
+        self._format = corpus_format
+        self._passage_length = passage_length
+        self._text_files = {path for path in paths if kind_of(path) == "text"}
+        self.name = paths[0].name
+        if len(paths) > 1:
+            self.name += f" and {len(paths) - 1} more"
+        self.kind = self._detect_kind()
 
-    def head(self, count: int, seed: int) -> Head:
+    def has_only_text_files(self) -> bool:
+        """Check whether all records are passages of plain text files."""
+        return self._text_files == set(self._paths)
+
+    def head(self, count: int, seed: int) -> CorpusHead:
+        """Read the whole corpus, and keep the first `count` examples in the order that `seed` gives."""
         seen: set[bytes] = set()
         skipped: Counter[str] = Counter()
-        unread: Counter[str] = Counter()
-        best: list[tuple[int, str, Example]] = []  # a heap of the `count` highest hashes
+        unread_reasoning: Counter[str] = Counter()
+        heap: list[DrawnExample] = []  # of the `count` highest priorities
         records = 0
         with Progress(1) as progress:
-            for records, (path, number, record) in enumerate(self._records(), 1):
-                if records % 10_000 == 0:
+            for path, number, record in self._records():
+                records += 1
+                if records % RECORDS_PER_UPDATE == 0:
                     progress.update(0, f"Reading {self.name}: {records:,} records")
                 try:
-                    examples = [self._as_kind(example) for example in examples_in(record, self.shape)]
+                    examples = [self._adapt_to_kind(example) for example in examples_in(record, self._format)]
                 except Unusable as reason:
                     skipped[str(reason)] += 1
                     continue
-                if self.kind != "text" and (key := reasoning_key(record)):
-                    unread[key] += 1
+                if self.kind is not CorpusKind.TEXT:
+                    key = reasoning_key(record)
+                    if key:
+                        unread_reasoning[key] += 1
                 for example in examples:
-                    if (digest := _digest(example, path, number)) in seen:
+                    digest = _digest(example, path, number)
+                    if digest in seen:
                         skipped["duplicate"] += 1
                         continue
                     seen.add(digest)
-                    place = int.from_bytes(hashlib.sha256(b"%d " % seed + digest).digest()[:16])
-                    push = heapq.heappush if len(best) < count else heapq.heappushpop
-                    push(best, (place, f"{path.name}:{number}", example))
-        head = [(where, example) for _, where, example in sorted(best, reverse=True)]
-        return Head(head, len(seen), records, skipped, hashlib.sha256(b"".join(sorted(seen))).hexdigest(), unread)
+                    priority = _priority(digest, seed)
+                    if len(heap) < count:
+                        heapq.heappush(heap, DrawnExample(priority, f"{path.name}:{number}", example))
+                    elif priority > heap[0].priority:
+                        heapq.heapreplace(heap, DrawnExample(priority, f"{path.name}:{number}", example))
+        return CorpusHead(
+            examples=sorted(heap, reverse=True),
+            distinct=len(seen),
+            records=records,
+            skipped=skipped,
+            fingerprint=hashlib.sha256(b"".join(sorted(seen))).hexdigest(),
+            unread_reasoning=unread_reasoning,
+        )
 
     def _records(self) -> Iterator[tuple[Path, int, Record]]:
-        for path, kind in zip(self.paths, self.file_kinds, strict=True):
-            for number, record in enumerate(self._passages(path), 1) if kind == "text" else read_records(path):
+        """Yield each record with its file and its number in that file."""
+        for path in self._paths:
+            numbered: Iterable[tuple[int, Record]]
+            if path in self._text_files:
+                numbered = enumerate(self._passages(path), 1)
+            else:
+                numbered = read_records(path)
+            for number, record in numbered:
                 yield path, number, record
 
     def _passages(self, path: Path) -> Iterator[Record]:
         for document in Documents([path], "text"):
-            document, first = document.replace("\r\n", "\n"), 0
-            while rest := document[first : first + self.passage + 1]:
-                cut = len(rest) if len(rest) <= self.passage else last_break(rest, self.passage)
-                yield {"text": rest[:cut]}
-                first += cut
+            text = document.replace("\r\n", "\n")
+            start = 0
+            while start < len(text):
+                passage = text[start : start + self._passage_length + 1]
+                if len(passage) > self._passage_length:
+                    passage = passage[: last_break(passage, self._passage_length)]
+                yield {"text": passage}
+                start += len(passage)
 
-    def _find_kind(self) -> Kind:
-        sample = [record for _, _, record in islice(self._records(), SAMPLE)]
-        if not sample:
+    def _detect_kind(self) -> CorpusKind:
+        """Decide from the first records what the corpus holds."""
+        examples = self._first_examples()
+        half = len(examples) / 2
+        texts = [example for example in examples if example.text]
+        if len(texts) > half:
+            return CorpusKind.TEXT
+        if self._format == "prompt-only":
+            return CorpusKind.PROMPTS
+        if any(example.response and not example.from_answer for example in examples):
+            return CorpusKind.RESPONSES
+        # An answer field counts only by majority: among labels, one that happens to be long is still a label.
+        worked_answers = [example for example in examples if example.from_answer]
+        if len(worked_answers) > half:
+            return CorpusKind.RESPONSES
+        return CorpusKind.PROMPTS
+
+    def _first_examples(self) -> list[Example]:
+        """Return an example from each of the first usable records. Raise a UserError if there is none."""
+        records = [record for _, _, record in islice(self._records(), RECORDS_TO_DETECT_KIND)]
+        if not records:
             raise UserError(f"{self.name} has no records. Check the path.")
-        found, reasons = [], Counter[str]()
-        for record in sample:
+        examples = []
+        reasons: Counter[str] = Counter()
+        for record in records:
             try:
-                found.append(examples_in(record, self.shape)[0])
+                examples.append(examples_in(record, self._format)[0])
             except Unusable as reason:
                 reasons[str(reason)] += 1
-        if not found:
-            raise UserError(
-                f"The records of {self.name} have {reasons.most_common()[0][0]}; the first has the fields "
-                f"{list(sample[0])[:20]}. Name the field `text`, `messages`, or `prompt` and `response`"
-                f"{'' if self.shape == 'auto' else f', or leave out --corpus-format {self.shape}'}."
-            )
-        if 2 * sum(bool(example.text) for example in found) > len(found):
-            return "text"
-        # Among labels, one that happens to be wordy is still a label.
-        answered = 2 * sum(example.from_answer for example in found) > len(found)
-        responded = any(example.response and not example.from_answer for example in found)
-        return "response" if (answered or responded) and self.shape != "prompt-only" else "prompt"
+        if examples:
+            return examples
 
-    def _as_kind(self, example: Example) -> Example:
-        if bool(example.text) != (self.kind == "text"):
-            raise Unusable("plain text among prompts" if example.text else "a prompt among plain texts")
-        if self.kind == "response" and not example.response.strip():
+        main_reason, _ = reasons.most_common()[0]
+        fields = list(records[0])[:20]
+        fix = "Name the field `text`, `messages`, or `prompt` and `response`"
+        if self._format != "auto":
+            fix += f", or leave out --corpus-format {self._format}"
+        raise UserError(f"The records of {self.name} have {main_reason}; the first has the fields {fields}. {fix}.")
+
+    def _adapt_to_kind(self, example: Example) -> Example:
+        """Return the example as this corpus uses it. Raise Unusable if it is of another kind."""
+        if self.kind is CorpusKind.TEXT:
+            if not example.text:
+                raise Unusable("a prompt among plain texts")
+            return example
+        if example.text:
+            raise Unusable("plain text among prompts")
+        if self.kind is CorpusKind.PROMPTS:
+            return replace(example, response="")
+        if not example.response.strip():
             raise Unusable("no response, or only a label")
-        return replace(example, response="") if self.kind == "prompt" else example
+        return example
 
 
 def _digest(example: Example, path: Path, number: int) -> bytes:
-    turns = [example.prompt] if isinstance(example.prompt, str) else [part for turn in example.prompt for part in turn]
-    joined = "\0".join([example.text, example.response, *turns])
+    """Hash an example's contents. `path` and `number` are for the error if it is not valid Unicode."""
+    parts = [example.text, example.response]
+    if isinstance(example.prompt, str):
+        parts.append(example.prompt)
+    else:
+        for turn in example.prompt:
+            parts += [turn.role, turn.content]
+    joined = "\0".join(parts)
     refuse_invalid(joined, path, number, one_line=True)
-    return hashlib.sha256(joined.encode()).digest()[:16]
+    return hashlib.sha256(joined.encode()).digest()[:DIGEST_BYTES]
+
+
+def _priority(digest: bytes, seed: int) -> int:
+    return int.from_bytes(hashlib.sha256(b"%d " % seed + digest).digest()[:DIGEST_BYTES])

@@ -1,121 +1,163 @@
-"""One prompt's Jacobians, by the fast path where it serves and has agreed with autograd, and within the memory."""
+"""Computing one prompt's Jacobians within a memory budget.
+
+The fast path is used if it supports the model and has agreed with autograd. Otherwise autograd is used.
+"""
 
 import psutil
 import torch
 from torch import Tensor
 
-from rankwise.core import device
+from rankwise.core import device as devices
 from rankwise.core.console import format_bytes, log
 from rankwise.errors import UserError
 from rankwise.lens import autograd
 from rankwise.lens.decoder import Decoder
 from rankwise.lens.fast import backward, memory
-from rankwise.lens.window import Layers, Tick, Window
+from rankwise.lens.window import Layers, OnProgress, ScoredWindow, ignore_progress
 from rankwise.verdict import CauseId
 from rankwise.watch.limits import find_limit
 
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}  # a real model in bf16 gives about 0.04, most of it autograd's
-CHECK_ROWS, CHECK_CONTEXT, CHECK_SCORED = 4, 16, 4
-MOST_CPU_COPIES = 16  # beyond this the general path only gets slower on a CPU
+# How far the fast path may be from autograd. A real model in bf16 gives about 0.04, mostly from autograd's rounding.
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
+# The size of that comparison.
+CHECK_ROWS = 4
+CHECK_CONTEXT = 16
+CHECK_SCORED = 4
+MAX_CPU_COPIES = 16  # with more copies of the prompt, autograd only gets slower on a CPU
 
 
 class Estimator:
     def __init__(self, decoder: Decoder, layers: Layers, budget: int, dim_batch: int | None = None) -> None:
-        """`budget` is in bytes, beside the weights. `dim_batch` overrides it."""
-        self.decoder, self.layers, self.budget, self.dim_batch = decoder, layers, budget, dim_batch
-        self.on_gpu = decoder.device.type == "cuda"
-        self.sweep = backward.BackwardPass(decoder, layers) if backward.serves(decoder.model.config) else None
-        self.checked = self.cramped = False
+        """Prepare for a model. `budget` is the bytes that may be used beside the weights. `dim_batch` overrides it."""
+        self.decoder = decoder
+        self.layers = layers
+        self.budget = budget
+        self.dim_batch = dim_batch
+        self.fast_path: backward.BackwardPass | None = None
+        if backward.supports(decoder.model.config):
+            self.fast_path = backward.BackwardPass(decoder, layers)
+        self._on_gpu = decoder.device.type == "cuda"
+        self._is_checked = False
+        self._has_warned_of_memory = False
 
-    def __call__(self, window: Window, tick: Tick) -> Tensor:
-        """[source layer, width, width] in fp32, on the CPU."""
+    def __call__(self, window: ScoredWindow, on_progress: OnProgress) -> Tensor:
+        """Return the Jacobians as [source layer, width, width], in fp32 and on the CPU."""
         while True:
             rows = 0
             try:
-                self.check(window)
-                rows = self._rows(window)
-                return self._compute(window, rows, tick).cpu()
+                self.check_fast_path(window)
+                rows = self._rows_at_once(window)
+                return self._compute(window, rows, on_progress).cpu()
             except torch.OutOfMemoryError:
                 if self.dim_batch or rows <= 1:
-                    raise out_of_memory(len(window.tokens), self.decoder.device, self.dim_batch) from None
+                    raise out_of_memory_error(len(window.tokens), self.decoder.device, self.dim_batch) from None
             self.budget = self.budget * 2 // 3
             log.warning(f"Out of memory with {rows} rows at a time. Trying again within {format_bytes(self.budget)}.")
 
-    def _rows(self, window: Window) -> int:
-        width = self.decoder.width
-        if self.dim_batch:
-            return min(self.dim_batch, width)
-        if self.sweep:
-            cuts = memory.cut_to_fit(self._sizes(window), self.budget, on_gpu=self.on_gpu)
-            if cuts.rows < width and not (cuts.by_matrices or self.cramped):
-                self.cramped = True
-                log.warning(
-                    f"{format_bytes(max(0, self.budget))} of memory holds only {cuts.rows} of {width} rows for a "
-                    f"prompt of {len(window.tokens)} tokens, which is slow. A shorter window would help."
-                )
-            return cuts.rows
-        spare = self.budget - 4 * len(self.layers.sources) * width**2
-        fit = spare // autograd.bytes_per_row(self.decoder, window, self.layers)
-        return max(1, min(fit, width if self.on_gpu else MOST_CPU_COPIES))
+    def check_fast_path(self, window: ScoredWindow) -> None:
+        """Compare the two paths once, on a few rows of the prompt's opening. Drop the fast path if they differ.
 
-    def _compute(self, window: Window, rows: int, tick: Tick) -> Tensor:
-        everything = range(self.decoder.width)
-        if self.sweep:
-            cuts = memory.cut_for_rows(self._sizes(window), rows, on_gpu=self.on_gpu)
-            return self.sweep.jacobians(window, everything, cuts, tick)
-        return autograd.jacobians(self.decoder, window, self.layers, everything, rows, tick)
-
-    def check(self, window: Window) -> None:
-        """A few rows of the prompt's opening, by both paths: transformers may change what a block computes."""
-        if self.checked or not self.sweep:
+        The fast path has its own copy of what a block computes, and a new transformers may change that.
+        """
+        if self._is_checked or not self.fast_path:
             return
         tokens = window.tokens[: CHECK_CONTEXT + CHECK_SCORED + 1]
-        short = Window(tokens, max(0, len(tokens) - 1 - CHECK_SCORED))
+        opening = ScoredWindow(tokens, max(0, len(tokens) - 1 - CHECK_SCORED))
         rows = [self.decoder.width * part // CHECK_ROWS for part in range(CHECK_ROWS)]
-        # Like the fast path, keep the residual stream in fp32. Rounding it would put autograd several percent off.
-        with (
-            self.decoder.model.get_input_embeddings().register_forward_hook(lambda _module, _ids, x: x.float()),
-            torch.autocast(self.decoder.device.type, torch.bfloat16, enabled=self.decoder.dtype == torch.bfloat16),
-        ):
-            expected = autograd.jacobians(self.decoder, short, self.layers, rows, CHECK_ROWS, lambda _: None)
-        if not expected.isfinite().all():  # which tells nothing; the next prompt is tried
+        expected = self._autograd_with_fp32_residuals(opening, rows)
+        if not expected.isfinite().all():  # this prompt tells nothing, so the next one is tried
             return
-        by_matrices = memory.cut_for_rows(self._sizes(window), self._rows(window), on_gpu=self.on_gpu).by_matrices
-        cuts = memory.cut(self._sizes(short), CHECK_ROWS, on_gpu=self.on_gpu, by_matrices=by_matrices)
-        found = self.sweep.jacobians(short, rows, cuts, lambda _: None)
-        error = float(((found - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))).max())
-        if error > TOLERANCE[self.decoder.dtype] and self.sweep.bases:  # they cost a digit, which may be one too many
-            self.sweep.bases.clear()
-            self.check(window)
+
+        # Check the same method for the MLP that the full prompt will use.
+        by_matrices = self._tiling(window, self._rows_at_once(window)).by_matrices
+        tiling = memory.make_tiling(self._sizes(opening), CHECK_ROWS, on_gpu=self._on_gpu, by_matrices=by_matrices)
+        actual = self.fast_path.jacobians(opening, rows, tiling, ignore_progress)
+        errors = (actual - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))
+        error = float(errors.max())
+
+        tolerance = TOLERANCE[self.decoder.dtype]
+        if error > tolerance and self.fast_path.bases:
+            self.fast_path.bases.clear()  # a change of basis costs a digit of precision, so try without
+            self.check_fast_path(window)
             return
-        self.checked = True
-        if error <= TOLERANCE[self.decoder.dtype]:
+        self._is_checked = True
+        if error <= tolerance:
             log.info(f"The fast path agrees with autograd to {error:.0e} on {CHECK_ROWS} rows.")
             if self.dim_batch and not by_matrices:
-                log.info(f"--dim-batch {self.dim_batch} holds it back: without that flag it is about twice as fast.")
+                log.info(f"Without --dim-batch {self.dim_batch}, the fast path would be about twice as fast.")
         else:
-            log.warning(f"The fast path is {error:.0e} from autograd on this model, so autograd is used.")
-            self.sweep = None
+            log.warning(f"The fast path differs from autograd by {error:.0e} on this model, so autograd is used.")
+            self.fast_path = None
 
-    def _sizes(self, window: Window) -> memory.Sizes:
-        return memory.Sizes.of(self.decoder.config, len(window.tokens), window.scored, self.decoder.dtype.itemsize)
+    def _autograd_with_fp32_residuals(self, window: ScoredWindow, rows: list[int]) -> Tensor:
+        """Run autograd with the residual stream in fp32, like the fast path. In bf16 it would be several % off."""
+        embeddings = self.decoder.model.get_input_embeddings()
+        is_bf16 = self.decoder.dtype == torch.bfloat16
+        with (
+            embeddings.register_forward_hook(lambda _module, _ids, output: output.float()),
+            torch.autocast(self.decoder.device.type, torch.bfloat16, enabled=is_bf16),
+        ):
+            return autograd.jacobians(self.decoder, window, self.layers, rows, len(rows), ignore_progress)
+
+    def _rows_at_once(self, window: ScoredWindow) -> int:
+        """Return how many rows of the Jacobians to compute together."""
+        if self.dim_batch:
+            return min(self.dim_batch, self.decoder.width)
+        if self.fast_path:
+            return self._rows_for_fast_path(window)
+        return self._rows_for_autograd(window)
+
+    def _rows_for_fast_path(self, window: ScoredWindow) -> int:
+        width = self.decoder.width
+        tiling = memory.tiling_for_budget(self._sizes(window), self.budget, on_gpu=self._on_gpu)
+        is_slow = tiling.rows < width and not tiling.by_matrices
+        if is_slow and not self._has_warned_of_memory:
+            self._has_warned_of_memory = True
+            log.warning(
+                f"{format_bytes(max(0, self.budget))} of memory holds only {tiling.rows} of {width} rows for a "
+                f"prompt of {len(window.tokens)} tokens, which is slow. A shorter window would help."
+            )
+        return tiling.rows
+
+    def _rows_for_autograd(self, window: ScoredWindow) -> int:
+        width = self.decoder.width
+        result_bytes = memory.FP32 * len(self.layers.sources) * width**2
+        rows_that_fit = (self.budget - result_bytes) // autograd.bytes_per_row(self.decoder, window, self.layers)
+        max_rows = width if self._on_gpu else MAX_CPU_COPIES
+        return max(1, min(rows_that_fit, max_rows))
+
+    def _compute(self, window: ScoredWindow, rows_at_once: int, on_progress: OnProgress) -> Tensor:
+        all_rows = range(self.decoder.width)
+        if self.fast_path:
+            return self.fast_path.jacobians(window, all_rows, self._tiling(window, rows_at_once), on_progress)
+        return autograd.jacobians(self.decoder, window, self.layers, all_rows, rows_at_once, on_progress)
+
+    def _tiling(self, window: ScoredWindow, rows: int) -> memory.Tiling:
+        return memory.tiling_for_rows(self._sizes(window), rows, on_gpu=self._on_gpu)
+
+    def _sizes(self, window: ScoredWindow) -> memory.Sizes:
+        return memory.Sizes.from_config(self.decoder.config, window, self.decoder.dtype.itemsize)
 
 
-def out_of_memory(tokens: int, where: torch.device, dim_batch: int | None = None) -> UserError:
-    way_out = (
-        "Lower --dim-batch or leave it out"
-        if dim_batch
-        else f"To go on without such prompts, add --skip-longer-than {tokens - 1} or less. "
-        "To cut them instead, lower --max-seq-len and give another --output-dir"
-    )
-    cause = CauseId.CUDA_OOM if where.type == "cuda" else CauseId.HOST_OOM
-    return UserError(f"A prompt of {tokens} tokens does not fit on {where}. {way_out}.", cause=cause)
+def out_of_memory_error(tokens: int, device: torch.device, dim_batch: int | None = None) -> UserError:
+    """Build the error for a prompt that is too long for the device's memory."""
+    if dim_batch:
+        fix = "Lower --dim-batch or leave it out."
+    else:
+        fix = (
+            f"To resume without such prompts, add --skip-longer-than {tokens - 1} or less. "
+            "To truncate them instead, lower --max-seq-len and give another --output-dir."
+        )
+    cause = CauseId.CUDA_OOM if device.type == "cuda" else CauseId.HOST_OOM
+    return UserError(f"A prompt of {tokens} tokens does not fit on {device}. {fix}", cause=cause)
 
 
-def find_budget(where: torch.device, sharers: int) -> int:
-    """Nine tenths of what a GPU has free. Host memory has other users, and running out of it is fatal, so half."""
-    if where.type == "cuda":
-        return device.spare_gpu_memory(where) * 9 // 10
+def find_budget(device: torch.device, sharers: int) -> int:
+    """Return the bytes that one shard may use. `sharers` is the number of shards on this machine."""
+    if device.type == "cuda":
+        return devices.spare_gpu_memory(device) * 9 // 10
     limit = find_limit(None)
     used = max(limit.charged(), psutil.Process().memory_info().rss)
-    return min(psutil.virtual_memory().available, limit.size - used) // 2 // sharers
+    available = min(psutil.virtual_memory().available, limit.size - used)
+    # Take only half, because other programs use host memory too, and running out of it kills the process.
+    return available // 2 // sharers

@@ -1,11 +1,14 @@
-"""pass@k: how often some layer ranks a prompt's hidden intermediate step among its top k tokens."""
+"""Scoring a lens by pass@k: how often some layer ranks a prompt's hidden intermediate step among its top k tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from rankwise.core.console import Progress, log
 from rankwise.data.chat import Turns, Unusable, turns_of
@@ -14,100 +17,184 @@ from rankwise.errors import UserError
 from rankwise.lens.outcomes import Scores
 from rankwise.lens.readout import Lens
 
-POSITIONS = ("auto", "last", "last-newline")
-SHAPE = 'An evaluation file is {"items": [{"prompt": "...", "intermediates": ["..."], "target": "..."}]}.'
+FILE_FORMAT = 'An evaluation file is {"items": [{"prompt": "...", "intermediates": ["..."], "target": "..."}]}.'
+
+
+class ReadPosition(StrEnum):
+    """The values of --position."""
+
+    AUTO = "auto"
+    LAST = "last"
+    LAST_NEWLINE = "last-newline"
 
 
 @dataclass(frozen=True)
-class Item:
-    where: str
+class EvalItem:
+    location: str  # for messages
     prompt: str | Turns
-    intermediates: list[list[str]]  # each with its synonyms
+    intermediates: list[list[str]]  # each is a list of synonyms
     target: str
 
 
-def read_items(path: Path) -> list[Item]:
-    if kind_of(path) == "text":
-        raise UserError(f"{path} is not JSON. {SHAPE}")
-    items = [_item(record, f"{path}, item {number}") for number, record in read_records(path)]
-    if not items:
-        raise UserError(f"{path} has no items. {SHAPE}")
-    return items
-
-
 def evaluate(lens: Lens, path: Path, layers: list[int], ks: Sequence[int], position: str) -> Scores:
+    """Score the Jacobian lens and the logit lens on the items in a file."""
     if not ks or min(ks) < 1:
         raise UserError(f"--k {' '.join(map(str, ks))} should be one or more numbers, each 1 or more.")
-    if position not in POSITIONS:
-        raise UserError(f"--position {position} is unknown. Choose from: {', '.join(POSITIONS)}.")
-    if position == "auto" and "poetry" in path.name.lower():
-        position = "last-newline"
-        log.info("Reading at each prompt's last newline, as for the poetry set. To change that, give --position.")
-    items = read_items(path)
-    ranks, unscored, unfitted = [], [], 0  # an item's ranks are [lens, intermediate]
+    read_at = _pick_position(position, path)
+    items = _read_items(path)
+
+    jacobian_ranks = []  # for each item, the best rank of each intermediate
+    logit_ranks = []
+    unscored: list[str] = []
+    outside_fit = 0
     with Progress(len(items)) as progress:
         for done, item in enumerate(items):
             progress.update(done, f"{done} of {len(items)} items")
-            spellings = [_spellings(lens, synonyms) for synonyms in item.intermediates]
-            unscored += [words[0] for words, tokens in zip(item.intermediates, spellings, strict=True) if not tokens]
-            if not any(spellings):
+            candidates, without_token = _tokenize_intermediates(lens, item)
+            unscored += without_token
+            if not candidates:
                 continue
-            tokens = _up_to_readout(lens, item, position)
-            unfitted += len(tokens) - 1 not in lens.fitted
-            carried, plain, _ = lens.residuals(tokens, layers)
-            logits = lens.logits(torch.stack([carried[:, -1], plain[:, -1]]))  # [lens, layer, vocabulary]
-            ranks.append(torch.stack([_best_rank(logits, some) for some in spellings if some], 1))
-    if not ranks:
-        raise UserError(f"No intermediate of {path}, such as {unscored[0]!r}, is one token of {lens.name}. Use others.")
-    if unfitted:
-        log.warning(f"{unfitted} of the {len(ranks)} items are read at a position outside the fitted ones.")
-    jacobian, logit = (
-        {k: fmean(float((each[row] <= k).double().mean()) for each in ranks) for k in ks} for row in (0, 1)
-    )
-    scored = sum(each.shape[1] for each in ranks)
-    return Scores(items=len(ranks), intermediates=scored, unscored=unscored, jacobian=jacobian, logit=logit)
+            tokens = tokens_up_to_readout(lens, item, read_at)
+            if len(tokens) - 1 not in lens.fitted_positions:
+                outside_fit += 1
+            residuals = lens.residuals(tokens, layers)
+            jacobian_logits, plain_logits = lens.logits(
+                torch.stack([residuals.jacobian[:, -1], residuals.plain[:, -1]])
+            )
+            jacobian_ranks.append([_best_rank(jacobian_logits, synonyms) for synonyms in candidates])
+            logit_ranks.append([_best_rank(plain_logits, synonyms) for synonyms in candidates])
 
-
-def _item(record: Record, where: str) -> Item:
-    prompt, listed = record.get("prompt"), record.get("intermediates")
-    listed = listed if isinstance(listed, list) else [listed]
-    synonyms = [each if isinstance(each, list) else [each] for each in listed]
-    if not (synonyms and all(words and all(isinstance(word, str | int) for word in words) for words in synonyms)):
-        raise UserError(f"{where} has no list of words as `intermediates`. {SHAPE}")
-    try:
-        prompt = prompt if isinstance(prompt, str) else turns_of(prompt)
-    except Unusable:
-        raise UserError(f"{where} has neither text nor messages as `prompt`. {SHAPE}") from None
-    target = record.get("target")
-    return Item(where, prompt, [list(map(str, words)) for words in synonyms], "" if target is None else str(target))
-
-
-def _up_to_readout(lens: Lens, item: Item, position: str) -> list[int]:
-    tokens = lens.encode(item.prompt)
-    if position == "last-newline":
-        newlines = [place for place, token in enumerate(tokens) if "\n" in lens.spell(token)]
-        if not newlines:
-            raise UserError(f"{item.where} has no newline to read at. Give --position last.")
-        return tokens[: newlines[-1] + 1]
-    if position == "auto" and item.target and isinstance(item.prompt, str) and item.prompt.endswith(" "):
-        # The space may belong to the target's first token, and then the token before the target is an earlier one.
-        joined = lens.encode(item.prompt + item.target)
-        shared = next(
-            (place for place, (one, other) in enumerate(zip(tokens, joined, strict=False)) if one != other), None
+    if not jacobian_ranks:
+        raise UserError(
+            f"No intermediate in {path}, such as {unscored[0]!r}, is a single token of {lens.name}. Use other words."
         )
-        return tokens[:shared] or tokens
+    if outside_fit:
+        log.warning(f"{outside_fit} of the {len(jacobian_ranks)} items are read at a position that was not fitted.")
+    return Scores(
+        items=len(jacobian_ranks),
+        intermediates=sum(map(len, jacobian_ranks)),
+        unscored=unscored,
+        jacobian={k: _pass_at(k, jacobian_ranks) for k in ks},
+        logit={k: _pass_at(k, logit_ranks) for k in ks},
+    )
+
+
+def tokens_up_to_readout(lens: Lens, item: EvalItem, read_at: ReadPosition) -> list[int]:
+    """Return the item's tokens, ending with the one at which the lens is read."""
+    tokens = lens.encode(item.prompt)
+    if read_at is ReadPosition.LAST_NEWLINE:
+        newlines = [position for position, token in enumerate(tokens) if "\n" in lens.token_text(token)]
+        if not newlines:
+            raise UserError(f"{item.location} has no newline to read at. Give --position last.")
+        return tokens[: newlines[-1] + 1]
+
+    if read_at is ReadPosition.AUTO and item.target and isinstance(item.prompt, str) and item.prompt.endswith(" "):
+        # The space may belong to the target's first token. The token before the target is then an earlier one.
+        with_target = lens.encode(item.prompt + item.target)
+        shared = _common_prefix(tokens, with_target)
+        if shared:
+            return shared
     return tokens
 
 
-def _spellings(lens: Lens, synonyms: list[str]) -> list[int]:
-    """The tokens that spell one of the words whole, with or without a space before it and a capital."""
-    words = {form for word in map(str.strip, synonyms) for form in (word, word.lower(), word.capitalize())}
-    texts = [space + word for word in words for space in ("", " ")]
-    tokens = {token for text in texts for token in lens.tokenizer.encode(text, add_special_tokens=False)}
-    return [token for token in tokens if token < lens.vocab and lens.spell(token).strip() in words - {""}]
+def tokens_for_words(lens: Lens, synonyms: list[str]) -> list[int]:
+    """Return the tokens that are one of these words, with or without a leading space and a capital."""
+    forms = set()
+    for synonym in synonyms:
+        word = synonym.strip()
+        if word:
+            forms |= {word, word.lower(), word.capitalize()}
+    tokens = set()
+    for form in forms:
+        for text in (form, f" {form}"):
+            tokens.update(lens.tokenizer.encode(text, add_special_tokens=False))
+    return [token for token in tokens if token < lens.vocab and lens.token_text(token).strip() in forms]
 
 
-def _best_rank(logits: torch.Tensor, tokens: list[int]) -> torch.Tensor:
-    """For each lens, over the layers. A tie counts against the word, so that flat logits pass nothing."""
-    own = logits[..., tokens].amax(-1, keepdim=True)
-    return (logits >= own).sum(-1).amin(-1)
+def _pick_position(position: str, path: Path) -> ReadPosition:
+    try:
+        read_at = ReadPosition(position)
+    except ValueError:
+        raise UserError(f"--position {position} is unknown. Choose from: {', '.join(ReadPosition)}.") from None
+    if read_at is ReadPosition.AUTO and "poetry" in path.name.lower():
+        log.warning(
+            f'Each prompt is read at its last newline, because the name {path.name} contains "poetry". '
+            "Choosing the position by the file's name is deprecated. Give --position last-newline instead."
+        )
+        return ReadPosition.LAST_NEWLINE
+    return read_at
+
+
+def _read_items(path: Path) -> list[EvalItem]:
+    if kind_of(path) == "text":
+        raise UserError(f"{path} is not JSON. {FILE_FORMAT}")
+    items = [_parse_item(record, f"{path}, item {number}") for number, record in read_records(path)]
+    if not items:
+        raise UserError(f"{path} has no items. {FILE_FORMAT}")
+    return items
+
+
+def _parse_item(record: Record, location: str) -> EvalItem:
+    intermediates = [_as_list(entry) for entry in _as_list(record.get("intermediates"))]
+    if not intermediates or not all(map(_is_list_of_words, intermediates)):
+        raise UserError(f"{location} has no list of words as `intermediates`. {FILE_FORMAT}")
+
+    prompt = record.get("prompt")
+    if not isinstance(prompt, str):
+        try:
+            prompt = turns_of(prompt)
+        except Unusable:
+            raise UserError(f"{location} has neither text nor messages as `prompt`. {FILE_FORMAT}") from None
+
+    target = record.get("target")
+    if target is None:
+        target = ""
+    return EvalItem(location, prompt, [list(map(str, synonyms)) for synonyms in intermediates], str(target))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _is_list_of_words(values: list[Any]) -> bool:
+    return bool(values) and all(isinstance(value, str | int) for value in values)
+
+
+def _tokenize_intermediates(lens: Lens, item: EvalItem) -> tuple[list[list[int]], list[str]]:
+    """Return the tokens that count for each intermediate, and separately the intermediates that have none."""
+    candidates = []
+    without_token = []
+    for synonyms in item.intermediates:
+        tokens = tokens_for_words(lens, synonyms)
+        if tokens:
+            candidates.append(tokens)
+        else:
+            without_token.append(synonyms[0])
+    return candidates, without_token
+
+
+def _common_prefix(one: list[int], other: list[int]) -> list[int]:
+    """Return the tokens of `one` before the first difference, or all of them if there is none."""
+    for position, (token, other_token) in enumerate(zip(one, other, strict=False)):
+        if token != other_token:
+            return one[:position]
+    return one
+
+
+def _best_rank(logits: Tensor, tokens: list[int]) -> int:
+    """Return the best rank that any of the tokens has in any layer of `logits` [layer, vocabulary].
+
+    A tie counts against the token, so that equal logits pass nothing.
+    """
+    best_logit = logits[:, tokens].amax(-1, keepdim=True)
+    ranks = (logits >= best_logit).sum(-1)
+    return int(ranks.min())
+
+
+def _pass_at(k: int, ranks_by_item: list[list[int]]) -> float:
+    """Return the mean, over the items, of the fraction of their intermediates that are in the top k."""
+    fractions = []
+    for ranks in ranks_by_item:
+        passed = [rank for rank in ranks if rank <= k]
+        fractions.append(len(passed) / len(ranks))
+    return fmean(fractions)

@@ -1,75 +1,124 @@
-"""What tells one model's config, tokenizer or chat template from another's, and survives their being saved again."""
+"""Hashes that tell models, tokenizers and chat templates apart, and that stay the same when one is saved again.
+
+Lenses store these hashes, so the input of each hash is a stored format.
+"""
 
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 import transformers
+from torch import Tensor
 
-# Every other setting that a family declares is taken to matter, so an unfamiliar one errs towards a refusal.
+from rankwise.core.console import log
+
+# These settings do not change what a model computes. Every other setting that a family declares is taken to matter,
+# so an unfamiliar one leads to a refusal and not to a wrong lens.
 HARMLESS = re.compile(
     r"_.*|output_.*|summary_.*|.*_token_ids?|.*(dropout|pdrop|layerdrop)(_prob|_rate)?|.*initializer_range|init_std"
     r"|architectures|transformers_version|dtype|use_cache|cache_implementation|return_dict|id2label|label2id"
     r"|problem_type|chunk_size_feed_forward|pretraining_tp|tie_word_embeddings|router_aux_loss_coef"
     r"|max_position_embeddings"
 )
-UNDECLARED = ("head_dim", "sliding_window")  # which transformers may read from any family's config
-SCALED_BY_LENGTH = {"dynamic", "yarn", "longrope"}  # rotary types that read max_position_embeddings
-PROBE = " It's  12345.6, ISN'T it?\r\n\n\tdef f(x):\n    caf\u00e9 cafe\u0301 \ufb01 \u4f60\u597d \U0001f600 "
+UNDECLARED = ("head_dim", "sliding_window")  # transformers may read these from any family's config
+SCALED_BY_LENGTH = {"dynamic", "yarn", "longrope"}  # the rotary types that read max_position_embeddings
+BUFFER_SUFFIXES = ("inv_freq", ".attn.bias", "masked_bias")  # old files store these, but they are not weights
+LAYER_NUMBER = re.compile(r"\.(\d+)\.")
+SAMPLE_TEXT = " It's  12345.6, ISN'T it?\r\n\n\tdef f(x):\n    caf\u00e9 cafe\u0301 \ufb01 \u4f60\u597d \U0001f600 "
+SHORT_HASH = 16  # hex digits
 
 
-def function_settings(config: Any) -> dict[str, Any]:
-    """Those off their family's default, so that a setting which a newer transformers adds changes nothing."""
-    given = config.to_dict()
-    defaults = _defaults(type(config))
-    keys = {key for key in (*(defaults or given), *UNDECLARED) if not HARMLESS.fullmatch(key)}
-    if given.get("layer_types"):  # which has the outcome of these two
-        keys -= {"max_window_layers", "use_sliding_window"}
-    rope = given.get("rope_parameters") or {}
-    if any(isinstance(each, dict) and each.get("rope_type") in SCALED_BY_LENGTH for each in (rope, *rope.values())):
-        keys.add("max_position_embeddings")
-    settings = {key: _plain(given.get(key)) for key in keys if _plain(given.get(key)) != _plain(defaults.get(key))}
-    return settings | {"model_type": config.model_type}
+def model_fingerprint(config: Any, weights: Iterable[tuple[str, Tensor]]) -> str:
+    """Hash the settings, and the weights as bf16. An export, another precision or other names give the same hash."""
+    digests = set()  # a set, so that tied weights count once
+    for name, weight in weights:
+        if not weight.is_floating_point() or name.endswith(BUFFER_SUFFIXES):
+            continue
+        raw = weight.to(torch.bfloat16).flatten().view(torch.int16).numpy().data
+        digests.add((*LAYER_NUMBER.findall(name), hashlib.sha256(raw).hexdigest()))
+    return _hash([_function_settings(config), sorted(digests)])
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str:
-    """The rules around the vocabulary have many spellings, so they are known by what they do to a sample."""
+    """Hash the vocabulary, the merges and the tokens of a sample text.
+
+    The sample stands for the other rules, because the same rules can be written in many ways.
+    """
+    merges = None
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    merges = json.loads(backend.to_str())["model"].get("merges") if backend else None
-    return _hash([tokenizer.get_vocab(), merges, tokenizer.encode(PROBE, verbose=False)])
+    if backend:
+        merges = json.loads(backend.to_str())["model"].get("merges")
+    sample = tokenizer.encode(SAMPLE_TEXT, verbose=False)
+    return _hash([tokenizer.get_vocab(), merges, sample])[:SHORT_HASH]
 
 
 def template_fingerprint(tokenizer: Any) -> str:
-    """With the special tokens that the template names."""
-    if not (template := tokenizer.chat_template):
+    """Hash the chat template, and the special tokens that it names."""
+    template = tokenizer.chat_template
+    if not template:
         return "none"
-    return _hash(
-        [template, {key: token for key, token in tokenizer.special_tokens_map.items() if key in str(template)}]
-    )
+    used_tokens = {key: token for key, token in tokenizer.special_tokens_map.items() if key in str(template)}
+    return _hash([template, used_tokens])[:SHORT_HASH]
 
 
 def _hash(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _defaults(kind: type[Any]) -> dict[str, Any]:
-    """Some families warn about their own defaults, and a few cannot be made from them at all."""
+def _function_settings(config: Any) -> dict[str, Any]:
+    """Return the settings that change what the model computes.
+
+    Settings at their family's default are left out, so that one which a newer transformers adds changes nothing.
+    """
+    given = config.to_dict()
+    defaults = _family_defaults(type(config))
+    declared = defaults or given
+    keys = {key for key in (*declared, *UNDECLARED) if not HARMLESS.fullmatch(key)}
+    if given.get("layer_types"):  # it holds the outcome of these two
+        keys -= {"max_window_layers", "use_sliding_window"}
+    if _rope_depends_on_length(given):
+        keys.add("max_position_embeddings")
+
+    settings = {}
+    for key in keys:
+        value = _normalise(given.get(key))
+        if value != _normalise(defaults.get(key)):
+            settings[key] = value
+    settings["model_type"] = config.model_type
+    return settings
+
+
+def _rope_depends_on_length(settings: dict[str, Any]) -> bool:
+    rope = settings.get("rope_parameters") or {}
+    groups = [rope, *rope.values()]  # some families have a group of parameters for each type of layer
+    return any(isinstance(group, dict) and group.get("rope_type") in SCALED_BY_LENGTH for group in groups)
+
+
+def _family_defaults(config_class: type[Any]) -> dict[str, Any]:
+    """Return a family's default settings, or {} for the few families that cannot be built from their defaults."""
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
+    transformers.logging.set_verbosity_error()  # some families warn about their own defaults
     try:
-        return kind().to_dict()
-    except Exception:  # transformers' validation errors have no common base
+        return config_class().to_dict()
+    except Exception as error:  # transformers' validation errors have no common base
+        log.debug("%s has no usable defaults: %s", config_class.__name__, error)
         return {}
     finally:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _plain(value: Any) -> Any:
-    """10000 and 10000.0 are one setting, and so are a null and a missing key. `type` is an old name of `rope_type`."""
+def _normalise(value: Any) -> Any:
+    """Write a setting in one way: 10000 equals 10000.0, and a null equals a missing key."""
     if isinstance(value, dict):
-        spare = "type" if "rope_type" in value else None
-        return {str(key): _plain(each) for key, each in value.items() if each is not None and key != spare}
+        result = {str(key): _normalise(item) for key, item in value.items() if item is not None}
+        if "rope_type" in value:
+            result.pop("type", None)  # the old name of rope_type
+        return result
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return float(value) if isinstance(value, int) else value
+        return [_normalise(item) for item in value]
+    if isinstance(value, int):
+        return float(value)
+    return value

@@ -1,4 +1,4 @@
-"""A fit's folder, and the plan in it that tells each shard its work."""
+"""A fit's folder, and the plan in it that gives each shard its work."""
 
 from pydantic import BaseModel
 
@@ -11,8 +11,10 @@ FORMAT = 1
 
 
 class FitPlan(BaseModel):
+    """The contents of fit-plan.json. A field with the name of a flag holds that flag's value."""
+
     format: int = FORMAT
-    model: str  # an absolute path, so that a node needs no hub
+    model: str  # an absolute path, so that a compute node needs no network
     tokenizer: str | None
     origin: Origin
     device: str | None
@@ -20,15 +22,19 @@ class FitPlan(BaseModel):
     dim_batch: int | None
     checkpoint_every: int
     until_error: float | None
-    prompts: int  # of the whole fit, with those that are done
-    shards: list[list[Prompt]]
-    too_long: dict[str, str] = {}  # the ids of the prompts that --skip-longer-than keeps from the shards, and why
+    prompts: int  # in the whole fit, including those that are done
+    shards: list[list[Prompt]]  # the prompts that each shard has to do
+    too_long: dict[str, str] = {}  # the id of each prompt that --skip-longer-than leaves out, and the reason
 
 
 class FitFolder(LensFolder):
+    """Adds the plan, which cannot be read without torch."""
+
     def write_plan(self, plan: FitPlan) -> None:
+        """Store the plan for the shards and the merge to read."""
         files.write_atomic(self.plan_file, plan.model_dump_json())
 
     def plan(self) -> FitPlan:
+        """Read the plan of the latest start."""
         content = files.read_manifest(self.plan_file, FORMAT)
         return FitPlan.model_validate(content)

@@ -1,23 +1,34 @@
-"""What a user asks of a fit, checked as far as it can be without the model."""
+"""The options of a fit, with the checks that need no model."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankwise.core.units import parse_ranges
 from rankwise.data.chat import FORMATS
 from rankwise.errors import UserError, suggest
 from rankwise.lens.window import Layers
+from rankwise.model.device_flag import parse_device
 from rankwise.watch.options import STALL_SECONDS
 
-LEAST = {"num_prompts": 1, "offset": 0, "skip_first": 0, "max_seq_len": 2, "response_window_len": 1}
-LEAST |= {"dim_batch": 1, "checkpoint_every": 1, "ranks": 1, "skip_longer_than": 2}
+MIN_VALUES = {
+    "num_prompts": 1,
+    "offset": 0,
+    "skip_first": 0,
+    "max_seq_len": 2,
+    "response_window_len": 1,
+    "dim_batch": 1,
+    "checkpoint_every": 1,
+    "ranks": 1,
+    "skip_longer_than": 2,
+}
+NEGATIVE_LAYER = re.compile(r"^-[0-9]{1,9}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to fit. Each field is the flag of that name, and None is a flag left out."""
+    """How to fit a lens. Each field is the flag of the same name, and None means that the flag is left out."""
 
     corpus_format: str = "auto"
     num_prompts: int = 20
@@ -40,41 +51,70 @@ class Options:
     stall_after: float = STALL_SECONDS
 
     def __post_init__(self) -> None:
-        for key, least in LEAST.items():
-            if (value := getattr(self, key)) is not None and not (isinstance(value, int) and least <= value < 2**31):
-                raise UserError(f"--{key.replace('_', '-')} {value} should be a whole number from {least} to 2^31.")
+        for name, minimum in MIN_VALUES.items():
+            _check_integer(name, getattr(self, name), minimum)
         if self.corpus_format not in FORMATS:
             raise UserError(f"--corpus-format {self.corpus_format} is unknown. {suggest(self.corpus_format, FORMATS)}")
-        if self.until_error is not None and not (math.isfinite(self.until_error) and 0 < self.until_error < 1):
+        if self.until_error is not None and not 0 < self.until_error < 1:
             raise UserError(f"--until-error {self.until_error} should be between 0 and 1. For 5%, write 0.05.")
         if self.dtype not in (None, "fp32", "bf16"):
-            raise UserError(f"--dtype {self.dtype} is not offered. Give fp32 or bf16.")
-        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device or "auto"):
-            raise UserError(f"--device {self.device} is not a device. Give cpu, cuda, or one GPU as in cuda:1.")
+            raise UserError(f"--dtype {self.dtype} is not supported. Give fp32 or bf16.")
+        parse_device(self.device)
 
     def pick_layers(self, blocks: int) -> Layers:
-        target = self.target_layer + blocks * (self.target_layer < 0)
+        """Return the source layers and the target layer in a model with this many blocks."""
+        target = _count_from_start(self.target_layer, blocks)
         if not 0 < target < blocks:
             raise UserError(
                 f"--target-layer {self.target_layer} has no layer below it in this model, whose layers are 0 to "
-                f"{blocks - 1}. Give one from 1 up, or -1 for the last."
+                f"{blocks - 1}. Give a layer from 1 to {blocks - 1}, or -1 for the last."
             )
-        sources = range(target) if self.layers is None else parse_layers(self.layers, blocks)
+        if self.layers is None:
+            return Layers(list(range(target)), target)
+        sources = parse_layers(self.layers, blocks)
         if sources[-1] >= target:
             raise UserError(f"--layers has {sources[-1]}, which is not below the target layer {target}. Leave it out.")
-        return Layers(list(sources), target)
+        return Layers(sources, target)
 
 
 def parse_layers(given: str | Sequence[int], blocks: int) -> list[int]:
-    """From numbers, or from text such as "0,4,8-12". Negative ones count from the end."""
-    text = given if isinstance(given, str) else ",".join(map(str, given))
+    """Return the sorted layers in a list, or in a text such as "0,4,8-12". Negative numbers count from the end."""
+    if not isinstance(given, str):
+        given = ",".join(map(str, given))
+    words = given.replace(",", " ").split()
+    if not words:
+        raise UserError(f"--layers {given!r} is empty. Write a list of layers, as in 0,4,8-12.")
     layers: set[int] = set()
-    for word in text.replace(",", " ").split() or [""]:
-        if not (found := re.fullmatch(r"(-?[0-9]{1,9})(?:-([0-9]{1,9}))?", word)):
-            raise UserError(f"--layers {text!r} is not a list of layers. Write it as 0,4,8-12.")
-        first = int(found[1]) + blocks * (int(found[1]) < 0)
-        last = int(found[2] or first)
-        if not 0 <= first <= last < blocks:
-            raise UserError(f"--layers has {word}. The model's layers are 0 to {blocks - 1}, and a range goes upward.")
-        layers.update(range(first, last + 1))
+    for word in words:
+        try:
+            layers.update(_parse_layer_range(word, blocks))
+        except ValueError:
+            raise UserError(
+                f"--layers has {word}, which is neither a layer nor an ascending range of layers. "
+                f"The model's layers are 0 to {blocks - 1}. Write the list as in 0,4,8-12."
+            ) from None
     return sorted(layers)
+
+
+def _parse_layer_range(word: str, blocks: int) -> range:
+    """Parse one word of --layers, such as 4, -1 or 8-12. Raises ValueError."""
+    word = NEGATIVE_LAYER.sub(lambda match: str(_count_from_start(int(match[0]), blocks)), word)
+    (layers,) = parse_ranges(word)
+    if layers.stop > blocks:
+        raise ValueError(word)
+    return layers
+
+
+def _count_from_start(layer: int, blocks: int) -> int:
+    """Convert a layer that may be negative, as in Python's indices, to its number."""
+    if layer < 0:
+        return blocks + layer
+    return layer
+
+
+def _check_integer(name: str, value: object, minimum: int) -> None:
+    if value is None:
+        return
+    if not isinstance(value, int) or not minimum <= value < 2**31:
+        flag = "--" + name.replace("_", "-")
+        raise UserError(f"{flag} {value} should be a whole number from {minimum} to 2^31.")

@@ -1,40 +1,55 @@
-"""What the lens's public functions return. Nothing here imports torch."""
+"""The results of the lens's public functions. This module does not import torch."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rankwise.core.console import plural
+
 if TYPE_CHECKING:
     from torch import Tensor
+
+ERRORS_PER_LINE = 6
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fitted:
-    path: Path  # of the lens
+    """A lens that a fit or a merge has written."""
+
+    path: Path  # of the lens file
     prompts: int
-    left_out: list[str]  # why, for each prompt that gave no Jacobian
-    errors: dict[int, float] = field(repr=False)  # split-half, by layer; empty while a half has no prompts
+    left_out: list[str]  # the reason for each prompt that gave no Jacobian
+    errors: dict[int, float] = field(repr=False)  # the split-half error by layer. Empty if a half has no prompts
 
     def summary(self) -> str:
-        lines = [f"{self.path}: a lens of {self.prompts:,} prompt{'s' * (self.prompts != 1)}"]
+        """Return the text that `rankwise lens fit` prints."""
+        lines = [f"{self.path}: a lens of {plural(self.prompts, 'prompt')}"]
         if self.left_out:
-            lines.append(f"Left out {len(self.left_out):,} more; for one, {self.left_out[0]}.")
-        if not self.errors:
-            needs = "two prompts or more" if self.prompts < 2 else "a checkpoint with both halves, or several files"
-            return "\n".join([*lines, f"The split-half error needs {needs}."])
-        lines.append("Split-half error by layer (relative; four times the prompts halve it):")
-        cells = [f"{layer:>4}: {error:.3f}" for layer, error in self.errors.items()]
-        return "\n".join(lines + [" ".join(cells[first : first + 6]) for first in range(0, len(cells), 6)])
+            lines.append(f"Left out {len(self.left_out):,} more. For example, {self.left_out[0]}.")
+        if self.errors:
+            lines.append("Split-half error by layer (relative; four times the prompts halve it):")
+            cells = [f"{layer:>4}: {error:.3f}" for layer, error in self.errors.items()]
+            for first in range(0, len(cells), ERRORS_PER_LINE):
+                lines.append(" ".join(cells[first : first + ERRORS_PER_LINE]))
+        elif self.prompts < 2:
+            lines.append("The split-half error needs two prompts or more.")
+        else:
+            lines.append("The split-half error needs a checkpoint with both halves, or several files.")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Queued:
-    scripts: list[str]  # of the shards' array, and of the merge
-    job_ids: list[str]  # likewise; empty for a dry run, and for a fit that had already finished
+    """A fit that was sent to Slurm. In both lists, the array of shards comes first and the merge second."""
+
+    scripts: list[str]
+    job_ids: list[str]  # empty for a dry run, and for a fit that had already finished
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
+    """What each layer predicts at some positions of a prompt."""
+
     tokens: list[str]  # of the prompt, at the positions that were read
     layers: list[int]
     logits: "Tensor" = field(repr=False)  # [layer, position, vocabulary]
@@ -44,18 +59,20 @@ class Reading:
 
 @dataclass(frozen=True, kw_only=True)
 class Grid:
-    """The likeliest token at each position."""
+    """The likeliest token at each position of a prompt."""
 
     tokens: list[str]  # of the prompt
-    fitted: list[bool]
+    fitted: list[bool]  # whether the fit could score each position
     layers: dict[int, list[str]]
-    output: list[str]  # the model's own
+    output: list[str]  # the model's own prediction
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
+    """The scores of the Jacobian lens and of the logit lens on an evaluation file."""
+
     items: int
     intermediates: int
-    unscored: list[str]  # intermediates that no single token spells
+    unscored: list[str]  # the intermediates that are not a single token
     jacobian: dict[int, float]  # pass@k, by k
     logit: dict[int, float]

@@ -1,5 +1,6 @@
-"""One shard's work: add its prompts to its checkpoint, and save when due, when told to stop, and at the end."""
+"""One shard's work: add its prompts to its checkpoint, and save at intervals, when told to stop, and at the end."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,108 +10,160 @@ from rankwise.core.device import attention_for_any_length
 from rankwise.errors import JobFailed, UserError
 from rankwise.jobs.task import Task
 from rankwise.lens import checkpoint
-from rankwise.lens.accumulator import JacobianSums
+from rankwise.lens.accumulator import JacobianSums, ScoredPart
 from rankwise.lens.decoder import Decoder
-from rankwise.lens.estimator import Estimator, find_budget, out_of_memory
+from rankwise.lens.estimator import Estimator, find_budget, out_of_memory_error
 from rankwise.lens.folder import FitFolder, FitPlan
 from rankwise.lens.prompts import Prompt
-from rankwise.lens.source import ModelSource, pick_device, pick_dtype
-from rankwise.lens.window import Layers, Tick, Window
+from rankwise.lens.source import ModelSource, pick_dtype
+from rankwise.lens.window import Layers
+from rankwise.model.load import pick_device
 
-HOPELESS = 3  # prompts whose Jacobian is not finite, before the first whose is
+MAX_INITIAL_FAILURES = 3  # a shard gives up after this many Jacobians that are not finite, if it has no finite one
+ALMOST_DONE = 0.999  # a prompt counts as done only once it is in the sum
+SEED_DIGITS = 15  # of a prompt's hexadecimal id
 
 
 def work(task: Task, plan: FitPlan, source: ModelSource, top: FitFolder, own: FitFolder, sharers: int) -> None:
-    """Add the task's prompts to the checkpoint in `own`. `sharers` is the number of shards on this machine."""
-    number = task.index or 0
+    """Add the task's prompts to the checkpoint in `own`.
+
+    `top` is the folder of the whole fit, and `sharers` is the number of shards on this machine.
+    """
     assert plan.origin.model
     if source.fingerprint != plan.origin.model.fingerprint:
         raise UserError(
             f"The weights or config of {source.name} have changed since the fit was planned. "
-            "If it is a run that is still training, `rankwise export` it and fit on the export."
+            "If it is a run that is still training, export it with `rankwise export` and fit on the export."
         )
-    sums = checkpoint.load(own.checkpoint) if own.checkpoint.exists() else JacobianSums(plan.origin)
-    prompts, settled = plan.shards[number], sums.settled
-    settings, where = plan.origin.settings, pick_device(plan.device, number)
-    dtype = pick_dtype(plan.dtype, where)
-    if others := sums.dtypes.keys() - {dtype}:
-        log.warning(f"This fit has prompts computed in {min(others)}, and goes on with --dtype {dtype}.")
-    decoder = source.load(where, dtype)
-    layers = Layers(settings["source_layers"], settings["target_layer"])
-    estimator = Estimator(decoder, layers, find_budget(where, sharers), plan.dim_batch)
-    unsaved, failures = 0, 0
-
-    def save() -> None:
-        checkpoint.save_checkpoint(sums, own.checkpoint)
-        task.saved(len(sums.settled & {prompt.id for prompt in prompts}))
-
+    fitter = _ShardFitter(task, plan, source, top, own, sharers)
     with task.defer_stop():
+        fitter.run()
+
+
+class _ShardFitter:
+    """A shard's model and sums, and the loop over its prompts."""
+
+    def __init__(
+        self, task: Task, plan: FitPlan, source: ModelSource, top: FitFolder, own: FitFolder, sharers: int
+    ) -> None:
+        shard = task.index or 0
+        self._task = task
+        self._plan = plan
+        self._model_name = source.name
+        self._top = top
+        self._own = own
+        self._prompts = plan.shards[shard]
+        self._unsaved = 0  # prompts since the last save
+        self._failures = 0  # prompts whose Jacobian was not finite
+
+        self._sums = JacobianSums(plan.origin)
+        if own.checkpoint.exists():
+            self._sums = checkpoint.load(own.checkpoint)
+
+        device = pick_device(plan.device, shard)
+        self._dtype = pick_dtype(plan.dtype, device)
+        other_dtypes = self._sums.dtypes.keys() - {self._dtype}
+        if other_dtypes:
+            log.warning(f"This fit has prompts computed in {min(other_dtypes)}, and resumes in {self._dtype}.")
+        self._decoder = source.load(device, self._dtype)
+        layers = Layers(plan.origin.settings["source_layers"], plan.origin.settings["target_layer"])
+        self._estimator = Estimator(self._decoder, layers, find_budget(device, sharers), plan.dim_batch)
+
+    def run(self) -> None:
+        """Add the prompts, and save the finished ones however that ends."""
         try:
-            for done, prompt in enumerate(prompts):
-                if prompt.id in settled:
-                    continue
-                if top.enough.exists():
-                    break
-
-                def tick(share: float, done: int = done) -> None:
-                    task.report(done + min(share, 0.999))  # it counts once it is in the sum
-
-                tick(0)
-                if settings["scored"] == "sampled responses":
-                    prompt = _respond(decoder, prompt, settings, tick)
-                if (window := Window(prompt.tokens, prompt.start)).scored < 1:
-                    sums.rejected[prompt.id] = f"the response sampled for {prompt.record} is too short"
-                else:
-                    sums.add_prompt(prompt.model_copy(update={"dtype": dtype}), estimator(window, tick))
-                    failures += prompt.id in sums.rejected
-                if prompt.id in sums.rejected:
-                    log.warning(f"{sums.rejected[prompt.id]}, so it is left out.")
-                if failures >= HOPELESS and not sums.count:
-                    raise JobFailed(
-                        f"The first {failures} Jacobians are not finite. Check the weights of {source.name}."
-                    )
-                unsaved += 1
-                if unsaved >= plan.checkpoint_every and sums.count:
-                    unsaved = 0
-                    save()
-                if _is_enough(plan, sums, top, own, just_saved=not unsaved):
-                    top.enough.touch()
-        except KeyboardInterrupt:  # which may have come in the middle of an addition
-            unsaved = 0
+            self._add_prompts()
+        except KeyboardInterrupt:
+            self._unsaved = 0  # it may have come in the middle of an addition, so the sums must not be saved
             raise
         finally:
-            if unsaved and (sums.count or not failures):
-                save()
+            has_only_failures = self._failures and not self._sums.count
+            if self._unsaved and not has_only_failures:
+                self._save()
 
+    def _add_prompts(self) -> None:
+        done_ids = self._sums.done_ids
+        for index, prompt in enumerate(self._prompts):
+            if prompt.id in done_ids:
+                continue
+            if self._top.enough.exists():
+                break
+            self._add_prompt(prompt, index)
+            self._unsaved += 1
+            if self._unsaved >= self._plan.checkpoint_every and self._sums.count:
+                self._save()
+            if self._meets_error_goal():
+                self._top.enough.touch()
 
-def _is_enough(plan: FitPlan, sums: JacobianSums, top: FitFolder, own: FitFolder, *, just_saved: bool) -> bool:
-    """Shards have no line to each other, so each reads all their checkpoints after writing its own."""
-    if own == top or plan.until_error is None:
-        return sums.is_enough(plan.until_error)
-    return just_saved and checkpoint.merge(top.shard_checkpoints()).is_enough(plan.until_error)
+    def _add_prompt(self, prompt: Prompt, index: int) -> None:
+        """Add one prompt to the sums, or record why it is left out."""
+        sums = self._sums
+        settings = self._plan.origin.settings
+
+        def report(fraction: float = 0) -> None:
+            self._task.report(index + min(fraction, ALMOST_DONE))
+
+        report()
+        if settings["scored"] == ScoredPart.SAMPLED_RESPONSES:
+            prompt = _sample_response(self._decoder, prompt, settings, on_token=report)
+        if prompt.window.scored < 1:
+            sums.rejected[prompt.id] = f"the response sampled for {prompt.record} is too short"
+        else:
+            jacobians = self._estimator(prompt.window, report)
+            sums.add_prompt(prompt.model_copy(update={"dtype": self._dtype}), jacobians)
+            if prompt.id in sums.rejected:
+                self._failures += 1
+
+        if prompt.id in sums.rejected:
+            log.warning(f"A prompt is left out, because {sums.rejected[prompt.id]}.")
+        if self._failures >= MAX_INITIAL_FAILURES and not sums.count:
+            raise JobFailed(
+                f"The first {self._failures} Jacobians are not finite. Check the weights of {self._model_name}."
+            )
+
+    def _save(self) -> None:
+        self._unsaved = 0  # first, so that a write that fails is not tried again on the way out
+        checkpoint.save_checkpoint(self._sums, self._own.checkpoint)
+        planned_ids = {prompt.id for prompt in self._prompts}
+        self._task.saved(len(self._sums.done_ids & planned_ids))
+
+    def _meets_error_goal(self) -> bool:
+        """Check --until-error for the whole fit."""
+        goal = self._plan.until_error
+        if goal is None:
+            return False
+        if self._own == self._top:
+            return self._sums.meets_error_goal(goal)
+        # Shards do not talk to each other, so each reads all checkpoints just after it has written its own.
+        if self._unsaved:
+            return False
+        return checkpoint.merge(self._top.shard_checkpoints()).meets_error_goal(goal)
 
 
 @attention_for_any_length()
-def _respond(decoder: Decoder, prompt: Prompt, settings: dict[str, Any], tick: Tick) -> Prompt:
-    """Seeded by the prompt, so that it does not matter which shard has it."""
+def _sample_response(
+    decoder: Decoder, prompt: Prompt, settings: dict[str, Any], on_token: Callable[[], None]
+) -> Prompt:
+    """Return the prompt with a sampled response. The seed comes from the prompt, so every shard samples the same."""
     length = min(len(prompt.tokens) + settings["response_window_len"] + 1, settings["max_seq_len"])
     tokens = decoder.batch(prompt.tokens)
 
-    def never(*_: object, **__: object) -> torch.Tensor:
-        tick(0)
+    def report_and_continue(*_: object, **__: object) -> torch.Tensor:
+        on_token()
         return torch.zeros(1, dtype=torch.bool, device=decoder.device)
 
-    with torch.random.fork_rng([decoder.device] if decoder.device.type == "cuda" else []):
-        torch.manual_seed(int(prompt.id[:15], 16))
+    gpus = [decoder.device] if decoder.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.manual_seed(int(prompt.id[:SEED_DIGITS], 16))
         try:
             sampled = decoder.model.generate(
                 tokens,
                 attention_mask=torch.ones_like(tokens),
                 do_sample=True,
                 max_new_tokens=length - len(prompt.tokens),
-                pad_token_id=0,  # never used with one sequence, and transformers complains without it
-                stopping_criteria=[never],
+                pad_token_id=0,  # never used with one sequence, but transformers warns without it
+                stopping_criteria=[report_and_continue],
             )
         except torch.OutOfMemoryError:
-            raise out_of_memory(length, decoder.device) from None
+            raise out_of_memory_error(length, decoder.device) from None
     return prompt.model_copy(update={"tokens": sampled[0].tolist()})

@@ -1,4 +1,7 @@
-"""What MODEL names, ready to run. Runs and Hugging Face models alike go through transformers, which has a KV cache."""
+"""Choosing a device, and loading a model to run on it.
+
+Runs and Hugging Face models both become transformers models, because those have a KV cache.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,47 +9,46 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
 from rankwise.core import device as devices
-from rankwise.core import hub
-from rankwise.core.files import user_path
-from rankwise.data.tokenizer import LEGACY_FILES, Tokenizer, load_tokenizer
-from rankwise.errors import UserError, first_line
-from rankwise.model.export import RECEIPT, as_transformers
-from rankwise.model.hf import MODEL_FILES
-from rankwise.model.trained import open_run
+from rankwise.data.tokenizer import Tokenizer
+from rankwise.errors import UserError
+from rankwise.model.device_flag import DeviceChoice, parse_device
+from rankwise.model.find import HfModel, RunModel, find_model, no_tokenizer_error
 from rankwise.store.checkpoints import Checkpoint
-from rankwise.store.run import RunFolder
 
-USUAL_CONTEXT = 2048  # for a model whose config states none
+DEFAULT_CONTEXT = 2048  # for a model whose config states none
+CPU_FLAG = "--device cpu"
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A model that is ready to generate or to score text."""
+
     name: str
-    model: Any  # one of transformers' causal language models, on the CPU until `running`
+    model: Any  # one of transformers' causal language models. It stays on the CPU until `running`
     tokenizer: Tokenizer | None  # None for a run on bare token files
     context: int
-    stops: list[int]  # the ids that end a text
-    start: int | None  # the id that a text follows, as the model was trained
+    stops: list[int]  # the token ids that end a text
+    start: int | None  # the token id that came before each text in training
     device: torch.device
     autocast: bool = False
-    checkpoint: Checkpoint | None = None  # of a run
+    checkpoint: Checkpoint | None = None  # if the model comes from a run
 
     @property
     def vocab(self) -> int:
+        """The number of token ids that the model has an embedding for."""
         return self.model.get_input_embeddings().num_embeddings
 
     def needed_tokenizer(self) -> Tokenizer:
+        """Return the tokenizer, or raise a UserError if there is none."""
         if self.tokenizer is None:
-            raise UserError(
-                f"{self.name} was trained on bare token files. Name the tokenizer that made them with --tokenizer."
-            )
+            raise no_tokenizer_error(self.name)
         return self.tokenizer
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Move the model to its device, and set torch up for inference during the block."""
         try:
             self.model.to(self.device)
             with (
@@ -57,33 +59,67 @@ class LoadedModel:
                 yield
         except torch.OutOfMemoryError as error:
             raise UserError(
-                f"{self.name} ran out of GPU memory ({error!s:.200}). Use a free GPU, a lower --batch, or --device cpu."
+                f"{self.name} ran out of GPU memory ({error!s:.200}). Use a free GPU, a lower --batch, or {CPU_FLAG}."
             ) from None
 
     def diverged(self) -> UserError:
+        """Build the error for logits that are not finite."""
         return UserError(f"{self.name} gives logits that are not finite: it has diverged. Use an earlier checkpoint.")
 
 
 def load_model(
     name: str, *, step: int | None = None, tokenizer: str | None = None, device: str = "auto"
 ) -> LoadedModel:
-    """`name` is a run, a Hugging Face folder or a hub name."""
-    transformers.logging.disable_progress_bar()
-    where = devices.choose(device)
-    if RunFolder(user_path(name)).is_training_run():
-        loaded = _from_run(name, step, tokenizer, where)
-    elif step is not None:
-        raise UserError(f"--step {step} picks a checkpoint of a run, and {name} is not one. Leave it out.")
+    """Load a run, a Hugging Face folder or a hub name for inference."""
+    picked_device = pick_device(device)
+    found = find_model(name, step=step, tokenizer=tokenizer)
+    if isinstance(found, RunModel):
+        loaded = _load_run(found, picked_device)
     else:
-        loaded = _from_hf(name, tokenizer, where)
+        loaded = _load_hf(found, picked_device)
     loaded.model.eval().requires_grad_(False)
     if loaded.autocast:
         cast_linear_layers(loaded.model)
     return loaded
 
 
+def check_device(name: str | None) -> DeviceChoice:
+    """Check that this machine has the --device. The kind in the result is "cpu" or "cuda", never "auto"."""
+    choice = parse_device(name)
+    if choice.kind == "auto":
+        choice = DeviceChoice(devices.default_device().type)
+    if choice.kind == "cpu":
+        return choice
+
+    gpu = choice.gpu or 0
+    devices.check_build(CPU_FLAG, gpu)
+    visible = devices.count_gpus()
+    if not visible:
+        raise UserError(
+            f"--device {name} asks for a GPU, but there is no GPU: {devices.why_no_gpu()}. "
+            f"Use a machine that has one, or give {CPU_FLAG}."
+        )
+    if gpu >= visible:
+        raise UserError(
+            f"--device {name} asks for a GPU that is not visible. The last one is cuda:{visible - 1}. "
+            f"Give another GPU, or {CPU_FLAG}."
+        )
+    return choice
+
+
+def pick_device(name: str | None, shard: int | None = None) -> torch.device:
+    """Return the device for a --device. If that names no single GPU, the shards of a job take the GPUs in turn."""
+    choice = check_device(name)
+    if choice.gpu is not None:
+        return devices.claim(choice.kind, choice.gpu)
+    if choice.kind == "cuda" and shard is not None:
+        devices.check_build(CPU_FLAG, shard)
+        return devices.claim(choice.kind, shard)
+    return torch.device(choice.kind)
+
+
 def cast_linear_layers(model: torch.nn.Module) -> None:
-    """Store in bf16 the weights that autocast would cast on every call: it keeps its casts only of trainable ones.
+    """Store the linear layers' weights in bf16. Autocast would cast frozen weights again on every call.
 
     Embeddings and norms stay in fp32, so the results do not change. A tied output layer gets a copy of its own.
     """
@@ -93,47 +129,50 @@ def cast_linear_layers(model: torch.nn.Module) -> None:
                 setattr(layer, name, torch.nn.Parameter(weight.bfloat16(), requires_grad=False))
 
 
-def _from_run(name: str, step: int | None, tokenizer_name: str | None, device: torch.device) -> LoadedModel:
-    trained = open_run(user_path(name), step, tokenizer_name)
-    config, tokenizer = trained.manifest.config, trained.tokenizer
-    eos = tokenizer.eos if tokenizer else None
+def _load_run(run: RunModel, device: torch.device) -> LoadedModel:
+    config = run.trained.manifest.config
+    tokenizer = run.trained.tokenizer
+    start = run.eos
+    if tokenizer and config.model.init_from:
+        start = _start_token(tokenizer, trained_by_rankwise=True)
     return LoadedModel(
-        name,
-        as_transformers(trained),
-        tokenizer,
-        trained.model.shape.context,
-        stops=[] if eos is None else [eos],
-        start=_start(tokenizer, is_ours=True) if tokenizer and config.model.init_from else eos,
+        name=run.name,
+        model=run.build(torch.float32),
+        tokenizer=tokenizer,
+        context=run.context,
+        stops=[] if run.eos is None else [run.eos],
+        start=start,
         device=device,
         autocast=device.type == "cuda" and config.train.precision != "fp32" and devices.has_fast_bf16(device),
-        checkpoint=trained.checkpoint,
+        checkpoint=run.trained.checkpoint,
     )
 
 
-def _from_hf(name: str, tokenizer_name: str | None, device: torch.device) -> LoadedModel:
-    folder = hub.fetch(name, MODEL_FILES + LEGACY_FILES)
-    if not (folder / "config.json").exists():
-        raise UserError(f"{name} is neither a run (no run.json) nor a Hugging Face model (no config.json).")
-    tokenizer = load_tokenizer(tokenizer_name or str(folder.absolute()))
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            use_safetensors=True,
-            trust_remote_code=False,
-            dtype="auto" if device.type == "cuda" else torch.float32,
-        )
-    except Exception as error:  # from transformers, safetensors or the hub client, with no common base
-        reason = first_line(error)
-        raise UserError(f"{name} did not load as a causal language model with safetensors weights: {reason}") from None
-    ends = model.generation_config.eos_token_id
-    stops = [end for end in [tokenizer.eos, *(ends if isinstance(ends, list) else [ends])] if end is not None]
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or USUAL_CONTEXT
+def _load_hf(found: HfModel, device: torch.device) -> LoadedModel:
+    tokenizer = found.tokenizer()
+    if device.type == "cuda":
+        model = found.build(dtype=None)
+    else:
+        model = found.build(torch.float32)
+    eos_ids = model.generation_config.eos_token_id
+    if not isinstance(eos_ids, list):
+        eos_ids = [eos_ids]
     return LoadedModel(
-        name, model, tokenizer, context, stops, _start(tokenizer, is_ours=(folder / RECEIPT).exists()), device
+        name=found.name,
+        model=model,
+        tokenizer=tokenizer,
+        context=found.context or DEFAULT_CONTEXT,
+        stops=[token for token in [tokenizer.eos, *eos_ids] if token is not None],
+        start=_start_token(tokenizer, trained_by_rankwise=found.is_export()),
+        device=device,
     )
 
 
-def _start(tokenizer: Tokenizer, *, is_ours: bool) -> int | None:
-    """BOS, else EOS, as lm-eval has it. A model of ours may name a BOS that it never saw, and then does not add it."""
-    bos = None if is_ours and not tokenizer.backend.post_processor else tokenizer.settings.get("bos_token")
-    return tokenizer.backend.token_to_id(bos) if bos else tokenizer.eos
+def _start_token(tokenizer: Tokenizer, *, trained_by_rankwise: bool) -> int | None:
+    """Return the BOS token, or EOS if there is no BOS, as lm-eval does."""
+    bos = tokenizer.settings.get("bos_token")
+    # A model that rankwise trained may name a BOS token that it never saw. Its tokenizer then does not add it.
+    never_saw_bos = trained_by_rankwise and not tokenizer.backend.post_processor
+    if not bos or never_saw_bos:
+        return tokenizer.eos
+    return tokenizer.backend.token_to_id(bos)

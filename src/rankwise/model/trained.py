@@ -1,4 +1,4 @@
-"""A run's model, read back from one of its checkpoints."""
+"""Reading a run's model back from one of its checkpoints."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,41 +25,62 @@ class TrainedModel:
 
 
 def open_run(path: Path, step: int | None = None, tokenizer_name: str | None = None) -> TrainedModel:
-    """`tokenizer_name` is for a run on bare token files, which has no tokenizer of its own."""
+    """Read the checkpoint of `step`, or the newest one.
+
+    `tokenizer_name` is for a run on bare token files, which has no tokenizer of its own.
+    """
     run = RunFolder(path)
     manifest = run.manifest()
     shape = resolve_shape(manifest.config.model, manifest.config.data.seq_len)
     tokenizer = _open_tokenizer(run, manifest, tokenizer_name)
-    if tokenizer_name and tokenizer and tokenizer.vocab > shape.vocab and not manifest.tokenizer:
-        log.warning(f"{tokenizer_name} has {tokenizer.vocab} ids, and the model knows only {shape.vocab}.")
-    if tokenizer and tokenizer.eos is not None and tokenizer.eos >= shape.vocab:
-        tokenizer.eos = None
+    if tokenizer:
+        if tokenizer.vocab > shape.vocab and not manifest.tokenizer:
+            log.warning(f"{tokenizer_name} has {tokenizer.vocab} ids, but the model knows only {shape.vocab}.")
+        if tokenizer.eos is not None and tokenizer.eos >= shape.vocab:
+            tokenizer.eos = None
+        if not manifest.config.model.init_from:
+            # This model never saw the start token that some tokenizers add, so prompts must not get one either.
+            tokenizer.backend.post_processor = None
+
     with torch.device("meta"):
         model = Transformer(shape)
     model.to_empty(device="cpu")
-    rows = {name: weights.Rows(weight, 0) for name, weight in model.weights().items()}
-    while True:
-        before = run.checkpoints.steps()
-        try:
-            checkpoint = run.newest_checkpoint() if step is None else run.checkpoints.at(step)
-            if checkpoint is None:
-                every = manifest.config.checkpoint.every
-                raise UserError(f"{path} has no checkpoint yet. It saves every {every} steps, and on `rankwise stop`.")
-            weights.load(rows, checkpoint.tensors)
-            return TrainedModel(manifest, checkpoint, model, tokenizer)
-        except (FileNotFoundError, UserError):
-            if run.checkpoints.steps() == before:  # otherwise the run is live, and has replaced it meanwhile
-                raise
+    checkpoint = _load_weights(model, run, manifest, step)
+    return TrainedModel(manifest, checkpoint, model, tokenizer)
 
 
 def _open_tokenizer(run: RunFolder, manifest: RunManifest, name: str | None) -> Tokenizer | None:
-    tokenizer = load_tokenizer(name) if name else None
-    if manifest.tokenizer:
-        if tokenizer and tokenizer.fingerprint != manifest.tokenizer:
-            raise UserError(f"{run.path} was trained with another tokenizer than {name}. Leave --tokenizer out.")
-        tokenizer = load_tokenizer(str(run.tokenizer.absolute()))
-        tokenizer.eos = manifest.eos
-    if tokenizer and not manifest.config.model.init_from:
-        # This model never saw the start token that some tokenizers add, so prompts must not get one either.
-        tokenizer.backend.post_processor = None
+    """Return the run's own tokenizer if it has one, and else the one that the user named."""
+    named = load_tokenizer(name) if name else None
+    if not manifest.tokenizer:
+        return named
+    if named and named.fingerprint != manifest.tokenizer:
+        raise UserError(f"{run.path} was trained with another tokenizer than {name}. Leave --tokenizer out.")
+    tokenizer = load_tokenizer(str(run.tokenizer.absolute()))
+    tokenizer.eos = manifest.eos
     return tokenizer
+
+
+def _load_weights(model: Transformer, run: RunFolder, manifest: RunManifest, step: int | None) -> Checkpoint:
+    """Fill the model from a checkpoint. Try again if a live run replaces the checkpoint while it is read."""
+    rows = {name: weights.Rows(weight, 0) for name, weight in model.weights().items()}
+    while True:
+        steps_before = run.checkpoints.steps()
+        try:
+            checkpoint = _pick_checkpoint(run, manifest, step)
+            weights.load(rows, checkpoint.tensors)
+            return checkpoint
+        except (FileNotFoundError, UserError) as error:
+            if run.checkpoints.steps() == steps_before:
+                raise
+            log.debug("The run's checkpoints changed while one was read: %s", error)
+
+
+def _pick_checkpoint(run: RunFolder, manifest: RunManifest, step: int | None) -> Checkpoint:
+    if step is not None:
+        return run.checkpoints.at(step)
+    checkpoint = run.newest_checkpoint()
+    if checkpoint is None:
+        every = manifest.config.checkpoint.every
+        raise UserError(f"{run.path} has no checkpoint yet. It saves every {every} steps, and on `rankwise stop`.")
+    return checkpoint

@@ -1,75 +1,100 @@
 """Attention's backward pass for many cotangents at once, between scored positions only.
 
 Unscored positions lie before the scored ones, so nothing that flows to them comes back. They matter only as keys that
-a scored query looks at, and that part is folded into one matrix for each query and head:
+a scored query attends to, and that part is folded into one matrix for each query and head:
 
     dq_t = do_t M_t,    M_t = s [ sum_j P_tj v_j k_j' - o_t (sum_j P_tj k_j)' ]
 
+Here P holds the attention weights, o is attention's output and s is the scale of the scores.
 Keys and values get the usual backward pass, in tiles that skip what the causal mask hides.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rankwise.lens.fast.forward import Rotary, Trace
+from rankwise.lens.fast.forward import BlockTrace, Rotary
 
-KEYS_AT_ONCE = 512  # while forming M, which takes head_dim² numbers a key
+KEYS_AT_ONCE = 512  # while forming M, which takes head_dim² numbers for each key
 
 
-class Attention:
+class AttentionTile(NamedTuple):
+    """The size of the piece of the score matrix that is handled at once."""
+
+    keys: int
+    queries: int  # positions times the heads in a group
+
+
+class AttentionBackward:
     """Tensors are laid out [kv head, (position, head of its group), ...], so that a group shares each product."""
 
-    def __init__(self, trace: Trace, rotary: Rotary, start: int, scale: float, dtype: torch.dtype) -> None:
+    def __init__(self, trace: BlockTrace, rotary: Rotary, start: int, scale: float, dtype: torch.dtype) -> None:
         length, self.kv_heads, self.head_dim = trace.keys.shape
+        scored = length - start
         self.group = trace.queries.shape[1] // self.kv_heads
         self.rotary = rotary[start:]
-        queries, mixed = self._grouped(trace.queries[start:]) * scale, self._grouped(trace.mixed[start:])
+        queries = self._group_by_kv_head(trace.queries[start:]) * scale
+        attended = self._group_by_kv_head(trace.attended[start:])
         positions = torch.arange(length, device=queries.device)
-        hidden = positions > positions[start:].repeat_interleave(self.group)[:, None]
+        is_future = positions > positions[start:].repeat_interleave(self.group)[:, None]
 
-        self.query_maps = queries.new_empty((*queries.shape, self.head_dim), dtype=dtype)
-        self.weights = queries.new_empty((*queries.shape[:2], length - start), dtype=dtype)
+        self.query_maps = queries.new_empty((*queries.shape, self.head_dim), dtype=dtype)  # M
+        self.weights = queries.new_empty((*queries.shape[:2], scored), dtype=dtype)  # P, between scored positions
         for head in range(self.kv_heads):
-            keys, values = trace.keys[:, head], trace.values[:, head]
-            weights = (queries[head] @ keys.T).masked_fill_(hidden, -torch.inf).softmax(-1)
-            maps = -mixed[head, :, :, None] * (weights @ keys)[:, None]
-            for first in range(0, length, KEYS_AT_ONCE):
-                some, seen_by = slice(first, first + KEYS_AT_ONCE), slice(max(0, first - start) * self.group, None)
-                pairs = values[some, :, None] * keys[some, None]
-                maps[seen_by].flatten(1).addmm_(weights[seen_by, some], pairs.flatten(1))
-            unturned = self.rotary.turn(maps.view(length - start, -1, self.head_dim), -1)
-            self.query_maps[head], self.weights[head] = unturned.view_as(maps).mul_(scale), weights[:, start:]
-        self.queries, self.mixed = queries.to(dtype), mixed.to(dtype)
+            keys = trace.keys[:, head]
+            values = trace.values[:, head]
+            weights = (queries[head] @ keys.T).masked_fill_(is_future, -torch.inf).softmax(-1)
+            maps = -attended[head, :, :, None] * (weights @ keys)[:, None]
+            for first_key in range(0, length, KEYS_AT_ONCE):
+                chunk = slice(first_key, first_key + KEYS_AT_ONCE)
+                attending = slice(max(0, first_key - start) * self.group, None)  # the queries that see this chunk
+                outer_products = values[chunk, :, None] * keys[chunk, None]
+                maps[attending].flatten(1).addmm_(weights[attending, chunk], outer_products.flatten(1))
+            unrotated = self.rotary.rotate(maps.view(scored, -1, self.head_dim), direction=-1)
+            self.query_maps[head] = unrotated.view_as(maps).mul_(scale)
+            self.weights[head] = weights[:, start:]
+        self.queries = queries.to(dtype)
+        self.attended = attended.to(dtype)
         self.values = trace.values[start:].transpose(0, 1).to(dtype).contiguous()
 
-    def backward(self, cotangent: Tensor, tile: tuple[int, int]) -> Tensor:
-        """From [position, row, mixed values] to [position, row, (queries, keys, values)] before the rotation."""
+    def backward(self, cotangent: Tensor, tile: AttentionTile) -> Tensor:
+        """Map [position, row, attention's output] to [position, row, (queries, keys, values)] before the rotation."""
         length, rows, _ = cotangent.shape
-        kv_heads, group, size = self.kv_heads, self.group, self.head_dim
+        kv_heads = self.kv_heads
+        group = self.group
+        size = self.head_dim
         result = cotangent.new_empty(length, rows, kv_heads * (group + 2), size)
-        for_queries, for_keys, for_values = result.split([kv_heads * group, kv_heads, kv_heads], 2)
+        d_queries, d_keys, d_values = result.split([kv_heads * group, kv_heads, kv_heads], 2)
+        by_head = cotangent.view(length, rows, -1, size)
         for head in range(kv_heads):
             heads = slice(head * group, (head + 1) * group)
-            own = cotangent.view(length, rows, -1, size)[:, :, heads].transpose(1, 2).reshape(-1, rows, size)
-            for_queries[:, :, heads] = (own @ self.query_maps[head]).view(length, group, rows, size).transpose(1, 2)
-            self._keys_and_values(head, own, for_keys[:, :, head], for_values[:, :, head], tile)
+            d_output = by_head[:, :, heads].transpose(1, 2).reshape(-1, rows, size)
+            d_queries[:, :, heads] = (d_output @ self.query_maps[head]).view(length, group, rows, size).transpose(1, 2)
+            self._fill_keys_and_values(head, d_output, d_keys[:, :, head], d_values[:, :, head], tile)
         return result.flatten(2)
 
-    def _keys_and_values(self, head: int, own: Tensor, keys: Tensor, values: Tensor, tile: tuple[int, int]) -> None:
-        """Fill `keys` and `values` [position, row, head_dim] from `own` [(position, head of the group), row, ...]."""
-        length, rows, size = keys.shape
-        key_tile, query_tile = tile
-        usual = (self.mixed[head, :, None] @ own.mT).mT  # softmax takes this off each score's cotangent
-        for first in range(0, length, key_tile):
-            some, seen_by = slice(first, first + key_tile), first * self.group
-            weights = self.weights[head, :, some]
-            values[some] = (weights[seen_by:].T @ own[seen_by:].flatten(1)).view(-1, rows, size)
-            total = own.new_zeros(size, rows * weights.shape[1])
-            for query in range(seen_by, len(own), query_tile):
-                asking = slice(query, query + query_tile)
-                scores = (own[asking] @ self.values[head, some].T).sub_(usual[asking]).mul_(weights[asking, None])
-                total.addmm_(self.queries[head, asking].T, scores.flatten(1))
-            keys[some] = self.rotary[some].turn(total.T.contiguous().view(rows, -1, size).transpose(0, 1), -1)
+    def _fill_keys_and_values(
+        self, head: int, d_output: Tensor, d_keys: Tensor, d_values: Tensor, tile: AttentionTile
+    ) -> None:
+        """Fill `d_keys` and `d_values` [position, row, head_dim] from `d_output` [(position, head), row, head_dim]."""
+        length, rows, size = d_keys.shape
+        baseline = (self.attended[head, :, None] @ d_output.mT).mT  # softmax takes this off each score's cotangent
+        for first_key in range(0, length, tile.keys):
+            keys = slice(first_key, first_key + tile.keys)
+            first_attending = first_key * self.group  # earlier queries cannot see these keys
+            weights = self.weights[head, :, keys]
+            d_values[keys] = (weights[first_attending:].T @ d_output[first_attending:].flatten(1)).view(-1, rows, size)
 
-    def _grouped(self, x: Tensor) -> Tensor:
+            total = d_output.new_zeros(size, rows * weights.shape[1])
+            for first_query in range(first_attending, len(d_output), tile.queries):
+                queries = slice(first_query, first_query + tile.queries)
+                d_scores = d_output[queries] @ self.values[head, keys].T
+                d_scores.sub_(baseline[queries]).mul_(weights[queries, None])
+                total.addmm_(self.queries[head, queries].T, d_scores.flatten(1))
+            total = total.T.contiguous().view(rows, -1, size).transpose(0, 1)
+            d_keys[keys] = self.rotary[keys].rotate(total, direction=-1)
+
+    def _group_by_kv_head(self, x: Tensor) -> Tensor:
+        """Rearrange [position, head, head_dim] as [kv head, (position, head of its group), head_dim]."""
         return x.unflatten(1, (self.kv_heads, self.group)).transpose(0, 1).flatten(1, 2)

@@ -1,8 +1,8 @@
 """One prompt's Jacobians from a sweep down the blocks.
 
-Each scored position holds a matrix of cotangents, which starts as rows of the identity at the target. Its mean over
-the positions, on reaching a layer, is those rows of that layer's Jacobian. A block's forward pass is done again when
-the sweep gets there, at the cost of one row.
+Each scored position holds a matrix of cotangents, which starts as rows of the identity at the target. When the sweep
+reaches a layer, the mean of that matrix over the positions gives those rows of the layer's Jacobian. A block's forward
+pass is repeated when the sweep gets there, which costs as much as one row.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,99 +12,130 @@ import torch
 from torch import Tensor
 
 from rankwise.lens.decoder import Decoder
-from rankwise.lens.fast.attention import Attention
-from rankwise.lens.fast.forward import Rotary, Trace, run_block
-from rankwise.lens.fast.memory import Cuts
-from rankwise.lens.fast.mlp import Mlp
+from rankwise.lens.fast.attention import AttentionBackward
+from rankwise.lens.fast.forward import BlockTrace, NormPlace, Rotary, run_block
+from rankwise.lens.fast.memory import Tiling
+from rankwise.lens.fast.mlp import MlpBackward
 from rankwise.lens.fast.projection import Basis, Projection
-from rankwise.lens.window import Layers, Tick, Window
+from rankwise.lens.window import Layers, OnProgress, ScoredWindow
 
 FAMILIES = ("llama", "qwen2", "qwen3", "olmo2")
 
 
-def serves(config: Any) -> bool:
+def supports(config: Any) -> bool:
+    """Check whether the fast path knows what this model's blocks compute."""
+    layer_types = getattr(config, "layer_types", None) or []
     return (
         config.model_type in FAMILIES
         and config.hidden_act == "silu"
-        and set(getattr(config, "layer_types", None) or []) <= {"full_attention"}
+        and all(layer_type == "full_attention" for layer_type in layer_types)
         and getattr(config, "quantization_config", None) is None
     )
 
 
 class BackwardPass:
     def __init__(self, decoder: Decoder, layers: Layers) -> None:
-        self.decoder, self.layers = decoder, layers
-        self.crossed = range(layers.target, layers.sources[0], -1)
-        exact = decoder.dtype == torch.float32  # bf16 has no digits to spare for a change of basis
-        self.bases = {layer: Basis.among(_folded_down(decoder.blocks[layer])) for layer in self.crossed if exact}
+        self.decoder = decoder
+        self.layers = layers
+        self.crossed_layers = range(layers.target, layers.sources[0], -1)
+        self.bases: dict[int, Basis] = {}
+        if decoder.dtype == torch.float32:  # bf16 has no digits to spare for a change of basis
+            for layer in self.crossed_layers:
+                self.bases[layer] = Basis.from_down_projection(_down_projection_with_norm(decoder.blocks[layer]))
 
     @torch.no_grad()
-    def jacobians(self, window: Window, rows: Sequence[int], cuts: Cuts, tick: Tick) -> Tensor:
-        """[source layer, row, width], in fp32."""
-        decoder, sources = self.decoder, list(self.layers.sources)
+    def jacobians(self, window: ScoredWindow, rows: Sequence[int], tiling: Tiling, on_progress: OnProgress) -> Tensor:
+        """Return these rows of the Jacobians, as [source layer, row, width] in fp32."""
+        width = self.decoder.width
+        device = self.decoder.device
+        sources = list(self.layers.sources)
         inputs, rotary = self._forward(window)
-        result = torch.empty(len(sources), len(rows), decoder.width, device=decoder.device)
-        held = torch.empty(window.scored, min(cuts.rows, len(rows)), decoder.width, device=decoder.device)
-        for first in range(0, len(rows), cuts.rows):
-            some = list(rows[first : first + cuts.rows])
-            cotangents = held[:, : len(some)]
-            cotangents[:] = self._basis(self.layers.target, cuts).enter(
-                torch.eye(decoder.width, device=decoder.device)[some]
-            )
-            for done, layer in enumerate(self.crossed):
-                for share in self._cross(layer, inputs[layer], rotary, window.start, cotangents, cuts):
-                    tick((first + len(some) * (done + share) / len(self.crossed)) / len(rows))
-                if layer - 1 in sources:
-                    mean = self._basis(layer - 1, cuts).leave(cotangents.mean(0))
-                    result[sources.index(layer - 1), first : first + len(some)] = mean
+        result = torch.empty(len(sources), len(rows), width, device=device)
+        buffer = torch.empty(window.scored, min(tiling.rows, len(rows)), width, device=device)
+        for first in range(0, len(rows), tiling.rows):
+            sweep_rows = list(rows[first : first + tiling.rows])
+            count = len(sweep_rows)
+            cotangents = buffer[:, :count]
+            cotangents[:] = self._basis(self.layers.target, tiling).enter(torch.eye(width, device=device)[sweep_rows])
+            for blocks_done, layer in enumerate(self.crossed_layers):
+                for fraction in self._cross_block(layer, inputs[layer], rotary, window.start, cotangents, tiling):
+                    sweep_fraction = (blocks_done + fraction) / len(self.crossed_layers)
+                    on_progress((first + count * sweep_fraction) / len(rows))
+                source = layer - 1  # its output is this block's input
+                if source in sources:
+                    mean = self._basis(source, tiling).leave(cotangents.mean(0))
+                    result[sources.index(source), first : first + count] = mean
         return result
 
-    def _basis(self, layer: int, cuts: Cuts) -> Basis:
-        """For the cotangents of that layer's output."""
-        return self.bases.get(layer, Basis()) if cuts.by_matrices else Basis()
+    def _basis(self, layer: int, tiling: Tiling) -> Basis:
+        """Return the basis in which the cotangents of that layer's output are kept."""
+        if tiling.by_matrices and layer in self.bases:
+            return self.bases[layer]
+        return Basis()
 
-    def _forward(self, window: Window) -> tuple[list[Tensor], Rotary]:
-        """Each block's input. The last token is left out, because no scored position sees it."""
-        model, tokens = self.decoder.model.model, self.decoder.batch(window.tokens)
+    def _forward(self, window: ScoredWindow) -> tuple[list[Tensor], Rotary]:
+        """Return each block's input, and the rotary embedding. No scored position sees the last token, so it is cut."""
+        model = self.decoder.model.model
+        tokens = self.decoder.batch(window.tokens)
         inputs = [model.embed_tokens(tokens)[0, :-1].float()]
-        cos, sin = model.rotary_emb(inputs[0], torch.arange(tokens.shape[1], device=tokens.device)[None])
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        cos, sin = model.rotary_emb(inputs[0], positions[None])
         rotary = Rotary(cos[0, :-1], sin[0, :-1])
         for block in self.decoder.blocks[: self.layers.target]:
             inputs.append(run_block(block, inputs[-1], rotary).output)
         return inputs, rotary
 
-    def _cross(
-        self, layer: int, x: Tensor, rotary: Rotary, start: int, cotangents: Tensor, cuts: Cuts
+    def _cross_block(
+        self, layer: int, x: Tensor, rotary: Rotary, start: int, cotangents: Tensor, tiling: Tiling
     ) -> Iterator[float]:
-        """Take the cotangents from a block's output to its input, yielding the share that is done."""
+        """Take the cotangents from a block's output to its input `x`, in place. Yield the fraction that is done."""
         block: Any = self.decoder.blocks[layer]
-        trace, below = run_block(block, x, rotary), self._basis(layer - 1, cuts)
-        mlp = Mlp(block.mlp, trace, start, self._basis(layer, cuts), below, self.decoder.dtype)
-        steps = (mlp.backward_by_matrices if cuts.by_matrices else mlp.backward_by_rows)(cotangents, cuts.mlp_positions)
+        trace = run_block(block, x, rotary)
+        above = self._basis(layer, tiling)
+        below = self._basis(layer - 1, tiling)
+
+        mlp = MlpBackward(block.mlp, trace, start, above, below, self.decoder.dtype)
+        if tiling.by_matrices:
+            steps = mlp.backward_by_matrices(cotangents, tiling.mlp_positions)
+        else:
+            steps = mlp.backward_by_rows(cotangents, tiling.mlp_positions)
         del mlp  # so that its weights are freed when the steps end
-        yield from (share / 2 for share in steps)
-        steps = _cross_attention(block.self_attn, trace, rotary, start, below, cotangents, cuts)
-        yield from ((1 + share) / 2 for share in steps)
+        for fraction in steps:
+            yield fraction / 2
+
+        for fraction in _cross_attention(block.self_attn, trace, rotary, start, below, cotangents, tiling):
+            yield (1 + fraction) / 2
 
 
 def _cross_attention(
-    module: Any, trace: Trace, rotary: Rotary, start: int, basis: Basis, cotangents: Tensor, cuts: Cuts
+    module: Any, trace: BlockTrace, rotary: Rotary, start: int, basis: Basis, cotangents: Tensor, tiling: Tiling
 ) -> Iterator[float]:
+    """Take the cotangents through attention and its skip connection, in place. Yield the fraction that is done."""
     dtype = module.o_proj.weight.dtype
-    weights = [module.q_proj.weight, module.k_proj.weight, module.v_proj.weight]
-    into = Projection.into_branch(module.o_proj.weight, trace.norm("after attention", start), basis, dtype)
-    out_of = Projection.out_of_branch(torch.cat(weights), trace.norm("before attention", start), basis, dtype)
-    attention = Attention(trace, rotary, start, module.scaling, dtype)
-    chunks = cotangents.split(cuts.attention_rows, 1)
-    for done, some in enumerate(chunks, 1):
-        projected = attention.backward(into(some), cuts.tile)
-        for place, part in zip(("queries", "keys"), projected.split([len(w) for w in weights], 2), strict=False):
-            if norm := trace.norm(place, start):
-                norm.backward_in_place(part)
-        some += out_of(projected)
+    qkv_weights = [module.q_proj.weight, module.k_proj.weight, module.v_proj.weight]
+    norm_before = trace.norm(NormPlace.BEFORE_ATTENTION, start)
+    norm_after = trace.norm(NormPlace.AFTER_ATTENTION, start)
+    query_norm = trace.norm(NormPlace.QUERIES, start)
+    key_norm = trace.norm(NormPlace.KEYS, start)
+    into_branch = Projection.into_branch(module.o_proj.weight, norm_after, basis, dtype)
+    out_of_branch = Projection.out_of_branch(torch.cat(qkv_weights), norm_before, basis, dtype)
+    attention = AttentionBackward(trace, rotary, start, module.scaling, dtype)
+
+    chunks = cotangents.split(tiling.attention_rows, 1)
+    for done, chunk in enumerate(chunks, 1):
+        d_qkv = attention.backward(into_branch(chunk), tiling.attention_tile)
+        d_queries, d_keys, _ = d_qkv.split([len(weight) for weight in qkv_weights], 2)
+        if query_norm:
+            query_norm.backward_in_place(d_queries)
+        if key_norm:
+            key_norm.backward_in_place(d_keys)
+        chunk += out_of_branch(d_qkv)
         yield done / len(chunks)
 
 
-def _folded_down(block: Any) -> Tensor:
+def _down_projection_with_norm(block: Any) -> Tensor:
+    """Return the MLP's down projection, times the weight of the norm after it if there is one."""
     norm = getattr(block, "post_feedforward_layernorm", None)
-    return block.mlp.down_proj.weight if norm is None else norm.weight[:, None] * block.mlp.down_proj.weight
+    if norm is None:
+        return block.mlp.down_proj.weight
+    return norm.weight[:, None] * block.mlp.down_proj.weight

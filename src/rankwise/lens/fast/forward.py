@@ -1,101 +1,149 @@
-"""One block's forward pass in fp32, whatever its weights are stored in, keeping what the backward pass needs."""
+"""One block's forward pass in fp32, whatever dtype its weights have. It keeps what the backward pass needs."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Self
 
 import torch.nn.functional as F
 from torch import Tensor
 
 
+class NormPlace(Enum):
+    """Llama and Qwen normalise before each branch, and OLMo 2 after it. Qwen3 and OLMo 2 normalise queries and keys."""
+
+    BEFORE_ATTENTION = auto()
+    QUERIES = auto()
+    KEYS = auto()
+    AFTER_ATTENTION = auto()
+    BEFORE_MLP = auto()
+    AFTER_MLP = auto()
+
+
 @dataclass(frozen=True)
-class Norm:
-    """An RMSNorm at the points where it was applied."""
+class NormTrace:
+    """An RMSNorm, with the inputs that it was applied to."""
 
     unit: Tensor  # [position, group, size]: the input, scaled to a mean square of 1 in each group
-    scale: Tensor  # by this
+    scale: Tensor  # [position, group, 1]: the factor that did so
     weight: Tensor
 
     def backward_in_place(self, cotangent: Tensor) -> None:
-        """For [position, row, (group, size)]."""
+        """Take a cotangent [position, row, (group, size)] from the norm's output to its input."""
         unit = self.unit[:, None]
-        groups = cotangent.unflatten(2, self.unit.shape[1:]).mul_((self.weight * self.scale)[:, None])
-        groups.addcmul_((groups * unit).mean(-1, keepdim=True), unit, value=-1)
+        groups = cotangent.unflatten(2, self.unit.shape[1:])
+        groups.mul_((self.weight * self.scale)[:, None])
+        along_input = (groups * unit).mean(-1, keepdim=True)
+        groups.addcmul_(along_input, unit, value=-1)
 
 
 @dataclass(frozen=True)
 class Rotary:
+    """The rotary position embedding for a range of positions."""
+
     cos: Tensor  # [position, head_dim]
     sin: Tensor
 
     def __getitem__(self, positions: slice) -> Self:
         return type(self)(self.cos[positions], self.sin[positions])
 
-    def turn(self, x: Tensor, direction: int = 1) -> Tensor:
-        """Rotate [position, ..., head_dim]. The opposite direction is the backward pass."""
+    def rotate(self, x: Tensor, direction: int = 1) -> Tensor:
+        """Rotate [position, ..., head_dim]. The direction -1 is the backward pass."""
         shape = (len(x), *[1] * (x.ndim - 2), -1)
-        cos, (sin, _) = self.cos.view(shape), self.sin.view(shape).chunk(2, -1)
-        turned = x * cos
-        (low, high), (new_low, new_high) = x.chunk(2, -1), turned.chunk(2, -1)
-        new_low.addcmul_(high, sin, value=-direction)
-        new_high.addcmul_(low, sin, value=direction)
-        return turned
+        sin, _ = self.sin.view(shape).chunk(2, -1)  # its two halves are equal
+        rotated = x * self.cos.view(shape)
+        low, high = x.chunk(2, -1)
+        rotated_low, rotated_high = rotated.chunk(2, -1)
+        rotated_low.addcmul_(high, sin, value=-direction)
+        rotated_high.addcmul_(low, sin, value=direction)
+        return rotated
 
 
 @dataclass(frozen=True)
-class Trace:
-    # Llama and Qwen normalise before each branch, and OLMo 2 after it. Qwen3 and OLMo 2 normalise queries and keys.
-    norms: dict[str, Norm]
+class BlockTrace:
+    """The activations of one block."""
+
+    norms: dict[NormPlace, NormTrace]
     queries: Tensor  # [position, head, head_dim], rotated
     keys: Tensor  # [position, kv head, head_dim], rotated
-    values: Tensor
-    mixed: Tensor  # what attention makes of the values, like `queries`
+    values: Tensor  # [position, kv head, head_dim]
+    attended: Tensor  # [position, head, head_dim]: attention's weighted mean of the values
     gate: Tensor  # [position, hidden]
-    up: Tensor
+    up: Tensor  # [position, hidden]
     output: Tensor  # [position, width]
 
-    def norm(self, place: str, start: int) -> Norm | None:
-        """The norm at that place, if the block has one, from position `start` on."""
-        found = self.norms.get(place)
-        return found and Norm(found.unit[start:], found.scale[start:], found.weight)
+    def norm(self, place: NormPlace, start: int) -> NormTrace | None:
+        """Return the norm at that place, from position `start` on, or None if the block has none there."""
+        norm = self.norms.get(place)
+        if norm is None:
+            return None
+        return NormTrace(norm.unit[start:], norm.scale[start:], norm.weight)
 
 
-def run_block(block: Any, x: Tensor, rotary: Rotary) -> Trace:
-    attention, mlp = block.self_attn, block.mlp
-    norms: dict[str, Norm] = {}
-    if hasattr(block, "input_layernorm"):
-        modules = {"before attention": block.input_layernorm, "before mlp": block.post_attention_layernorm}
-    else:
-        modules = {"after attention": block.post_attention_layernorm, "after mlp": block.post_feedforward_layernorm}
-    if hasattr(attention, "q_norm"):
-        modules |= {"queries": attention.q_norm, "keys": attention.k_norm}
+def run_block(block: Any, x: Tensor, rotary: Rotary) -> BlockTrace:
+    """Run one of transformers' blocks on x [position, width]."""
+    attention = block.self_attn
+    mlp = block.mlp
+    norm_modules = _find_norms(block)
+    norms: dict[NormPlace, NormTrace] = {}
 
-    def normalise(place: str, x: Tensor) -> Tensor:
-        if place not in modules:
+    def normalise(place: NormPlace, x: Tensor) -> Tensor:
+        if place not in norm_modules:
             return x
-        weight = modules[place].weight.float()
-        groups = x.view(len(x), -1, len(weight))  # Qwen3 takes each head apart, and OLMo 2 all heads together
-        scale = (groups.square().mean(-1, keepdim=True) + modules[place].variance_epsilon).rsqrt()
-        norms[place] = Norm(groups * scale, scale, weight)
+        module = norm_modules[place]
+        weight = module.weight.float()
+        groups = x.view(len(x), -1, len(weight))  # Qwen3 normalises each head alone, and OLMo 2 all heads together
+        scale = (groups.square().mean(-1, keepdim=True) + module.variance_epsilon).rsqrt()
+        norms[place] = NormTrace(groups * scale, scale, weight)
         return (norms[place].unit * weight).view_as(x)
 
-    def heads(x: Tensor) -> Tensor:
+    def split_heads(x: Tensor) -> Tensor:
         return x.view(len(x), -1, attention.head_dim)
 
-    inner = normalise("before attention", x)
-    queries = rotary.turn(heads(normalise("queries", _linear(attention.q_proj, inner))))
-    keys = rotary.turn(heads(normalise("keys", _linear(attention.k_proj, inner))))
-    values = heads(_linear(attention.v_proj, inner))
-    # Keys are repeated by hand: with enable_gqa, CUDA has only the quadratic-memory kernel in fp32.
+    normed = normalise(NormPlace.BEFORE_ATTENTION, x)
+    queries = normalise(NormPlace.QUERIES, _linear(attention.q_proj, normed))
+    queries = rotary.rotate(split_heads(queries))
+    keys = normalise(NormPlace.KEYS, _linear(attention.k_proj, normed))
+    keys = rotary.rotate(split_heads(keys))
+    values = split_heads(_linear(attention.v_proj, normed))
+    attended = _attend(queries, keys, values, attention.scaling)
+    x = x + normalise(NormPlace.AFTER_ATTENTION, _linear(attention.o_proj, attended.flatten(1)))
+
+    normed = normalise(NormPlace.BEFORE_MLP, x)
+    gate = _linear(mlp.gate_proj, normed)
+    up = _linear(mlp.up_proj, normed)
+    x = x + normalise(NormPlace.AFTER_MLP, _linear(mlp.down_proj, F.silu(gate) * up))
+    return BlockTrace(norms, queries, keys, values, attended, gate, up, output=x)
+
+
+def _find_norms(block: Any) -> dict[NormPlace, Any]:
+    if hasattr(block, "input_layernorm"):
+        norms = {
+            NormPlace.BEFORE_ATTENTION: block.input_layernorm,
+            NormPlace.BEFORE_MLP: block.post_attention_layernorm,
+        }
+    else:
+        norms = {
+            NormPlace.AFTER_ATTENTION: block.post_attention_layernorm,
+            NormPlace.AFTER_MLP: block.post_feedforward_layernorm,
+        }
+    if hasattr(block.self_attn, "q_norm"):
+        norms[NormPlace.QUERIES] = block.self_attn.q_norm
+        norms[NormPlace.KEYS] = block.self_attn.k_norm
+    return norms
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """Compute causal attention on tensors [position, head, head_dim]."""
+    # Repeat the keys by hand: with enable_gqa, CUDA has only the quadratic-memory kernel in fp32.
     group = queries.shape[1] // keys.shape[1]
-    operands = (queries, keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1))
-    q, k, v = (each.transpose(0, 1)[None] for each in operands)
-    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=attention.scaling)[0].transpose(0, 1)
-    x = x + normalise("after attention", _linear(attention.o_proj, mixed.flatten(1)))
-    inner = normalise("before mlp", x)
-    gate, up = _linear(mlp.gate_proj, inner), _linear(mlp.up_proj, inner)
-    x = x + normalise("after mlp", _linear(mlp.down_proj, F.silu(gate) * up))
-    return Trace(norms, queries, keys, values, mixed, gate, up, x)
+    keys = keys.repeat_interleave(group, 1)
+    values = values.repeat_interleave(group, 1)
+    q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)[0].transpose(0, 1)
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
-    return F.linear(x, layer.weight.float(), None if layer.bias is None else layer.bias.float())
+    """Apply a linear layer in fp32."""
+    if layer.bias is None:
+        return F.linear(x, layer.weight.float())
+    return F.linear(x, layer.weight.float(), layer.bias.float())

@@ -1,100 +1,157 @@
-"""How the fast path cuts up its work to stay within a memory budget. All sizes are in bytes."""
+"""How the fast path divides its work to stay within a memory budget.
+
+The estimates count the tensors that the other modules of this package make. A test compares them with the real peak.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rankwise.lens.fast.attention import KEYS_AT_ONCE
+from rankwise.lens.fast.attention import KEYS_AT_ONCE, AttentionTile
+from rankwise.lens.window import ScoredWindow
+
+FP32 = 4  # bytes
+# A GPU is fastest with few, large products. A CPU is fastest when the operands stay in its cache.
+GPU_MLP_BYTES = 2**30
+GPU_ATTENTION_BYTES = 2**31
+GPU_ROW_MULTIPLE = 8
+CPU_MLP_BYTES = 2**23
+# Windows of more scored positions than these get larger tiles.
+MEDIUM_WINDOW = 256
+LONG_WINDOW = 512
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The dimensions of a model and a prompt, and the bytes that the fast path needs for them."""
+
     blocks: int
     width: int
     hidden: int
     heads: int
     kv_heads: int
     head_dim: int
-    length: int  # of the prompt
-    scored: int
-    item: int  # of a number in the products: 4 or 2
+    length: int  # tokens in the prompt
+    scored: int  # positions
+    item_size: int  # bytes of a number in the matrix products: 4 or 2
 
     @classmethod
-    def of(cls, config: Any, length: int, scored: int, item: int) -> Self:
-        heads, width = config.num_attention_heads, config.hidden_size
-        head_dim = getattr(config, "head_dim", None) or width // heads
-        shape = (config.num_hidden_layers, width, config.intermediate_size, heads, config.num_key_value_heads, head_dim)
-        return cls(*shape, length, scored, item)
+    def from_config(cls, config: Any, window: ScoredWindow, item_size: int) -> Self:
+        """Take the dimensions from one of transformers' configs."""
+        return cls(
+            blocks=config.num_hidden_layers,
+            width=config.hidden_size,
+            hidden=config.intermediate_size,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+            length=len(window.tokens),
+            scored=window.scored,
+            item_size=item_size,
+        )
 
     @property
-    def projected(self) -> int:
-        """Queries, keys and values together."""
+    def qkv_width(self) -> int:
+        """The width of queries, keys and values together."""
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
-    @property
-    def cotangent_row(self) -> int:
-        return 4 * self.scored * self.width
+    def cotangent_bytes(self, rows: int) -> int:
+        """Return the bytes of the cotangents in a sweep of this many rows."""
+        return FP32 * self.scored * rows * self.width
 
-    @property
-    def kept(self) -> int:
-        """Each block's input and Jacobian, and in fp32 its basis and the inverse."""
-        return 4 * self.blocks * self.width * (self.length + self.width * (3 if self.item == 4 else 1))
+    def kept_bytes(self) -> int:
+        """Return the bytes that are kept for all blocks: each one's input and Jacobian, and in fp32 its basis."""
+        square_matrices = 1
+        if self.item_size == FP32:
+            square_matrices += 2  # the basis and its inverse
+        return FP32 * self.blocks * self.width * (self.length + square_matrices * self.width)
 
-    @property
-    def block(self) -> int:
-        """The block in hand: its activations, and then the folded weights and tables of one branch at a time."""
-        queries, square = self.scored * self.heads, self.head_dim**2
-        activations = 4 * self.length * (5 * self.hidden + 5 * self.projected + 6 * self.width)
-        mlp = 4 * (8 * self.hidden * (self.width + self.scored) + 4 * self.width**2)
-        tables = self.item * queries * (square + self.scored) + 4 * 4 * self.projected * (self.width + self.scored)
-        forming = 4 * (3 * queries // self.kv_heads * (square + self.length) + 2 * KEYS_AT_ONCE * square)
-        return activations + max(mlp, tables + forming)
+    def block_bytes(self) -> int:
+        """Return the bytes for the current block: its activations, and the weights and tables of one branch."""
+        activations = FP32 * self.length * (5 * self.hidden + 5 * self.qkv_width + 6 * self.width)
+        mlp = FP32 * (8 * self.hidden * (self.width + self.scored) + 4 * self.width**2)
 
-    def mlp_position(self, rows: int, by_matrices: bool) -> int:
-        if by_matrices:  # a turn of the loop makes its tensors while the last turn's are still there
-            return 2 * self.item * self.width * (self.hidden + self.width) + 8 * rows * self.width
-        return rows * (4 * self.item * self.hidden + 16 * self.width)
+        queries = self.scored * self.heads
+        map_size = self.head_dim**2
+        tables = self.item_size * queries * (map_size + self.scored)
+        projections = FP32 * 4 * self.qkv_width * (self.width + self.scored)
+        forming_maps = FP32 * (3 * queries // self.kv_heads * (map_size + self.length) + 2 * KEYS_AT_ONCE * map_size)
+        return activations + max(mlp, tables + projections + forming_maps)
 
-    def attention_row(self, key_tile: int) -> int:
-        scores = 2 * self.heads // self.kv_heads * key_tile
-        return self.scored * (self.item * (4 * self.projected + scores) + 8 * (self.heads * self.head_dim + self.width))
+    def mlp_bytes_per_position(self, rows: int, by_matrices: bool) -> int:
+        """Return the work space for one position in the MLP's backward pass."""
+        if by_matrices:
+            # Twice, because an iteration makes its tensors while those of the last one still exist.
+            matrices = 2 * self.item_size * self.width * (self.hidden + self.width)
+            return matrices + 2 * FP32 * rows * self.width
+        return 4 * rows * (self.item_size * self.hidden + FP32 * self.width)
+
+    def attention_bytes_per_row(self, keys_per_tile: int) -> int:
+        """Return the work space for one row in attention's backward pass."""
+        scores = 2 * self.heads // self.kv_heads * keys_per_tile
+        products = self.item_size * (4 * self.qkv_width + scores)
+        input_and_output = 2 * FP32 * (self.heads * self.head_dim + self.width)
+        return self.scored * (products + input_and_output)
 
 
 @dataclass(frozen=True)
-class Cuts:
-    rows: int  # whose cotangents one sweep carries
-    by_matrices: bool
+class Tiling:
+    """How much the fast path does at once."""
+
+    rows: int  # of the Jacobians, in one sweep
+    by_matrices: bool  # whether each position's MLP Jacobian is formed as a matrix
     mlp_positions: int
     attention_rows: int
-    tile: tuple[int, int]  # keys, and queries times the heads in a group
-    peak: int
+    attention_tile: AttentionTile
+    peak_bytes: int
 
 
-def cut(sizes: Sizes, rows: int, *, on_gpu: bool, by_matrices: bool) -> Cuts:
-    """A GPU wants few, large products. A CPU wants those whose operands stay in its cache."""
+def make_tiling(sizes: Sizes, rows: int, *, on_gpu: bool, by_matrices: bool) -> Tiling:
+    """Return the tiling for sweeps of `rows` rows, with the given method for the MLP."""
     if on_gpu:
-        tile = (256 if sizes.scored > 256 else 64, sizes.scored * sizes.heads)
-        positions = max(1, 2**30 // sizes.mlp_position(rows, by_matrices))
-        attention_rows = max(8, 2**31 // sizes.attention_row(tile[0]) // 8 * 8)
+        tile, attention_rows = _attention_on_gpu(sizes)
+        mlp_bytes = GPU_MLP_BYTES
     else:
-        tile = (192, 192) if sizes.scored > 512 else (64 if sizes.scored > 256 else 32, 384)
-        positions = max(1, 2**23 // sizes.mlp_position(rows, by_matrices))
-        attention_rows = 16 if sizes.scored > 512 else 32
-    positions, attention_rows = min(positions, sizes.scored), min(attention_rows, rows)
-    work = max(positions * sizes.mlp_position(rows, by_matrices), attention_rows * sizes.attention_row(tile[0]))
-    peak = sizes.kept + sizes.block + work + rows * sizes.cotangent_row
-    return Cuts(rows, by_matrices, positions, attention_rows, tile, peak)
+        tile, attention_rows = _attention_on_cpu(sizes)
+        mlp_bytes = CPU_MLP_BYTES
+    attention_rows = min(attention_rows, rows)
+    bytes_per_position = sizes.mlp_bytes_per_position(rows, by_matrices)
+    mlp_positions = min(max(1, mlp_bytes // bytes_per_position), sizes.scored)
+
+    work_space = max(mlp_positions * bytes_per_position, attention_rows * sizes.attention_bytes_per_row(tile.keys))
+    peak_bytes = sizes.kept_bytes() + sizes.block_bytes() + work_space + sizes.cotangent_bytes(rows)
+    return Tiling(rows, by_matrices, mlp_positions, attention_rows, tile, peak_bytes)
 
 
-def cut_for_rows(sizes: Sizes, rows: int, *, on_gpu: bool) -> Cuts:
-    cheaper = sizes.width * (sizes.hidden + rows) < 3 * sizes.hidden * rows
-    return cut(sizes, rows, on_gpu=on_gpu, by_matrices=cheaper)
+def tiling_for_rows(sizes: Sizes, rows: int, *, on_gpu: bool) -> Tiling:
+    """Return the tiling for sweeps of `rows` rows, with the cheaper method for the MLP."""
+    # Multiply-adds for each position and each unit of width. mlp.py explains them.
+    cost_by_matrices = sizes.width * (sizes.hidden + rows)
+    cost_by_rows = 3 * sizes.hidden * rows
+    return make_tiling(sizes, rows, on_gpu=on_gpu, by_matrices=cost_by_matrices < cost_by_rows)
 
 
-def cut_to_fit(sizes: Sizes, budget: int, *, on_gpu: bool) -> Cuts:
-    """The fewest equal sweeps that fit, or sweeps of one row if none do."""
-    for sweeps in range(1, sizes.width + 1):
-        cuts = cut_for_rows(sizes, math.ceil(sizes.width / sweeps), on_gpu=on_gpu)
-        if cuts.peak <= budget:
-            break
-    return cuts
+def tiling_for_budget(sizes: Sizes, budget: int, *, on_gpu: bool) -> Tiling:
+    """Return the tiling with the fewest equal sweeps that fit in `budget` bytes, or else sweeps of one row."""
+    for sweeps in range(1, sizes.width):
+        tiling = tiling_for_rows(sizes, math.ceil(sizes.width / sweeps), on_gpu=on_gpu)
+        if tiling.peak_bytes <= budget:
+            return tiling
+    return tiling_for_rows(sizes, 1, on_gpu=on_gpu)
+
+
+def _attention_on_gpu(sizes: Sizes) -> tuple[AttentionTile, int]:
+    """Return the tile, and the number of rows to handle at once."""
+    keys = 256 if sizes.scored > MEDIUM_WINDOW else 64
+    rows = GPU_ATTENTION_BYTES // sizes.attention_bytes_per_row(keys)
+    rows -= rows % GPU_ROW_MULTIPLE
+    return AttentionTile(keys, queries=sizes.scored * sizes.heads), max(GPU_ROW_MULTIPLE, rows)
+
+
+def _attention_on_cpu(sizes: Sizes) -> tuple[AttentionTile, int]:
+    """Return the tile, and the number of rows to handle at once."""
+    if sizes.scored > LONG_WINDOW:
+        return AttentionTile(keys=192, queries=192), 16
+    if sizes.scored > MEDIUM_WINDOW:
+        return AttentionTile(keys=64, queries=384), 32
+    return AttentionTile(keys=32, queries=384), 32

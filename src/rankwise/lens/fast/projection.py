@@ -1,4 +1,4 @@
-"""A linear layer and the RMSNorm beside it, as one map on cotangents; and the basis those cotangents are kept in."""
+"""A linear layer and the RMSNorm beside it as one map on cotangents, and the basis that cotangents are kept in."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,9 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from rankwise.lens.fast.forward import Norm
+from rankwise.lens.fast.forward import NormTrace
 
-MAX_AMPLIFICATION = 4  # of rounding errors by a basis, on average over directions; the result suffers its square
+# How much a basis may amplify rounding errors, on average over directions. The result suffers the square of this.
+MAX_AMPLIFICATION = 4
 
 
 @dataclass(frozen=True)
@@ -16,72 +17,103 @@ class Basis:
     """Cotangents g are kept as g S, where most columns of S are columns of the MLP's down projection.
 
     Those columns then become unit vectors, which take no work to multiply by. Every other weight absorbs S or its
-    inverse. The last ninth of S is orthogonal to the rest: taking that from the projection too would make S so nearly
-    singular that fp32 lost two digits. `Basis()` is the ordinary basis.
+    inverse. The last ninth of S is orthogonal to the rest. Taking that part from the projection too would make S so
+    nearly singular that fp32 would lose two digits. `Basis()` is the standard basis.
     """
 
-    free: int = 0  # how many of the projection's columns are in S
-    order: Tensor | None = None  # of the hidden units, those first
-    matrix: Tensor | None = None
+    unit_columns: int = 0  # how many of the projection's columns are in S
+    order: Tensor | None = None  # of the hidden units, beginning with those columns
+    matrix: Tensor | None = None  # S
     inverse: Tensor | None = None
 
     @classmethod
-    def among(cls, down: Tensor) -> Self:
-        """Pivoting picks columns of `down` [width, hidden] that are far from dependent, if there are any."""
+    def from_down_projection(cls, down: Tensor) -> Self:
+        """Build a basis from columns of `down` [width, hidden], or return the standard one if they are too alike."""
         width, hidden = down.shape
-        free, order = min(hidden, width - width // 9), list(range(hidden))
-        for place, pivot in enumerate(torch.linalg.lu_factor_ex(down.T).pivots.tolist()):
-            order[place], order[pivot - 1] = order[pivot - 1], order[place]
-        chosen = down[:, order[:free]]
-        matrix = torch.cat([chosen, torch.linalg.qr(chosen, "complete").Q[:, free:]], 1)
-        inverse, singular = torch.linalg.inv_ex(matrix.double())
+        unit_columns = min(hidden, width - width // 9)
+        order = _pivot_order(down)
+        chosen = down[:, order[:unit_columns]]
+        orthogonal_rest = torch.linalg.qr(chosen, "complete").Q[:, unit_columns:]
+        matrix = torch.cat([chosen, orthogonal_rest], 1)
+        inverse, is_singular = torch.linalg.inv_ex(matrix.double())
         amplification = (matrix.norm(dim=0) * inverse.norm(dim=1)).square().mean().sqrt()
-        if singular or not amplification < MAX_AMPLIFICATION:
-            return cls()
-        return cls(free, torch.tensor(order, device=down.device), matrix, inverse.float())
+        if not is_singular and amplification < MAX_AMPLIFICATION:
+            return cls(unit_columns, torch.tensor(order, device=down.device), matrix, inverse.float())
+        return cls()
 
     def enter(self, rows: Tensor) -> Tensor:
-        return rows if self.matrix is None else rows @ self.matrix
+        """Convert rows from the standard basis to this one."""
+        if self.matrix is None:
+            return rows
+        return rows @ self.matrix
 
     def leave(self, rows: Tensor) -> Tensor:
-        return rows if self.inverse is None else rows @ self.inverse
+        """Convert rows from this basis to the standard one."""
+        if self.inverse is None:
+            return rows
+        return rows @ self.inverse
 
-    def accept(self, matrix: Tensor) -> Tensor:
-        """What does to cotangents in this basis what `matrix` does to ordinary ones."""
-        return matrix if self.inverse is None else self.inverse @ matrix
+    def adapt(self, matrix: Tensor) -> Tensor:
+        """Return the matrix that does to cotangents in this basis what `matrix` does to standard ones."""
+        if self.inverse is None:
+            return matrix
+        return self.inverse @ matrix
+
+
+@dataclass(frozen=True)
+class NormTerms:
+    """What a norm adds to a Projection. All three vary by position."""
+
+    scale: Tensor  # [position, 1]
+    probe: Tensor  # [position, input size]
+    direction: Tensor  # [position, output size]
 
 
 @dataclass(frozen=True)
 class Projection:
-    """g -> scale (g matrix - (g . probe) direction), where all but the matrix vary by position and come from a norm."""
+    """The map g -> scale (g matrix - (g . probe) direction), or g -> g matrix if there is no norm."""
 
     matrix: Tensor
-    norm: tuple[Tensor, Tensor, Tensor] | None = None  # scale [position, 1], probe and direction [position, size]
+    norm: NormTerms | None = None
 
     @classmethod
-    def into_branch(cls, weight: Tensor, norm: Norm | None, basis: Basis, dtype: torch.dtype) -> Self:
-        """Back through a branch's closing norm, if any, and then its last layer, whose `weight` is [width, inner]."""
+    def into_branch(cls, weight: Tensor, norm: NormTrace | None, basis: Basis, dtype: torch.dtype) -> Self:
+        """Build the map back through a branch's closing norm, if any, and its last layer `weight` [width, inner]."""
         if norm is None:
-            return cls(basis.accept(weight).to(dtype))
-        unit, weight = norm.unit[:, 0], weight.float()
-        probe, direction = basis.accept((unit * norm.weight).T).T, unit @ weight / len(weight)
-        return cls(basis.accept(norm.weight[:, None] * weight).to(dtype), (norm.scale[:, 0], probe, direction))
+            return cls(basis.adapt(weight).to(dtype))
+        unit = norm.unit[:, 0]
+        weight = weight.float()
+        probe = basis.adapt((unit * norm.weight).T).T
+        direction = unit @ weight / len(weight)
+        matrix = basis.adapt(norm.weight[:, None] * weight)
+        return cls(matrix.to(dtype), NormTerms(norm.scale[:, 0], probe, direction))
 
     @classmethod
-    def out_of_branch(cls, weight: Tensor, norm: Norm | None, basis: Basis, dtype: torch.dtype) -> Self:
-        """Back through a branch's first layers, whose `weight` is [inner, width], and then its opening norm, if any."""
+    def out_of_branch(cls, weight: Tensor, norm: NormTrace | None, basis: Basis, dtype: torch.dtype) -> Self:
+        """Build the map back through a branch's first layers `weight` [inner, width], and its opening norm, if any."""
         if norm is None:
             return cls(basis.enter(weight).to(dtype))
-        unit, weight = norm.unit[:, 0], weight * norm.weight
-        probe, direction = unit @ weight.T, basis.enter(unit) / unit.shape[1]
-        return cls(basis.enter(weight).to(dtype), (norm.scale[:, 0], probe, direction))
+        unit = norm.unit[:, 0]
+        weight = weight * norm.weight
+        probe = unit @ weight.T
+        direction = basis.enter(unit) / unit.shape[1]
+        return cls(basis.enter(weight).to(dtype), NormTerms(norm.scale[:, 0], probe, direction))
 
     def __call__(self, cotangent: Tensor, positions: slice = slice(None)) -> Tensor:
-        """For [position, row, size]."""
+        """Apply the map to [position, row, size]. `positions` says which of the scored positions these are."""
         cotangent = cotangent.to(self.matrix.dtype).contiguous()
         result = cotangent @ self.matrix
         if self.norm:
-            scale, probe, direction = (each[positions] for each in self.norm)
-            along = probe[:, None].to(cotangent.dtype) @ cotangent.mT
-            result.addcmul_(along.mT, direction[:, None], value=-1).mul_(scale[:, None])
+            along_probe = self.norm.probe[positions, None].to(cotangent.dtype) @ cotangent.mT
+            result.addcmul_(along_probe.mT, self.norm.direction[positions, None], value=-1)
+            result.mul_(self.norm.scale[positions, None])
         return result
+
+
+def _pivot_order(matrix: Tensor) -> list[int]:
+    """Order the columns as LU pivoting picks them, so that the first ones are far from linearly dependent."""
+    order = list(range(matrix.shape[1]))
+    for index, pivot in enumerate(torch.linalg.lu_factor_ex(matrix.T).pivots.tolist()):
+        other = pivot - 1  # LAPACK counts from 1
+        order[index], order[other] = order[other], order[index]
+    return order
