@@ -1,10 +1,9 @@
 import logging
 
 import pytest
-import torch
 
-from rankwise.api import lens
 from rankwise.core.console import log
+from tests.lens.fits import assert_same_fit, checkpoint, fit  # noqa: F401 (tests/jobs imports the first two)
 from tests.lens.models import make_model, save_model, sentences
 from tests.tiny import write_jsonl
 
@@ -26,15 +25,15 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def fitted(model, corpus, tmp_path_factory):
-    """The first 12 prompts. Copy it before changing it."""
+    """A finished fit of the first 12 prompts. Copy it before changing it."""
     out = tmp_path_factory.mktemp("fitted") / "lens"
-    lens.fit(model, corpus, out, lens.Options(num_prompts=12, device="cpu"))
+    fit(model, corpus, out)
     return out
 
 
 @pytest.fixture(autouse=True)
 def _own_logger(monkeypatch):
-    """The command line takes over the logger for good, which later tests must not inherit."""
+    """Undo the command line's set-up of the logger, so that later tests do not inherit it."""
     monkeypatch.setattr(log, "handlers", [])
     monkeypatch.setattr(log, "propagate", True)
     level = log.level
@@ -44,20 +43,10 @@ def _own_logger(monkeypatch):
 
 @pytest.fixture
 def notices():
-    """What has been logged so far, whether or not a command line has taken over the logger."""
-    lines, handler = [], logging.Handler()
+    """A function that returns the log so far, whether or not the command line has set up the logger."""
+    lines = []
+    handler = logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     return lambda: "\n".join(lines)
-
-
-def checkpoint(folder):
-    return torch.load(folder / "fit-checkpoint-fp32.pt", weights_only=True)
-
-
-def assert_same_fit(one, other):
-    one, other = checkpoint(one), checkpoint(other)
-    assert sorted(prompt["id"] for prompt in one["prompts"]) == sorted(prompt["id"] for prompt in other["prompts"])
-    for key in ("jacobian_sum", "half_sum", "n_done", "n_half"):
-        torch.testing.assert_close(one[key], other[key], rtol=1e-4, atol=1e-3)

@@ -28,6 +28,7 @@ QUIRKS = {
     "qwen3": GATED | {"head_dim": 10},
     "olmo2": GATED,
     "gemma": GATED | {"head_dim": 8},
+    "gemma3_text": GATED | {"head_dim": 8},
     "gemma2": GATED | {"head_dim": 8, "final_logit_softcapping": 2.0, "sliding_window": 5},
     "mistral": GATED | {"sliding_window": 5},
     "granite": GATED | {"logits_scaling": 3.0, "residual_multiplier": 0.5},
@@ -48,8 +49,10 @@ def make_model(family, seed=0, **changes):
         for name, weight in model.named_parameters():
             if weight.ndim == 1 and name.endswith("weight"):
                 weight.uniform_(0.5, 1.5)
+            elif "embed" in name or "wte" in name:
+                weight.normal_(0, 1)
             else:
-                weight.normal_(0, 1 if "embed" in name or "wte" in name else 1.2 / config.hidden_size**0.5)
+                weight.normal_(0, 1.2 / config.hidden_size**0.5)
     return model
 
 
@@ -61,32 +64,37 @@ def save_model(model, folder, template=TEMPLATE):
     return folder
 
 
-def oracle(model, blocks, tokens, start, source, target):
-    """The whole Jacobian between all pairs of positions, summed over scored targets and averaged over sources."""
-    seen = {}
+def brute_force_jacobian(model, blocks, tokens, start, source, target):
+    """Differentiate between all pairs of positions, then sum over scored targets and average over scored sources."""
+    outputs = {}
 
-    def run(shift):
-        def add(_block, _inputs, output):
-            return output + shift if torch.is_tensor(output) else (output[0] + shift, *output[1:])
+    def sum_of_targets(shift):
+        def shift_source(_block, _inputs, output):
+            if torch.is_tensor(output):
+                return output + shift
+            return (output[0] + shift, *output[1:])
 
-        def keep(_block, _inputs, output):
-            seen["target"] = output if torch.is_tensor(output) else output[0]
+        def keep_target(_block, _inputs, output):
+            outputs["target"] = output if torch.is_tensor(output) else output[0]
 
-        with blocks[source].register_forward_hook(add), blocks[target].register_forward_hook(keep):
+        with blocks[source].register_forward_hook(shift_source), blocks[target].register_forward_hook(keep_target):
             model.eval()(torch.tensor([tokens]))
-        return seen["target"][0, start:-1].sum(0)
+        return outputs["target"][0, start:-1].sum(0)
 
-    whole = torch.autograd.functional.jacobian(run, torch.zeros(len(tokens), model.config.hidden_size))
-    return whole[:, start:-1].mean(1)
-
-
-def distance(found, expected):
-    return float((found.float() - expected).norm() / expected.norm())
+    no_shift = torch.zeros(len(tokens), model.config.hidden_size)
+    jacobian = torch.autograd.functional.jacobian(sum_of_targets, no_shift, vectorize=True)
+    return jacobian[:, start:-1].mean(1)
 
 
-def sentences(count, seed=0, words=8):
-    choose = random.Random(seed)
-    return [f"{number} " + " ".join(choose.choices(WORDS, k=words + number % 3)) for number in range(count)]
+def distance(actual, expected):
+    """Return the relative Frobenius distance."""
+    return float((actual.float() - expected).norm() / expected.norm())
+
+
+def sentences(count, seed=0):
+    """Return distinct texts of three lengths."""
+    generator = random.Random(seed)
+    return [f"{number} " + " ".join(generator.choices(WORDS, k=8 + number % 3)) for number in range(count)]
 
 
 def write_records(path, records):

@@ -8,8 +8,8 @@ from rankwise import api
 from rankwise.api import UserError, lens
 from rankwise.lens.fingerprint import template_fingerprint, tokenizer_fingerprint
 from rankwise.lens.source import ModelSource
-from tests.lens.models import FAST, GATED, GENERAL, TEMPLATE, make_model, save_model, sentences, write_records
-from tests.lens.test_fit import fit
+from tests.lens.fits import fit
+from tests.lens.models import FAST, GENERAL, TEMPLATE, make_model, save_model, sentences, write_records
 
 NESTED_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
@@ -18,6 +18,7 @@ NESTED_ROPE = {
 
 
 def with_config(folder, copy, **changes):
+    """Copy a model's folder, and change its config."""
     config = shutil.copytree(folder, copy) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     return copy
@@ -25,10 +26,6 @@ def with_config(folder, copy, **changes):
 
 def fingerprint(folder):
     return ModelSource(str(folder)).fingerprint
-
-
-def tiny(family):
-    return make_model(family, **GATED, head_dim=8) if family == "gemma3_text" else make_model(family)
 
 
 @pytest.mark.parametrize(
@@ -47,19 +44,19 @@ def tiny(family):
     ],
 )
 def test_a_setting_that_changes_the_function_changes_the_fingerprint(family, change, tmp_path):
-    folder = save_model(tiny(family), tmp_path / "model")
+    folder = save_model(make_model(family), tmp_path / "model")
     assert fingerprint(with_config(folder, tmp_path / "changed", **change)) != fingerprint(folder)
 
 
 @pytest.mark.parametrize("family", [*FAST, *GENERAL, "gemma3_text"])
 def test_the_same_model_saved_again_keeps_its_fingerprint(family, tmp_path):
-    folder = save_model(tiny(family), tmp_path / "model")
+    folder = save_model(make_model(family), tmp_path / "model")
     edited = with_config(folder, tmp_path / "edited", use_cache=False, attention_dropout=0.25, eos_token_id=1, note="a")
     again = save_model(transformers.AutoModelForCausalLM.from_pretrained(edited, dtype="bfloat16"), tmp_path / "again")
     assert fingerprint(folder) == fingerprint(edited) == fingerprint(again)
 
 
-def test_the_old_spelling_of_rotary_settings_is_the_same_model(tmp_path):
+def test_the_old_format_of_rotary_settings_is_the_same_model(tmp_path):
     folder = save_model(make_model("qwen2"), tmp_path / "model")
     old = {"rope_parameters": None, "rope_scaling": {"type": "yarn", "factor": 4}, "rope_theta": 100}
     config = with_config(folder, tmp_path / "old", **old) / "config.json"
@@ -95,8 +92,10 @@ def test_another_tokenizer_is_refused_in_a_merge_and_reported_in_a_reading(model
 def test_a_tokenizer_saved_again_or_exported_is_the_same(model, finished_run, tmp_path):
     again = shutil.copytree(model, tmp_path / "again")
     ModelSource(str(model)).tokenizer.save_pretrained(again)
-    for pair in [(model, again), (finished_run, api.export(finished_run, out=tmp_path / "exported"))]:
-        one, other = (ModelSource(str(folder)).tokenizer for folder in pair)
+    exported = api.export(finished_run, out=tmp_path / "exported")
+    for original, copy in [(model, again), (finished_run, exported)]:
+        one = ModelSource(str(original)).tokenizer
+        other = ModelSource(str(copy)).tokenizer
         one("A call leaves its settings in the tokenizer.", truncation=True, max_length=3)
         assert tokenizer_fingerprint(one) == tokenizer_fingerprint(other)
         assert template_fingerprint(one) == template_fingerprint(other)

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 import torch
@@ -8,11 +7,17 @@ from rich.cells import cell_len
 
 from rankwise.api import UserError, lens
 from rankwise.cli import main
-from rankwise.cli.lens import table
-from rankwise.lens.evaluate import Item, _spellings, _up_to_readout
-from tests.lens.test_merge import their_lens
+from rankwise.cli.lens import format_grid
+from rankwise.lens.evaluate import EvalItem, ReadPosition, tokens_for_words, tokens_up_to_readout
+from tests.lens.fits import write_reference_lens
 
+ALL_K = range(1, 258)  # the whole vocabulary
 AWKWARD = '</script><img src=x onerror="document.title=1"><!--\n東京🙂 __DATA__'
+
+
+def write_items(path, items):
+    path.write_text(json.dumps({"items": items}, indent=2))
+    return path
 
 
 @pytest.fixture(scope="module")
@@ -28,13 +33,13 @@ def smol(published, tmp_path_factory):
     return lens.load(path, published("HuggingFaceTB/SmolLM2-135M-Instruct"), device="cpu")
 
 
-def test_the_readout_is_the_head_on_the_carried_residual(loaded, model):
+def test_the_readout_is_the_head_on_the_mapped_residual(loaded, model):
     plain = transformers.AutoModelForCausalLM.from_pretrained(model)
     output = plain(torch.tensor([list(b"the cat sat")]), output_hidden_states=True)
     residual = output.hidden_states[2][0, [0, -1]]
-    for logit_lens, carried in [(False, residual @ loaded.matrices[1].T), (True, residual)]:
+    for logit_lens, mapped in [(False, residual @ loaded.matrices[1].T), (True, residual)]:
         reading = lens.apply(loaded, "the cat sat", layers=[1], positions=[0, -1], logit_lens=logit_lens)
-        torch.testing.assert_close(reading.logits[0], plain.lm_head(plain.model.norm(carried))[:, :257])
+        torch.testing.assert_close(reading.logits[0], plain.lm_head(plain.model.norm(mapped))[:, :257])
         torch.testing.assert_close(reading.model_logits, output.logits[0, [0, -1], :257])
     assert lens.apply(loaded, "é a").tokens == ["\\xc3", "\\xa9", " ", "a"]
 
@@ -44,7 +49,7 @@ def test_a_lens_is_for_its_own_model(fitted, model, other_model, tmp_path):
         lens.load(fitted, other_model)
     assert lens.load(fitted, other_model, any_model=True).prompts == 12
     with pytest.raises(UserError, match="has a width of 8"):
-        lens.load(their_lens(tmp_path / "a.pt", torch.eye(8)), model, any_model=True)
+        lens.load(write_reference_lens(tmp_path / "a.pt", torch.eye(8)), model, any_model=True)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +75,7 @@ def test_the_table_keeps_its_columns_and_no_control_characters():
         layers={7: ["🙂", " b", "c"]},
         output=["x", "y", "z"],
     )
-    lines = table(grid, 40).split("\n")
+    lines = format_grid(grid, 40).split("\n")
     assert [line.split() for line in lines[:3]] == [
         ["position", "0*", "1"],
         ["token", "東京", r"\x1b[2J\n"],
@@ -86,44 +91,61 @@ def test_pass_at_k_is_the_mean_over_items_of_the_best_rank_over_layers(loaded, t
         {"name": "two", "prompt": "a dog ran", "target": " home", "intermediates": ["4", "many tokens"]},
         {"name": "chat", "prompt": [{"role": "user", "content": "hi"}], "intermediates": [["5", "6"]]},
     ]
-    (tmp_path / "items.json").write_text(json.dumps({"items": items}, indent=2))
-    scores = lens.evaluate(loaded, tmp_path / "items.json", k=range(1, 258))
-    assert (scores.items, scores.intermediates, scores.unscored) == (3, 5, ["many tokens"])
-    for logit_lens, found in [(False, scores.jacobian), (True, scores.logit)]:
-        ranks = []
-        for item, words in zip(items, [["1", "2", "3"], ["4"], ["56"]], strict=True):
-            order = lens.apply(loaded, item["prompt"], logit_lens=logit_lens).logits[:, -1].argsort(descending=True)
-            ranks.append([min(row.index(ord(char)) + 1 for row in order.tolist() for char in word) for word in words])
-        expected = {k: sum(sum(rank <= k for rank in own) / len(own) for own in ranks) / 3 for k in range(1, 258)}
-        assert found == pytest.approx(expected)
+    scores = lens.evaluate(loaded, write_items(tmp_path / "items.json", items), k=ALL_K)
+    assert scores.items == 3
+    assert scores.intermediates == 5
+    assert scores.unscored == ["many tokens"]
+
+    synonyms_by_item = [["1", "2", "3"], ["4"], ["56"]]  # each character is a token
+    for logit_lens, actual in [(False, scores.jacobian), (True, scores.logit)]:
+        expected = dict.fromkeys(ALL_K, 0)
+        for item, intermediates in zip(items, synonyms_by_item, strict=True):
+            logits = lens.apply(loaded, item["prompt"], logit_lens=logit_lens).logits[:, -1]
+            orders = logits.argsort(descending=True).tolist()
+            for synonyms in intermediates:
+                best_rank = min(order.index(ord(synonym)) + 1 for order in orders for synonym in synonyms)
+                for k in range(best_rank, ALL_K.stop):
+                    expected[k] += 1 / len(intermediates) / len(items)
+        assert actual == pytest.approx(expected)
 
 
-def test_poetry_is_read_at_the_last_newline(loaded, tmp_path):
-    for name, prompt in [("lens-eval-poetry.json", "roses\nare red\nviolets"), ("cut.json", "roses\nare red\n")]:
-        (tmp_path / name).write_text(json.dumps({"items": [{"prompt": prompt, "intermediates": list("1234")}]}))
-    one, other = (lens.evaluate(loaded, path, k=range(1, 258)) for path in tmp_path.iterdir())
-    assert one == other
+def test_the_last_newline_is_chosen_by_a_flag_or_with_a_warning_by_the_name_poetry(loaded, tmp_path, notices):
+    def evaluate(name, prompt, **options):
+        path = write_items(tmp_path / name, [{"prompt": prompt, "intermediates": list("1234")}])
+        return lens.evaluate(loaded, path, k=ALL_K, **options)
+
+    poem = "roses\nare red\nviolets"
+    expected = evaluate("cut.json", "roses\nare red\n")
+    assert evaluate("lens-eval-poetry.json", poem, position="last-newline") == expected
+    assert evaluate("lens-eval-poetry.json", poem, position="last") != expected
+    assert "deprecated" not in notices()
+    assert evaluate("lens-eval-poetry.json", poem) == expected
+    assert "deprecated. Give --position last-newline" in notices()
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_words_and_targets_follow_a_real_tokenizer(smol):
-    assert {smol.spell(token) for token in _spellings(smol, ["water"])} == {"water", " water", "Water", " Water"}
+    forms = {smol.token_text(token) for token in tokens_for_words(smol, ["water"])}
+    assert forms == {"water", " water", "Water", " Water"}
     for target, last in [("Paris", " is"), ("7", " ")]:
-        assert smol.spell(_up_to_readout(smol, Item("", "The answer is ", [], target), "auto")[-1]) == last
+        tokens = tokens_up_to_readout(smol, EvalItem("", "The answer is ", [], target), ReadPosition.AUTO)
+        assert smol.token_text(tokens[-1]) == last
 
 
-def test_the_commands_print_what_the_functions_return(loaded, fitted, model, tmp_path, capsys):
+def test_the_commands_print_what_the_functions_return(loaded, fitted, model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     common = [str(fitted), "--model", str(model), "--device", "cpu"]
     assert main(["lens", "show", *common, "--prompt", "the cat", "--layers", "0", "2"]) == 0
-    assert (
-        capsys.readouterr().out
-        == table(lens.show(loaded, "the cat", layers=[0, 2]), shutil.get_terminal_size((120, 24)).columns) + "\n"
-    )
-    (tmp_path / "a.json").write_text('{"items": [{"prompt": "the cat", "intermediates": ["s"]}]}')
-    assert main(["lens", "eval", *common, "--data", str(tmp_path / "a.json"), "--k", "257"]) == 0
+    grid = lens.show(loaded, "the cat", layers=[0, 2])
+    assert capsys.readouterr().out == format_grid(grid, 80) + "\n"
+
+    good = write_items(tmp_path / "good.json", [{"prompt": "the cat", "intermediates": ["s"]}])
+    assert main(["lens", "eval", *common, "--data", str(good), "--k", "257"]) == 0
     assert capsys.readouterr().out.split()[-3:] == ["pass@257", "1.000", "1.000"]
-    (tmp_path / "a.json").write_text('{"items": [{"prompt": "the cat"}]}')
-    assert main(["lens", "eval", *common, "--data", str(tmp_path / "a.json")]) == 2
+
+    bad = write_items(tmp_path / "bad.json", [{"prompt": "the cat"}])
+    assert main(["lens", "eval", *common, "--data", str(bad)]) == 2
     assert "item 1 has no list of words" in capsys.readouterr().err
 
 
@@ -134,7 +156,8 @@ def test_the_page_works_offline_and_keeps_text_as_text(smol, browser, tmp_path):
     prompt = AWKWARD + " The capital of France is"
     grid = lens.show(smol, prompt, html=tmp_path / "page.html")
     page = browser.new_page()
-    errors, requests = [], []
+    errors = []
+    requests = []
     page.on("pageerror", errors.append)
     page.on("request", lambda request: requests.append(request.url))
     page.goto((tmp_path / "page.html").as_uri())
@@ -164,4 +187,5 @@ def test_the_page_works_offline_and_keeps_text_as_text(smol, browser, tmp_path):
     assert page.locator("td sup").count() == 3 * len(grid.tokens)
     page.click("#unpin")
     assert page.locator("td sup").count() == 0
-    assert (errors, requests) == ([], [(tmp_path / "page.html").as_uri()])
+    assert errors == []
+    assert requests == [(tmp_path / "page.html").as_uri()]

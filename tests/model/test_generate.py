@@ -13,7 +13,8 @@ from tests.tiny import SETTINGS
 
 
 def test_greedy_text_is_what_the_training_model_predicts_without_a_cache(seeded_run):
-    model, ids = open_run(seeded_run).model, list(b"the")
+    model = open_run(seeded_run).model
+    ids = list(b"the")
     for _ in range(12):
         best, tokens = model.logits(torch.tensor([ids]))[0, -1].topk(2)
         assert best[0] - best[1] > 0.01  # far more than rounding could change
@@ -31,19 +32,22 @@ def test_a_seed_fixes_the_sample_for_a_run_and_its_export(seeded_run, tmp_path):
 
 
 def test_empty_and_overlong_prompts_are_continued(seeded_run):
-    assert all(api.generate(seeded_run, prompt, max_tokens=5, top_k=3) for prompt in ("", "the cat " * 100))
+    assert api.generate(seeded_run, "", max_tokens=5, top_k=3)
+    assert api.generate(seeded_run, "the cat " * 100, max_tokens=5, top_k=3)
 
 
+@pytest.mark.slow
 def test_a_run_on_bare_files_takes_its_tokenizer_later(tokens, tmp_path):
     np.save(tmp_path / "ids.npy", np.fromfile(tokens / "train-00000.npy", "<u2"))
-    bare_file = {"data.path": tmp_path / "ids.npy", "model.vocab": 320}
+    bare_file = {"data.path": tmp_path / "ids.npy", "model.vocab": 320, "train.steps": 4}
     api.train("tiny", SETTINGS | NO_LEARNING | bare_file, out=tmp_path / "run")
     with pytest.raises(UserError, match="--tokenizer"):
         api.generate(tmp_path / "run", "the")
-    assert api.generate(tmp_path / "run", "the", tokenizer="bytes", top_k=3)
+    assert api.generate(tmp_path / "run", "the", tokenizer="bytes", top_k=3, max_tokens=20)
 
 
-def test_a_nanogpt_run_speaks_its_own_characters(tmp_path):
+@pytest.mark.slow
+def test_a_nanogpt_run_writes_its_own_characters(tmp_path):
     """Each character has only one successor, so any run that trains at all learns the text."""
     np.array([0, 1, 2] * 300, "<u2").tofile(tmp_path / "train.bin")
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 3, "stoi": {"a": 0, " ": 1, "é": 2}}))
