@@ -1,1 +1,4 @@
-"""The supervisor. `watcher.py` is the core; `probe/` is the part of it that runs inside the ranks."""
+"""Watching a running job: finding hangs, memory leaks, slow ranks and GPU faults, and explaining why a job died.
+
+Start reading at watcher.py. Each node has its own watcher. The package probe/ runs inside the ranks and reports to it.
+"""

@@ -1,9 +1,11 @@
-"""The job's use of this node: memory by rank and loader workers, open files and /dev/shm.
+"""What the job uses on this node: the memory of each rank and its loader workers, open files, and /dev/shm.
 
-Reading PSS walks a process's page tables, about 10 ms for each GiB. So it is read as often as a fixed share of one core
-allows, and sooner when the resident size, which is cheap, shows that the limit may be near.
+Memory is measured as PSS. Reading that walks the page tables of a process, which takes about 10 ms for each GiB. So it
+is read only as often as a small share of one core allows. The resident size is cheap to read, and when it shows that
+the limit may be near, PSS is read sooner.
 """
 
+import math
 import shutil
 import time
 from dataclasses import dataclass, replace
@@ -12,133 +14,221 @@ from rankwise.core.console import format_bytes
 from rankwise.doctor.causes import verdict
 from rankwise.errors import ignore
 from rankwise.verdict import CauseId, Verdict
+from rankwise.watch.leaks import LeakDetector, MemoryOwner
 from rankwise.watch.limits import count_oom_kills, find_limit
-from rankwise.watch.process_tree import ProcessTree, open_files, proportional_memory
-from rankwise.watch.ranks import RankState
-from rankwise.watch.trends import MemoryTrend
+from rankwise.watch.process_tree import ProcessTree, count_open_files, proportional_memory
+from rankwise.watch.ranks import RankState, select_alive
 
-REST, SHORT_REST = 500, 20  # times the cost of a reading, before the next
+# The pause between two measurements, as a multiple of the CPU time that one of them takes.
+USUAL_PAUSE_FACTOR = 500
+MIN_PAUSE_FACTOR = 20
+MAX_PAUSE_SHARE = 1 / 30  # of the job's age, so that a young job is measured more often
+
+# Shares of a limit.
+AT_LIMIT = 0.9
 NEARLY_FULL = 0.8
-RECENT_SECONDS = 3600  # a kill older than the longest usual timeout did not end the job
+HALF_FULL = 0.5
+
+RECENT_KILL_SECONDS = 3600  # a kill that is older than the longest usual timeout did not end the job
+STARTUP_COLLECTIVES = 2
+CLEARLY_MORE = 1.1  # a rank is blamed if it holds this many times the memory of the smallest rank
+MAX_RANKS_SHOWN = 8
 
 
 @dataclass
-class _Use:
+class _RankUsage:
     memory: int = 0
     worker_memory: int = 0
     workers: int = 0
     files: int = 0
 
+    @property
+    def total_memory(self) -> int:
+        return self.memory + self.worker_memory
 
-class Host:
-    def __init__(self, name: str, family: ProcessTree, asked_limit: int | None) -> None:
-        self._name, self._family = name, family
-        self.limit = find_limit(asked_limit)
-        self.total = self.shm = 0
-        self.warnings: dict[str, str] = {}  # by subject
-        self._uses: dict[int, _Use] = {}
-        self._fullest: tuple[int, dict[int, _Use]] = (0, {})
-        self._trend = MemoryTrend()
-        self._started = time.monotonic()
-        self._read_at, self._cost, self._resident = 0.0, 0.0, 0
-        self._kills, self._killed_at = count_oom_kills(), -float("inf")
+
+class HostMonitor:
+    """Measures the job on this node, warns before a resource runs out, and explains out-of-memory kills."""
+
+    def __init__(self, host: str, processes: ProcessTree, user_limit: int | None) -> None:
+        self.limit = find_limit(user_limit)
+        self.job_memory = 0
+        self.shm_bytes = 0
+        self.warnings: dict[str, str] = {}  # by subject; the watcher takes them out
+
+        self._host = host
+        self._processes = processes
+        self._leaks = LeakDetector()
+        self._usage: dict[int, _RankUsage] = {}  # by rank
+        self._peak_memory = 0
+        self._peak_usage: dict[int, _RankUsage] = {}
+
+        self._started_at = time.monotonic()
+        self._measured_at = 0.0
+        self._measuring_seconds = 0.0  # the CPU time of the last measurement
+        self._resident_when_measured = 0
+        self._oom_kills = count_oom_kills()
+        self._oom_killed_at = -math.inf
 
     def sample(self, ranks: list[RankState]) -> None:
-        """Fills in the ranks' use."""
-        now, resident = time.monotonic(), self._family.resident()
-        room = self.limit.size - self.total
-        urgent = resident - self._resident > room / 4 or self.total > NEARLY_FULL * self.limit.size
-        rest = max(SHORT_REST * self._cost, 0 if urgent else min(REST * self._cost, (now - self._started) / 30))
-        if now - self._read_at >= rest or resident - self._resident > room > 0 or not self._uses:
-            self._read(ranks)
-            self._read_at, self._resident = now, self._family.resident()
+        """Fill in the memory and the open files of each rank. Measure them again if that is due."""
+        now = time.monotonic()
+        if self._is_measurement_due(now):
+            self._measure(ranks)
+            self._measured_at = now
+            self._resident_when_measured = self._processes.resident_memory()
         for rank in ranks:
-            vars(rank).update(vars(self._uses.get(rank.rank, _Use())))
+            usage = self._usage.get(rank.rank, _RankUsage())
+            rank.memory = usage.memory
+            rank.worker_memory = usage.worker_memory
+            rank.workers = usage.workers
+            rank.files = usage.files
 
-    def over_own_limit(self) -> Verdict | None:
-        if self.limit.enforced_here and self.total > self.limit.size:
+    def check_user_limit(self) -> Verdict | None:
+        """Return a verdict if the job holds more memory than --memory-limit allows."""
+        if self.limit.enforced_by_watcher and self.job_memory > self.limit.size:
             return self._out_of_memory("The job went over its limit of host memory, and was killed.")
         return None
 
-    def killed_by_kernel(self) -> Verdict | None:
-        self._note_kills()
-        if time.monotonic() - self._killed_at < RECENT_SECONDS:
-            return self._out_of_memory("The kernel killed a process of the job for want of host memory.")
+    def check_kernel_kill(self) -> Verdict | None:
+        """Return a verdict if the kernel has recently killed a process because memory ran out."""
+        self._record_oom_kills()
+        if time.monotonic() - self._oom_killed_at < RECENT_KILL_SECONDS:
+            return self._out_of_memory("The kernel killed a process of the job because host memory ran out.")
         return None
 
-    def nearly_out(self) -> Verdict | None:
-        """For a kill without a reason: Slurm can enforce a limit by polling, which leaves no trace in the kernel."""
-        if self._fullest[0] >= 0.9 * self.limit.size and self.total >= 0.5 * self.limit.size:
+    def check_kill_at_limit(self) -> Verdict | None:
+        """Return a verdict for an unexplained kill, if the job was at its limit.
+
+        Slurm can enforce a limit by polling, and that leaves no trace in the kernel.
+        """
+        if self._peak_memory >= AT_LIMIT * self.limit.size and self.job_memory >= HALF_FULL * self.limit.size:
             return self._out_of_memory("A process was killed while the job was at its limit of host memory.")
         return None
 
-    def with_memory(self, kill: Verdict) -> Verdict:
-        """What the memory says about a SIGKILL that it does not explain."""
-        if kill.cause != CauseId.UNKNOWN or not self._fullest[0]:
+    def add_memory_evidence(self, kill: Verdict) -> Verdict:
+        """Add the memory use to the verdict on a SIGKILL that memory does not explain. Its first suspect is memory."""
+        if kill.cause != CauseId.UNKNOWN or not self._peak_memory:
             return kill
-        use = f"at most {format_bytes(self._fullest[0])} in use, of {format_bytes(self.limit.size)} ({self.limit.name})"
-        kill = replace(kill, evidence=[*kill.evidence, f"{self._name}: {use}, and the kernel counted no OOM kill"])
-        if self._fullest[0] >= 0.5 * self.limit.size:
+        line = f"{self._host}: at most {self._describe_peak()}, and the kernel counted no OOM kill"
+        kill = replace(kill, evidence=[*kill.evidence, line])
+        if self._peak_memory >= HALF_FULL * self.limit.size:
             return kill
         summary = f"{kill.summary} Memory was not short, so a person or another program sent the signal."
-        fix = f"If it was not you, ask the admins what ends processes on {self._name}, such as a login node's limits."
+        fix = f"If it was not you, ask the admins what ends processes on {self._host}, such as a login node's limits."
         return replace(kill, summary=summary, fix=fix, symptoms="", suspects=kill.suspects[1:])
 
-    def _read(self, ranks: list[RankState]) -> None:
+    def _is_measurement_due(self, now: float) -> bool:
+        room = self.limit.size - self.job_memory
+        growth = self._processes.resident_memory() - self._resident_when_measured
+        may_have_crossed_limit = growth > room > 0
+        if may_have_crossed_limit or not self._usage:
+            return True
+
+        pause = MIN_PAUSE_FACTOR * self._measuring_seconds
+        is_urgent = growth > room / 4 or self.job_memory > NEARLY_FULL * self.limit.size
+        if not is_urgent:
+            age = now - self._started_at
+            pause = max(pause, min(USUAL_PAUSE_FACTOR * self._measuring_seconds, MAX_PAUSE_SHARE * age))
+        return now - self._measured_at >= pause
+
+    def _measure(self, ranks: list[RankState]) -> None:
         started = time.thread_time()
-        parents = self._family.refresh()
-        owners = {rank.pid: rank.rank for rank in ranks if not rank.gone}
-        uses = {number: _Use() for number in owners.values()}
+        self._measure_processes(ranks)
+        if self.job_memory > self._peak_memory:
+            self._peak_memory = self.job_memory
+            self._peak_usage = self._usage
+        self._record_oom_kills()
+        self._check_shm()
+        # Memory grows while a job loads its data at the start, and that is not a leak.
+        if any(rank.enqueued > STARTUP_COLLECTIVES or rank.loaders for rank in ranks):
+            self._check_for_leak()
+        self._measuring_seconds = time.thread_time() - started
+
+    def _measure_processes(self, ranks: list[RankState]) -> None:
+        """Measure every process of the job, and add it to the rank that it belongs to."""
+        parents = self._processes.refresh()
+        rank_by_pid = {rank.pid: rank.rank for rank in select_alive(ranks)}
+        usage_by_rank = {number: _RankUsage() for number in rank_by_pid.values()}
         total = 0
         for pid in parents:
-            size, owner = proportional_memory(pid), pid
-            total += size
-            while owner in parents and owner not in owners:  # under Lightning the other ranks are rank 0's children
-                owner = parents[owner]
-            if use := uses.get(owners.get(owner, -1)):
-                files, most = open_files(pid)
-                use.files = max(use.files, files)
-                if files > NEARLY_FULL * most > 0:
-                    self.warnings["files"] = f"rank {owners[owner]} has {files} files open, and ulimit -n is {most}"
-                if owner == pid:
-                    use.memory = size
-                else:
-                    use.worker_memory, use.workers = use.worker_memory + size, use.workers + 1
-        self._uses, self.total = uses, max(total, self.limit.charged())
-        self._fullest = max(self._fullest, (self.total, uses), key=lambda pair: pair[0])
-        self._note_kills()
-        self._check_shm()
-        parts = {(number, False): use.memory for number, use in uses.items()}
-        parts |= {(number, True): use.worker_memory for number, use in uses.items()}
-        working = any(rank.enqueued > 2 or rank.loaders for rank in ranks)  # loading data at the start is no leak
-        if working and (warning := self._trend.add(time.monotonic(), self.total, parts, self.limit.size)):
-            self.warnings[f"memory {time.monotonic()}"] = warning
-        self._cost = time.thread_time() - started
+            memory = proportional_memory(pid)
+            total += memory
+            number = _find_owning_rank(pid, parents, rank_by_pid)
+            if number is None:
+                continue
+            usage = usage_by_rank[number]
+            usage.files = max(usage.files, self._check_open_files(pid, number))
+            if pid in rank_by_pid:
+                usage.memory = memory
+            else:
+                usage.worker_memory += memory
+                usage.workers += 1
+        self._usage = usage_by_rank
+        self.job_memory = max(total, self.limit.charged())
 
-    def _note_kills(self) -> None:
-        if (kills := count_oom_kills()) > self._kills:
-            self._kills, self._killed_at = kills, time.monotonic()
+    def _check_open_files(self, pid: int, rank: int) -> int:
+        """Return how many files a process has open, and warn if that is near its limit."""
+        count, limit = count_open_files(pid)
+        if limit > 0 and count > NEARLY_FULL * limit:
+            self.warnings["files"] = f"rank {rank} has {count} files open, and ulimit -n is {limit}"
+        return count
 
     def _check_shm(self) -> None:
         with ignore(OSError):
-            size, self.shm, _ = shutil.disk_usage("/dev/shm")
-            if self.shm > NEARLY_FULL * size:
-                self.warnings["shm"] = (
-                    f"/dev/shm holds {format_bytes(self.shm)} of {format_bytes(size)}; use fewer loader workers"
-                )
+            shm = shutil.disk_usage("/dev/shm")
+            self.shm_bytes = shm.used
+            if shm.used > NEARLY_FULL * shm.total:
+                amount = f"{format_bytes(shm.used)} of {format_bytes(shm.total)}"
+                self.warnings["shm"] = f"/dev/shm holds {amount}; use fewer loader workers"
+
+    def _check_for_leak(self) -> None:
+        by_owner = {}
+        for rank, usage in self._usage.items():
+            by_owner[MemoryOwner(rank, is_workers=False)] = usage.memory
+        for rank, usage in self._usage.items():
+            by_owner[MemoryOwner(rank, is_workers=True)] = usage.worker_memory
+        now = time.monotonic()
+        warning = self._leaks.add(now, self.job_memory, by_owner, self.limit.size)
+        if warning:
+            self.warnings[f"memory {now}"] = warning  # a new subject each time, because this warning may be repeated
+
+    def _record_oom_kills(self) -> None:
+        kills = count_oom_kills()
+        if kills > self._oom_kills:
+            self._oom_kills = kills
+            self._oom_killed_at = time.monotonic()
+
+    def _describe_peak(self) -> str:
+        return f"{format_bytes(self._peak_memory)} in use, of {format_bytes(self.limit.size)} ({self.limit.name})"
 
     def _out_of_memory(self, summary: str) -> Verdict:
-        total, uses = self._fullest
-        order = sorted(uses.items(), key=lambda item: -item[1].memory - item[1].worker_memory)
-        sizes = [use.memory + use.worker_memory for _, use in order]
-        evidence = [
-            f"{self._name}: {format_bytes(total)} in use, of {format_bytes(self.limit.size)} ({self.limit.name})"
-        ]
-        for number, use in order[:8]:
-            workers = f", and {format_bytes(use.worker_memory)} in its loader workers" if use.workers else ""
-            evidence.append(f"rank {number}: {format_bytes(use.memory)}{workers}")
-        culprit = order[0][0] if len(sizes) == 1 or (sizes and sizes[0] > 1.1 * sizes[-1]) else None
-        if order:
-            who = "The ranks held about the same" if culprit is None else f"Rank {culprit} held the most"
-            summary += f" {who}{', mainly in loader workers' * (order[0][1].worker_memory > order[0][1].memory)}."
-        return verdict(CauseId.HOST_OOM, rank=culprit, host=self._name, evidence=evidence, summary=summary)
+        """Build a verdict that shows which ranks held the memory at its peak."""
+        largest_first = sorted(self._peak_usage.items(), key=lambda item: -item[1].total_memory)
+        evidence = [f"{self._host}: {self._describe_peak()}"]
+        for rank, usage in largest_first[:MAX_RANKS_SHOWN]:
+            line = f"rank {rank}: {format_bytes(usage.memory)}"
+            if usage.workers:
+                line += f", and {format_bytes(usage.worker_memory)} in its loader workers"
+            evidence.append(line)
+
+        culprit = None
+        if largest_first:
+            largest_rank, largest = largest_first[0]
+            _, smallest = largest_first[-1]
+            if len(largest_first) == 1 or largest.total_memory > CLEARLY_MORE * smallest.total_memory:
+                culprit = largest_rank
+                summary += f" Rank {culprit} held the most"
+            else:
+                summary += " The ranks held about the same"
+            if largest.worker_memory > largest.memory:
+                summary += ", mainly in loader workers"
+            summary += "."
+        return verdict(CauseId.HOST_OOM, rank=culprit, host=self._host, evidence=evidence, summary=summary)
+
+
+def _find_owning_rank(pid: int, parents: dict[int, int], rank_by_pid: dict[int, int]) -> int | None:
+    """Return the nearest rank among a process and its ancestors. Under Lightning, ranks are children of rank 0."""
+    while pid in parents and pid not in rank_by_pid:
+        pid = parents[pid]
+    return rank_by_pid.get(pid)

@@ -1,20 +1,14 @@
-"""What is known of each rank: its probe's last post, and what the kernel says of its process."""
+"""What a watcher knows about one rank.
 
-import os
-import re
-import time
+Watchers exchange these records as JSON in the run's `.live` folder, so the field names are a stored format.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from pathlib import Path
+from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
-import psutil
-
-from rankwise.errors import ignore
-from rankwise.watch.probe import board
-from rankwise.watch.probe.reporter import STACK_SIGNAL
-
-SILENT_SECONDS = 3  # a probe posts twice a second
-STOPPED = "stopped by a signal"
+from rankwise.watch.probe.collectives import Collective
 
 
 class Frame(NamedTuple):
@@ -23,147 +17,95 @@ class Frame(NamedTuple):
     function: str
 
 
-class Loader(NamedTuple):
-    number: int
-    batches: int
-    passes: int  # that have ended
-    ended_at: int  # `batches` when the last of them did
-    length: int  # of that pass
-    used: int  # when, by the rank's own clock
+Stack = list[Frame]  # outermost first
+
+
+class LoaderCounts(NamedTuple):
+    """What one DataLoader has yielded. An epoch is one pass over its data."""
+
+    number: int  # a rank numbers its loaders from 1, in the order of their first use
+    batches: int  # in all epochs together
+    epochs: int  # only those that have ended
+    batches_at_epoch_end: int  # the value of `batches` when the last epoch ended
+    epoch_length: int  # the batches in that epoch
+    used_at: int  # the time of its last use, by the rank's own clock
+
+
+class FreezeReason(StrEnum):
+    """Why the probe of a living rank has stopped posting. Each value completes "rank 1 is ..."."""
+
+    STOPPED = "stopped by a signal"
+    DISK = "waiting for a disk"
+    NATIVE_CALL = "in a long call outside Python"
+    EXITING = "exiting"
 
 
 @dataclass
 class RankState:
-    """Times are durations, so that nodes need not agree on the clock."""
+    """The last post of a rank's probe, and what the kernel says about its process.
+
+    Times are given as durations where possible, so that the clocks of the nodes need not agree.
+    """
 
     rank: int
     host: str
     pid: int
-    size: int | None = None
-    joining: bool = False
+    size: int | None = None  # the world size
+    joining: bool = False  # it is inside init_process_group
     joined: bool = False
     left: bool = False  # it has destroyed its process group
-    enqueued: int = 0  # collectives
-    recorded: bool = False
-    quiet: float = 0  # since a collective began or ended
-    waited: float = 0  # in the one it is in now
-    pending: dict[str, Any] | None = None  # that one: operation, group, channel, number, shapes, point_to_point
-    # By channel, the number, operation and shapes of the collectives near that one, and last those of the newest.
+    enqueued: int = 0  # the collectives that it has begun
+    recorded: bool = False  # torch's flight recorder is on
+    quiet: float = 0  # seconds since a collective last began or ended
+    waited: float = 0  # seconds in the current collective
+    pending: Collective | None = None  # the current collective, once the rank has waited in it for long
+    # For each channel: the number, operation and shapes of the collectives near the pending one, then of the newest.
     calls: dict[str, list[tuple[int, str, str]]] = field(default_factory=dict)
-    stack: list[Frame] = field(default_factory=list)  # the main thread's, outermost first, then a compiler's thread's
-    loaders: list[Loader] = field(default_factory=list)
-    samples: int = 0
-    waiting: int = 0  # samples in a collective
-    loading: int = 0  # samples in a DataLoader
-    gpu: str | None = None
-    status: int | None = None  # None for one that is gone: a signal ended it
-    error: str | None = None
+    stack: Stack = field(default_factory=list)  # the main thread's, followed by that of a thread that compiles
+    loaders: list[LoaderCounts] = field(default_factory=list)
+    samples: int = 0  # how often the probe has sampled the main thread
+    waiting: int = 0  # the samples in a collective
+    loading: int = 0  # the samples in a DataLoader
+    gpu: str | None = None  # the UUID of its GPU
+    status: int | None = None  # its exit status. If it is gone and has none, a signal ended it
+    error: str | None = None  # the traceback of the exception that ended it
     error_time: float = 0
-    handling: str | None = None  # an exception that it has not got to print
-    crash: str | None = None  # the fatal signal
-    frozen: str | None = None  # why its probe is silent
-    gone: bool = False
+    handling: str | None = None  # the traceback of an exception that it has not printed yet
+    crash: str | None = None  # the fatal signal, as in "Segmentation fault"
+    frozen: str | None = None  # a FreezeReason
+    gone: bool = False  # its process has ended
     cpu_seconds: float = 0
     memory: int = 0
-    worker_memory: int = 0
+    worker_memory: int = 0  # of its subprocesses, which are usually DataLoader workers
     workers: int = 0
-    files: int = 0
+    files: int = 0  # the most that one of its processes has open
 
     @classmethod
-    def of(cls, facts: dict[str, Any]) -> Self:
-        rank = cls(**{each.name: facts[each.name] for each in fields(cls) if each.name in facts})
-        rank.stack = [Frame(*frame) for frame in facts.get("error_stack") or rank.stack]
-        rank.loaders = [Loader(*loader) for loader in rank.loaders]
+    def of(cls, stored: dict[str, Any]) -> Self:
+        """Build the state from JSON that a probe or another watcher wrote. Unknown keys are ignored."""
+        known = {item.name: stored[item.name] for item in fields(cls) if item.name in stored}
+        rank = cls(**known)
+        frames = stored.get("error_stack") or rank.stack
+        rank.stack = [Frame(*frame) for frame in frames]
+        rank.loaders = [LoaderCounts(*counts) for counts in rank.loaders]
         return rank
 
-
-@dataclass
-class _Probe:
-    rank: RankState
-    process: psutil.Process | None
-    beat: int
-    heard: float
+    @property
+    def has_died(self) -> bool:
+        """Whether its process has ended in any other way than with exit status 0."""
+        return self.gone and self.status != 0
 
 
-class Boards:
-    """The probes of this node."""
-
-    def __init__(self, folder: Path, host: str) -> None:
-        self._folder, self._host = folder, host
-        self._probes: dict[int, _Probe] = {}  # by pid, oldest first
-
-    def read(self) -> list[RankState]:
-        """For each rank the newest process that has proved to be it, else the newest that claims to."""
-        for path in sorted(self._folder.glob("*.board"), key=lambda path: int(path.stem)):
-            with ignore(OSError):
-                self._update(int(path.stem), path)
-        chosen: dict[int, RankState] = {}
-        for rank in sorted((probe.rank for probe in self._probes.values()), key=lambda r: r.joined or r.joining):
-            chosen[rank.rank] = rank
-        for pid, probe in list(self._probes.items()):
-            if probe.rank.gone and chosen[probe.rank.rank] is not probe.rank:
-                del self._probes[pid]
-        # mp.spawn numbers its ranks from 0 on every node, and its parent looks like a rank 0 too.
-        proved = [rank for rank in chosen.values() if rank.joined]
-        all_joined = bool(proved) and not any(rank.joining for rank in chosen.values())
-        return sorted(proved if all_joined else chosen.values(), key=lambda rank: rank.rank)
-
-    def forgive(self, seconds: float) -> None:
-        """Do not count this much silence against any probe."""
-        for probe in self._probes.values():
-            probe.heard += seconds
-
-    def wake(self, ranks: list[RankState]) -> None:
-        """Get the stacks of ranks whose probes are starved. This can disturb a process, so it is for a lost job."""
-        silent = [rank for rank in ranks if rank.frozen and rank.pid in self._probes and rank.host == self._host]
-        for rank in silent:
-            with ignore(OSError):
-                os.kill(rank.pid, STACK_SIGNAL)
-        time.sleep(0.3 if silent else 0)
-        for rank in silent:
-            self._read_dump(rank)
-
-    def _update(self, pid: int, path: Path) -> None:
-        known, now = self._probes.get(pid), time.monotonic()
-        process = known.process if known and not known.rank.gone else _find(pid)
-        state, seconds = _look_at(process)  # first, so that the post of a process that has gone is its last
-        if (posted := board.read(str(path))) is None:
-            return
-        rank = RankState.of(posted | {"host": self._host, "pid": pid})
-        heard = known.heard if known and known.beat == posted["beat"] else now
-        self._probes[pid] = _Probe(rank, process, posted["beat"], heard)
-        rank.cpu_seconds = seconds or (known.rank.cpu_seconds if known else 0)
-        if state is None:
-            rank.gone = True
-            if rank.status is None:
-                self._read_dump(rank)
-            path.unlink()
-            path.with_suffix(".stack").unlink()
-        elif now - heard > SILENT_SECONDS or state == psutil.STATUS_STOPPED:
-            reasons = {psutil.STATUS_STOPPED: STOPPED, psutil.STATUS_DISK_SLEEP: "waiting for a disk"}
-            rank.frozen = reasons.get(state, "in a long call outside Python" if rank.status is None else "exiting")
-            rank.quiet, rank.waited = rank.quiet + now - heard, 0
-
-    def _read_dump(self, rank: RankState) -> None:
-        """From faulthandler, which lists the main thread last and the innermost frame first."""
-        with ignore(OSError):
-            text = Path(board.path(str(self._folder), rank.pid, "stack")).read_text(errors="replace")
-            main = re.split(r"(?m)^(?:Current t|T)hread .*$", text)[-1]
-            frames = re.findall(r'(?m)^  File "(.*)", line (\d+) in (.*)$', main)[::-1]
-            ours = str(self._folder)
-            rank.stack = [Frame(f, int(n), name) for f, n, name in frames if not f.startswith(ours)] or rank.stack
-            rank.crash = match[1] if (match := re.search("Fatal Python error: (.*)", text)) else None
+def sort_by_rank(ranks: Iterable[RankState]) -> list[RankState]:
+    """Return the states in the order of their rank numbers."""
+    return sorted(ranks, key=lambda rank: rank.rank)
 
 
-def _find(pid: int) -> psutil.Process | None:
-    with ignore(psutil.Error):
-        return psutil.Process(pid)
-    return None
+def select_alive(ranks: Iterable[RankState]) -> list[RankState]:
+    """Return the ranks whose processes have not ended."""
+    return [rank for rank in ranks if not rank.gone]
 
 
-def _look_at(process: psutil.Process | None) -> tuple[str | None, float]:
-    """Its state, or None if it has ended, and its CPU time."""
-    with ignore(psutil.Error):
-        if process and process.is_running() and (state := process.status()) != psutil.STATUS_ZOMBIE:
-            return state, sum(process.cpu_times()[:2])
-    return None, 0
+def seconds_without_progress(ranks: Iterable[RankState]) -> float:
+    """Return the seconds since any living rank began or ended a collective."""
+    return min((rank.quiet for rank in select_alive(ranks)), default=0)

@@ -1,113 +1,172 @@
-"""Reading the user's source to say where a rank stands: at which line, in or after which loop, under which `if`."""
+"""Saying where a rank is in the user's source code: at which line, in or after which loop, and under which `if`."""
 
 import ast
 import linecache
 import re
 import warnings
-from collections.abc import Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
+from rankwise.core.console import log
 from rankwise.watch.probe.compiling import is_compiler
-from rankwise.watch.ranks import Frame
+from rankwise.watch.ranks import Frame, Stack
 
-Stack = list[Frame]
-INSTALLED = re.compile(r"^<|/lib(64)?/python3[.\d]*t?/|/(site|dist)-packages/|/bin/[\w-]+$")
-FRAMEWORK = re.compile(
+INSTALLED_FILE = re.compile(r"^<|/lib(64)?/python3[.\d]*t?/|/(site|dist)-packages/|/bin/[\w-]+$")
+FRAMEWORK_FILE = re.compile(
     r"^<|/python3[.\d]*t?/(?!site-|dist-)|/(torch|tqdm|\w*lightning\w*|accelerate|deepspeed|transformers)/"
 )
-ABOUT_RANK = re.compile(r"rank|master|main_proc|is_main|global_zero|leader|primary", re.IGNORECASE)
-Loop = ast.For | ast.While
+CONDITION_ON_RANK = re.compile(r"rank|master|main_proc|is_main|global_zero|leader|primary", re.IGNORECASE)
+MAX_SOURCE_CHARACTERS = 160
 
 
-def users_frames(stack: Stack) -> Stack:
-    """The user's own files; for an installed program, its frames outside Python, torch and the training libraries."""
-    own = [frame for frame in stack if not INSTALLED.search(frame.file)]
-    return own or [frame for frame in stack if not FRAMEWORK.search(frame.file)]
+class _RankBranch(NamedTuple):
+    """One branch of an `if` statement that tests the rank."""
+
+    file: str
+    line: int  # of the `if`
+    is_else: bool
 
 
-def line_of(stack: Stack) -> str:
+def user_frames(stack: Stack) -> Stack:
+    """Return the frames in the user's own files.
+
+    An installed program has none. For that, return the frames outside Python, torch and the training libraries.
+    """
+    own = [frame for frame in stack if not INSTALLED_FILE.search(frame.file)]
+    if own:
+        return own
+    return [frame for frame in stack if not FRAMEWORK_FILE.search(frame.file)]
+
+
+def format_location(stack: Stack) -> str:
+    """Return the user's innermost line, as in "train.py:51 in main"."""
     if not stack:
         return "the end of its program"
-    frame = (users_frames(stack) or stack)[-1]
+    frame = _innermost_user_frame(stack)
     return f"{frame.file}:{frame.line} in {frame.function}"
 
 
 def describe(stack: Stack) -> str:
-    """The user's line with its source, and the library function that it has called."""
+    """Return the user's innermost line with its source code, and the library function that is running inside it."""
+    text = format_location(stack)
     if not stack:
-        return line_of(stack)
-    frame = (users_frames(stack) or stack)[-1]
+        return text
+    frame = _innermost_user_frame(stack)
     source = linecache.getline(frame.file, frame.line).strip()
-    inner = stack[-1]
-    within = "" if inner == frame else f" (within {inner.function} in {inner.file.rpartition('-packages/')[2]})"
-    return f"{line_of(stack)}{f': {source:.160}' if source else ''}{within}"
+    if source:
+        text += f": {source[:MAX_SOURCE_CHARACTERS]}"
+    innermost = stack[-1]
+    if innermost != frame:
+        short_path = innermost.file.rpartition("-packages/")[2]
+        text += f" (within {innermost.function} in {short_path})"
+    return text
 
 
 def is_compiling(stack: Stack) -> bool:
+    """Tell whether the stack is inside a compiler."""
     return any(is_compiler(frame.file, frame.function) for frame in stack)
 
 
 def is_importing(stack: Stack) -> bool:
-    return bool(stack) and any("importlib" in frame.file for frame in stack) and bool(INSTALLED.search(stack[-1].file))
+    """Tell whether the stack is importing an installed package."""
+    if not any("importlib" in frame.file for frame in stack):
+        return False
+    return bool(INSTALLED_FILE.search(stack[-1].file))
 
 
-def in_loop(stack: Stack) -> bool:
-    return any(_loops(frame) for frame in users_frames(stack))
+def is_in_loop(stack: Stack) -> bool:
+    """Tell whether any of the user's frames is inside a loop."""
+    return any(_enclosing_loops(frame) for frame in user_frames(stack))
 
 
-def for_some_ranks(stack: Stack, others: Stack) -> bool:
-    """Whether it stands under a condition on the rank that `others` does not stand under."""
-    shared = {(frame.file, branch) for frame in users_frames(others) for branch in _rank_branches(frame)}
-    ours = {(frame.file, branch) for frame in users_frames(stack) for branch in _rank_branches(frame)}
-    return bool(ours - shared) or any("rank_zero" in frame.file for frame in stack)
+def is_under_rank_condition(stack: Stack, other: Stack) -> bool:
+    """Tell whether the stack is in a branch such as `if rank == 0`, and the other stack is not in that branch."""
+    if _find_rank_branches(stack) - _find_rank_branches(other):
+        return True
+    return any("rank_zero" in frame.file for frame in stack)  # Lightning's decorator
 
 
-def strays(stack: Stack, others: Stack) -> bool:
-    """Whether the user's code made this call, while `others` follow the routine of autograd or of a framework."""
-    ours, theirs = users_frames(stack), users_frames(others)
-    in_backward = [any("/torch/autograd/" in frame.file for frame in each) for each in (stack, others)]
-    if any(in_backward):
-        return not in_backward[0]
-    return len(ours) > len(theirs) and ours[: len(theirs)] == theirs
+def is_extra_call(stack: Stack, other: Stack) -> bool:
+    """Tell whether the user's code made this call, while the other stack is in autograd's or a framework's routine."""
+    if _is_in_backward_pass(stack):
+        return False
+    if _is_in_backward_pass(other):
+        return True
+    # A framework has called back into the user's code, as it does for a hook.
+    frames = user_frames(stack)
+    other_frames = user_frames(other)
+    return len(frames) > len(other_frames) and frames[: len(other_frames)] == other_frames
 
 
 def has_left_loop(ahead: Stack, behind: Stack, *, for_good: bool = False) -> bool:
-    """Whether `ahead` stands after a loop that `behind` is still in; `for_good`: and in no loop around that one."""
-    ahead, behind = users_frames(ahead), users_frames(behind)
-    for depth, (one, other) in enumerate(zip(ahead, behind, strict=False)):
-        if one == other:
-            continue
-        if (one.file, one.function) != (other.file, other.function) or one.line < other.line:
-            return False
-        ours, theirs = _loops(one), _loops(other)
-        if for_good and (in_loop(ahead[:depth]) or ours & theirs):
-            return False
-        return bool(theirs - ours) or in_loop(behind[depth + 1 :])
-    return False
+    """Tell whether `ahead` is past a loop that `behind` is still in.
+
+    With `for_good`, it must not be in an outer loop either, which could bring it back.
+    """
+    ahead = user_frames(ahead)
+    behind = user_frames(behind)
+    depth = _find_first_difference(ahead, behind)
+    if depth is None:
+        return False
+    ahead_frame = ahead[depth]
+    behind_frame = behind[depth]
+    is_same_function = ahead_frame.file == behind_frame.file and ahead_frame.function == behind_frame.function
+    if not is_same_function or ahead_frame.line < behind_frame.line:
+        return False
+
+    ahead_loops = _enclosing_loops(ahead_frame)
+    behind_loops = _enclosing_loops(behind_frame)
+    if for_good and (is_in_loop(ahead[:depth]) or ahead_loops & behind_loops):
+        return False
+    return bool(behind_loops - ahead_loops) or is_in_loop(behind[depth + 1 :])
 
 
-def _loops(frame: Frame) -> set[int]:
-    return {node.lineno for node in _around(frame) if isinstance(node, Loop)}
+def _find_first_difference(stack: Stack, other: Stack) -> int | None:
+    """Return the depth of the first frame that differs, or None if one stack is the start of the other."""
+    for depth, (frame, other_frame) in enumerate(zip(stack, other, strict=False)):
+        if frame != other_frame:
+            return depth
+    return None
 
 
-def _rank_branches(frame: Frame) -> Iterator[tuple[int, bool]]:
-    for node in _around(frame):
-        if isinstance(node, ast.If) and ABOUT_RANK.search(ast.unparse(node.test)):
-            yield node.lineno, bool(node.orelse) and frame.line >= node.orelse[0].lineno
+def _innermost_user_frame(stack: Stack) -> Frame:
+    frames = user_frames(stack) or stack
+    return frames[-1]
 
 
-def _around(frame: Frame) -> list[ast.stmt]:
-    """The statements that hold the frame's line, inside its function."""
-    around = [node for node in _statements(frame.file) if node.lineno <= frame.line <= (node.end_lineno or 0)]
-    start = max((node.lineno for node in around if isinstance(node, ast.FunctionDef)), default=0)
-    return [node for node in around if node.lineno > start]
+def _is_in_backward_pass(stack: Stack) -> bool:
+    return any("/torch/autograd/" in frame.file for frame in stack)
+
+
+def _enclosing_loops(frame: Frame) -> set[int]:
+    """Return the first lines of the loops around the frame's line."""
+    return {node.lineno for node in _enclosing_statements(frame) if isinstance(node, ast.For | ast.While)}
+
+
+def _find_rank_branches(stack: Stack) -> set[_RankBranch]:
+    branches = set()
+    for frame in user_frames(stack):
+        for node in _enclosing_statements(frame):
+            if isinstance(node, ast.If) and CONDITION_ON_RANK.search(ast.unparse(node.test)):
+                is_else = bool(node.orelse) and frame.line >= node.orelse[0].lineno
+                branches.add(_RankBranch(frame.file, node.lineno, is_else))
+    return branches
+
+
+def _enclosing_statements(frame: Frame) -> list[ast.stmt]:
+    """Return the statements that contain the frame's line, inside its function."""
+    enclosing = [node for node in _parse_statements(frame.file) if node.lineno <= frame.line <= (node.end_lineno or 0)]
+    function_line = max((node.lineno for node in enclosing if isinstance(node, ast.FunctionDef)), default=0)
+    return [node for node in enclosing if node.lineno > function_line]
 
 
 @lru_cache(64)
-def _statements(file: str) -> list[ast.stmt]:
+def _parse_statements(file: str) -> list[ast.stmt]:
+    """Return all the statements of a file, at any depth."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError, RecursionError):  # written for a newer Python, or edited since
+    except (SyntaxError, ValueError, RecursionError) as error:  # it is for a newer Python, or has been edited since
+        log.debug("Could not parse %s: %s", file, error)
         return []
     return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]

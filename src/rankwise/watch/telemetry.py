@@ -1,63 +1,95 @@
-"""Writing `ranks/rank-N.jsonl`: a row every second at first and every 15 in the long run, so a week is about 20 MB."""
+"""Writing the measurements of each rank to `ranks/rank-N.jsonl`. docs/formats.md describes the rows.
+
+A row is written every second at first, and every 15 seconds later on. So a week takes about 20 MB.
+"""
 
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankwise.core import files
-from rankwise.watch.gpu import Gpus
-from rankwise.watch.host import Host
+from rankwise.watch.gpu import GpuMonitor
+from rankwise.watch.host import HostMonitor
 from rankwise.watch.ranks import RankState
 
 FORMAT = 1
-SHORTEST_SECONDS, LONGEST_SECONDS = 1, 15
+MIN_INTERVAL_SECONDS = 1
+LONGEST_SECONDS = 15
+INTERVAL_SHARE = 1 / 30  # of the job's age
+SINGLE_PROCESS_SAMPLES = 80  # a process that has joined no group after these 20 seconds is taken to work alone
+
+
+class _PreviousRow(NamedTuple):
+    time: float
+    rank: RankState
 
 
 class Telemetry:
-    def __init__(self, folder: Path, host: Host, gpus: Gpus | None) -> None:
-        self._folder, self._host, self._gpus = folder, host, gpus
-        self._started = self._due = time.monotonic()
-        self._before: dict[int, tuple[float, RankState]] = {}  # by pid
+    """Writes the files of the ranks on this node."""
+
+    def __init__(self, folder: Path, host: HostMonitor, gpus: GpuMonitor | None) -> None:
+        self._folder = folder
+        self._host = host
+        self._gpus = gpus
+        self._started_at = time.monotonic()
+        self._next_row_at = self._started_at
+        self._previous: dict[int, _PreviousRow] = {}  # by pid
 
     def add(self, ranks: list[RankState], *, last: bool = False) -> None:
+        """Write a row for each rank, if that is due. The `last` rows of an attempt are always due."""
         now = time.monotonic()
-        if now < self._due and not last:
+        if now < self._next_row_at and not last:
             return
-        self._due = now + min(max((now - self._started) / 30, SHORTEST_SECONDS), LONGEST_SECONDS)
-        # Until it has joined or begun to work, a process may not be the rank that it seems, or may be none.
-        for rank in [rank for rank in ranks if rank.joined or rank.loaders or rank.gpu or last or _is_alone(rank)]:
-            if rank.pid not in self._before:
+        interval = INTERVAL_SHARE * (now - self._started_at)
+        self._next_row_at = now + min(max(interval, MIN_INTERVAL_SECONDS), LONGEST_SECONDS)
+
+        for rank in ranks:
+            if not last and not _is_confirmed_rank(rank):
+                continue
+            if rank.pid not in self._previous:
                 self._append(rank, {"event": "start", "format": FORMAT, "pid": rank.pid})
-            if not rank.gone or last:
-                self._append(rank, self._row(rank, now))
+            if last or not rank.gone:
+                self._append(rank, self._build_row(rank, now))
 
     def add_stacks(self, ranks: list[RankState]) -> None:
+        """Write where each rank was when the job failed."""
         for rank in ranks:
             stack = [list(frame) for frame in rank.stack]
             self._append(rank, {"event": "stack", "stack": stack, "pending": rank.pending, "error": rank.error})
 
-    def _row(self, rank: RankState, now: float) -> dict[str, Any]:
-        then, before = self._before.get(rank.pid, (now, rank))
-        self._before[rank.pid] = (now, replace(rank))
-        batches = sum(each.batches for each in rank.loaders)
+    def _build_row(self, rank: RankState, now: float) -> dict[str, Any]:
+        previous_time, previous = self._previous.get(rank.pid, _PreviousRow(now, rank))
+        self._previous[rank.pid] = _PreviousRow(now, replace(rank))
+
+        batches = sum(loader.batches for loader in rank.loaders)
         row: dict[str, Any] = {"host": rank.host, "collectives": rank.enqueued, "batches": batches}
-        if samples := rank.samples - before.samples:
-            row["waiting"] = round((rank.waiting - before.waiting) / samples, 2)
-            row["loading"] = round((rank.loading - before.loading) / samples, 2)
-        if now > then:
-            row["cpu"] = round((rank.cpu_seconds - before.cpu_seconds) / (now - then), 2)
+        new_samples = rank.samples - previous.samples
+        if new_samples:
+            row["waiting"] = round((rank.waiting - previous.waiting) / new_samples, 2)
+            row["loading"] = round((rank.loading - previous.loading) / new_samples, 2)
+        if now > previous_time:
+            row["cpu"] = round((rank.cpu_seconds - previous.cpu_seconds) / (now - previous_time), 2)
         if rank.memory:
-            row |= {name: getattr(rank, name) for name in ("memory", "worker_memory", "workers", "files")}
-            row |= {"job_memory": self._host.total, "memory_limit": self._host.limit.size, "shm": self._host.shm}
-        if self._gpus and (gpu := self._gpus.sample(rank)):
-            row["gpu"] = gpu
+            row["memory"] = rank.memory
+            row["worker_memory"] = rank.worker_memory
+            row["workers"] = rank.workers
+            row["files"] = rank.files
+            row["job_memory"] = self._host.job_memory
+            row["memory_limit"] = self._host.limit.size
+            row["shm"] = self._host.shm_bytes
+        if self._gpus:
+            metrics = self._gpus.sample(rank)
+            if metrics:
+                row["gpu"] = metrics
         return row
 
     def _append(self, rank: RankState, row: dict[str, Any]) -> None:
         files.append_jsonl(self._folder / f"rank-{rank.rank}.jsonl", {"time": round(time.time(), 1), **row})
 
 
-def _is_alone(rank: RankState) -> bool:
-    """Twenty seconds without joining anybody."""
-    return rank.samples > 80 and not rank.joining
+def _is_confirmed_rank(rank: RankState) -> bool:
+    """Tell whether a process has joined or begun to work. Before that, it may be another rank than it seems."""
+    if rank.joined or rank.loaders or rank.gpu:
+        return True
+    return rank.samples > SINGLE_PROCESS_SAMPLES and not rank.joining

@@ -1,4 +1,10 @@
-"""Watching one attempt on one node. The owner starts the processes, calls `look` in a loop, then `conclude`."""
+"""Watching one attempt of a job on one node. A watcher is used like this:
+
+with Watcher(run, options) as watcher:
+    start the processes with `watcher.environment`, and add them to `watcher.family`
+    call `watcher.look()` until they have ended or it returns a verdict
+    call `watcher.conclude(...)`
+"""
 
 import os
 import signal
@@ -7,279 +13,286 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
 
-from rankwise.core.console import format_duration, log, warn_signed
+from rankwise.core.console import log, warn_signed
 from rankwise.core.processes import host_name
-from rankwise.doctor.causes import verdict
+from rankwise.doctor.causes import CAUSES, verdict
 from rankwise.errors import first_line, ignore
-from rankwise.store.events import MovingEvent, WarningEvent
+from rankwise.slurm import env
+from rankwise.store.events import WarningEvent
 from rankwise.store.single_job import SingleJobFolder
 from rankwise.verdict import CauseId, Verdict
-from rankwise.watch import injection, stacks, stalls
-from rankwise.watch.gpu import Gpus
-from rankwise.watch.host import Host
+from rankwise.watch import injection
+from rankwise.watch.gpu import GpuMonitor
+from rankwise.watch.hangs import CpuActivity, HangDetector
+from rankwise.watch.host import HostMonitor
 from rankwise.watch.options import WatchOptions
-from rankwise.watch.peers import NodeState, Peers
-from rankwise.watch.postmortem import SECONDARY, explain_death, explain_silence
+from rankwise.watch.peers import NodeState, Peers, list_ranks
+from rankwise.watch.postmortem import explain_death
 from rankwise.watch.probe.reporter import PAUSE_SECONDS
+from rankwise.watch.probe_reader import ProbeReader
 from rankwise.watch.process_tree import ProcessTree
-from rankwise.watch.ranks import Boards, RankState
+from rankwise.watch.ranks import RankState, select_alive
+from rankwise.watch.stragglers import StragglerDetector
 from rankwise.watch.telemetry import Telemetry
-from rankwise.watch.trends import Stragglers
 
 LOOK_SECONDS = 0.5
 POST_SECONDS = 2
+TERM_SECONDS = 5  # from SIGTERM to SIGKILL
+PROFILER_SECONDS = 120  # for nsys to write its reports
+PEER_SECONDS = 40  # for the reports of the other nodes; torchrun gives its workers 30 seconds to end
+# These two read the files of all other watchers, so they are done less often in a large job.
 STRAGGLER_SECONDS = 4
-SUSPICIOUS_SECONDS = 60, 300  # a wait is announced at half of --stall-after, within these bounds
-FOLLOW_SECONDS = 5  # of waiting, after which another node's verdict ends this one's ranks too
-TERM_SECONDS, PROFILER_SECONDS = 5, 120  # from SIGTERM to SIGKILL
-PEER_SECONDS = 40  # for other nodes' accounts; torchrun gives its workers 30 to end
-IDLE_CPU = 0.05
+STRAGGLER_SECONDS_PER_PEER = 1 / 2
+AGREEMENT_SECONDS = 1
+AGREEMENT_SECONDS_PER_PEER = 1 / 16
 
 
 class Watcher:
-    """`steady` says that the program never pauses of its own accord, so that idle ranks are hung even if none waits."""
+    """Measures the ranks on this node, warns about problems, and finds the cause of a failure.
+
+    `steady` says that the program never pauses on purpose. Then idle ranks have hung, even if no rank waits for them.
+    """
 
     def __init__(self, run: SingleJobFolder, options: WatchOptions, *, steady: bool = False, gpus: bool = True) -> None:
-        self._run, self._options, self._steady = run, options, steady
-        self._wants_gpus = gpus and options.collects_here()
+        self.is_reporter = False  # `conclude` sets this in the one watcher that records and prints the job's verdict
+        self._run = run
+        self._options = options
+        self._is_steady = steady
+        self._collects_gpu_metrics = gpus and options.node_collects_gpu_metrics()
         self._node = NodeState(host_name(), os.getpid())
-        self._due: dict[str, float] = {}
-        self._said: set[str] = set()
-        self._suspicious = False
-        self._stragglers = Stragglers()
-        self._peer_count, self._measured = 0, time.monotonic()
-        self._busy = (time.monotonic(), 0.0)  # when the ranks last used the CPU, and how much by then
-        self.has_last_word = False  # among the job's watchers: it is the one to record and print the verdict
+        self._gpus: GpuMonitor | None = None
+        self._stragglers = StragglerDetector()
+        self._activity = CpuActivity()
+        self._reported_subjects: set[str] = set()
+        self._measured_at = time.monotonic()
+        self._next_post_at = 0.0
+        self._next_straggler_check_at = 0.0
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            for folder in (self._run.ranks, self._run.logs):
-                folder.mkdir(parents=True, exist_ok=True)
-            probes = stack.enter_context(injection.probe_folder())
-            self.environment = injection.environment(probes, self._options, self._run.profiles)
-            self.family = ProcessTree(str(probes))
+            self._run.ranks.mkdir(parents=True, exist_ok=True)
+            self._run.logs.mkdir(parents=True, exist_ok=True)
+            probe_folder = stack.enter_context(injection.probe_folder())
+            self.environment = injection.build_environment(probe_folder, self._options, self._run.profiles)
+            self.family = ProcessTree(str(probe_folder))
             stack.callback(self.family.end, 0)
-            self._boards = Boards(probes, self._node.host)
-            self._host = Host(self._node.host, self.family, self._options.memory_limit)
-            self._gpus = Gpus() if self._wants_gpus else None
-            if self._gpus:
+
+            self._probes = ProbeReader(probe_folder, self._node.host)
+            self._host = HostMonitor(self._node.host, self.family, self._options.memory_limit)
+            if self._collects_gpu_metrics:
+                self._gpus = GpuMonitor()
                 stack.callback(self._gpus.close)
-                self._mention_missing_metrics()
+                self._report_missing_gpu_metrics()
             self._telemetry = Telemetry(self._run.ranks, self._host, self._gpus)
-            self._peers = Peers(self._run.live)
-            self.leads = self._peers.leads
-            self._guarded(self._post)
-            self._closing = stack.pop_all()
+            self._peers = Peers(self._run.live, self._node)
+            self._hangs = HangDetector(self._run, self._options.stall_after, self._peers, self._probes, self._host)
+            self._run_guarded(self._peers.post)
+            self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closing.close()
+        self._cleanup.close()
         if not self._node.ended:
             self._node.ended = True
-            self._guarded(self._post)
+            self._run_guarded(self._peers.post)
 
     @property
     def ranks(self) -> list[RankState]:
+        """The ranks on this node, as they were last seen."""
         return self._node.ranks
 
-    def look(self) -> Verdict | None:
-        """A verdict if the job is to be ended."""
-        self._guarded(self._measure)
-        self._guarded(self._record)
-        return self._guarded(self._judge)
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is the first of the job's watchers, which does the work that a job needs only once."""
+        return self._peers.is_leader
 
-    def hanging(self) -> Verdict | None:
-        """For a job that is being ended from outside: was it already stuck?"""
-        return self._guarded(lambda: self._stall(min(self._options.stall_after, SUSPICIOUS_SECONDS[0]), final=True))
+    def look(self) -> Verdict | None:
+        """Measure and check the job once. Return a verdict if the job must be ended."""
+        self._run_guarded(self._measure)
+        self._run_guarded(self._record)
+        return self._run_guarded(self._check)
+
+    def check_before_ending(self) -> Verdict | None:
+        """Return a verdict if a job that is being ended from outside had already stalled."""
+        return self._run_guarded(self._hangs.check_before_ending)
 
     def end_job(self, *, at_once: bool = False) -> None:
-        if self._options.profile == "nsys" and not at_once:
+        """End all the job's processes on this node. With `at_once`, they get no time to clean up."""
+        if at_once:
+            self.family.end(0)
+            return
+        if self._options.profile == "nsys":
             self.wait_for_profiles(signal.SIGTERM)
-        self.family.end(0 if at_once else TERM_SECONDS)
+        self.family.end(TERM_SECONDS)
 
-    def wait_for_profiles(self, first: int = 0) -> None:
-        """nsys writes a report once its rank has ended, so the ranks alone are ended: by `first`, then SIGKILL."""
-        pids = [rank.pid for rank in self._boards.read() if not rank.gone]
-        for number in (first, signal.SIGKILL):
+    def wait_for_profiles(self, first_signal: int = 0) -> None:
+        """End only the ranks, and wait for nsys. It writes a report when its rank has ended.
+
+        The ranks get `first_signal`, unless that is 0, and SIGKILL if they do not end soon.
+        """
+        pids = [rank.pid for rank in select_alive(self._probes.read())]
+        for number in (first_signal, signal.SIGKILL):
             self.family.send(pids, number)
             self.family.wait(TERM_SECONDS, pids)
         self.family.refresh()
-        self.family.wait(PROFILER_SECONDS, self.family.running("nsys"))
-        self.family.wait(1)  # for the stand-ins, which give the reports their names
+        self.family.wait(PROFILER_SECONDS, self.family.find_by_name("nsys"))
+        self.family.wait(1)  # for the proxies of probe/nsys.py, which give the reports their names
+
+    def has_rank_raised(self) -> bool:
+        """Tell whether a rank ended with an exception. A script around the rank may have hidden its exit status."""
+        self._run_guarded(self._read_ranks)
+        failed = [rank for rank in self.ranks if rank.error and rank.gone]
+        return any(rank.joined or rank.loaders for rank in failed)
 
     def conclude(self, *, failed: bool, decided: Verdict | None = None, found: Verdict | None = None) -> Verdict | None:
-        """Once the processes have ended. `decided` is a verdict of `look`; `found` is what their output shows.
+        """Return the job's verdict once its processes have ended, or None if nothing failed on this node.
 
-        None if nothing went wrong here.
+        `decided` is the verdict for which the watcher ended the job. `found` is what the job's output shows.
         """
-        self._node.ended, self._node.failed = True, failed
+        self._node.ended = True
+        self._node.failed = failed
         if not decided:
-            self._guarded(self._last_look)
-        self._guarded(lambda: self._telemetry.add(self.ranks, last=True))
-        self._node.findings = self._findings(found) if failed else []
-        self._guarded(self._post)
+            self._run_guarded(self._read_ranks)
+        self._run_guarded(lambda: self._telemetry.add(self.ranks, last=True))
         if not failed:
-            others = self._peers.others(self._node)
-            if self._peers.have_all_come() and all(node.ended and not node.failed for node in others):
-                self.has_last_word = self._peers.declare(verdict(CauseId.HEALTHY))
+            self._conclude_success()
             return None
-        self._guarded(lambda: self._telemetry.add_stacks(self.ranks))
-        ours = decided or self._guarded(self._confer) or found or verdict(CauseId.UNKNOWN)
-        self.has_last_word = self._peers.declare(ours)
-        return ours if self.has_last_word else self._peers.verdict() or ours
 
-    def raised(self) -> bool:
-        """Whether a rank ended with an exception, which a script around it may have hidden."""
-        self._guarded(self._last_look)
-        return any(rank.error and rank.gone and (rank.joined or rank.loaders) for rank in self.ranks)
+        self._node.findings = self._collect_findings(found)
+        self._run_guarded(self._peers.post)
+        self._run_guarded(lambda: self._telemetry.add_stacks(self.ranks))
+        ours = decided or self._run_guarded(self._agree_on_verdict) or found or verdict(CauseId.UNKNOWN)
+        self.is_reporter = self._peers.declare(ours)
+        if self.is_reporter:
+            return ours
+        return self._peers.read_verdict() or ours
 
-    def _last_look(self) -> None:
-        self._node.ranks = self._boards.read()
+    def _conclude_success(self) -> None:
+        """Post that this node has finished. The last watcher to finish declares the job healthy."""
+        self._run_guarded(self._peers.post)
+        have_others_finished = all(node.ended and not node.failed for node in self._peers.read_others())
+        if self._peers.have_all_started() and have_others_finished:
+            self.is_reporter = self._peers.declare(verdict(CauseId.HEALTHY))
 
-    def _findings(self, found: Verdict | None) -> list[Verdict]:
-        faults = [
-            verdict(
-                CauseId.GPU_HARDWARE,
-                rank=rank,
-                host=self._node.host,
-                summary=f"NVML says that {text}.",
-                evidence=[text],
-            )
-            for rank, text in (self._gpus.faults.items() if self._gpus else ())
-        ]
-        killed = found is None or found.cause == CauseId.HOST_OOM or found.cause in SECONDARY
-        memory = self._host.killed_by_kernel() if killed else None
-        if found and CauseId.HOST_OOM in (found.cause, *found.suspects[:1]):
-            memory = memory or self._host.nearly_out()
-            found = found if memory else self._host.with_memory(found)
-        return [each for each in (memory, found, *faults) if each]
+    def _collect_findings(self, found: Verdict | None) -> list[Verdict]:
+        """Return what this node's kernel, log and GPUs say about a failure, the most certain finding first."""
+        out_of_memory = None
+        if found is None or found.cause == CauseId.HOST_OOM or CAUSES[found.cause].secondary:
+            out_of_memory = self._host.check_kernel_kill()
+        if found and not out_of_memory and _points_to_memory(found):
+            out_of_memory = self._host.check_kill_at_limit()
+            if not out_of_memory:
+                found = self._host.add_memory_evidence(found)
 
-    def _confer(self) -> Verdict:
-        """A node that lost its peers must not speak before the one that knows why."""
+        findings = [finding for finding in (out_of_memory, found) if finding]
+        if self._gpus:
+            for rank, text in self._gpus.faults.items():
+                summary = f"NVML says that {text}."
+                host = self._node.host
+                findings.append(verdict(CauseId.GPU_HARDWARE, rank=rank, host=host, summary=summary, evidence=[text]))
+        return findings
+
+    def _agree_on_verdict(self) -> Verdict:
+        """Wait up to PEER_SECONDS for the reports of the other nodes, then choose the verdict.
+
+        A node that has only lost its connections must not declare a verdict before the node that knows the cause.
+        """
         deadline = time.monotonic() + PEER_SECONDS
-        while not (declared := self._peers.verdict()):
-            self._guarded(self._post)
-            others = self._peers.others(self._node)
+        while True:
+            declared = self._peers.read_verdict()
+            if declared:
+                return declared
+            self._run_guarded(self._peers.post)
+            others = self._peers.read_others()
             ours = explain_death([self._node, *others])
-            heard = all(node.ended or node.silent for node in others)
-            if heard or ours.cause not in SECONDARY or time.monotonic() > deadline:
+            have_all_reported = all(node.ended or node.silent for node in others)
+            if have_all_reported or not CAUSES[ours.cause].secondary or time.monotonic() > deadline:
                 return ours
-            time.sleep(1 + len(others) / 16)
-        return declared
+            time.sleep(AGREEMENT_SECONDS + AGREEMENT_SECONDS_PER_PEER * len(others))
+
+    def _read_ranks(self) -> None:
+        self._node.ranks = self._probes.read()
 
     def _measure(self) -> None:
-        gap, self._measured = time.monotonic() - self._measured, time.monotonic()
+        now = time.monotonic()
+        gap = now - self._measured_at
+        self._measured_at = now
         if gap > PAUSE_SECONDS:  # we were suspended, and so were the ranks
-            self._boards.forgive(gap)
-            self._busy = (self._busy[0] + gap, self._busy[1])
-        self._node.ranks = self._boards.read()
-        for rank in self.ranks:
-            if not rank.gone:
-                self.family.adopt(rank.pid)
-        self._host.sample(self.ranks)
-        now, used = time.monotonic(), sum(rank.cpu_seconds for rank in self.ranks)
-        if abs(used - self._busy[1]) > max(0.1, IDLE_CPU * len(self.ranks) * min(now - self._busy[0], 60)):
-            self._busy = (now, used)
-        elif now - self._busy[0] > 60:  # the probes' own use must not add up to work
-            self._busy = (self._busy[0], used)
+            self._probes.discount_pause(gap)
+            self._activity.discount_pause(gap)
 
-    def _mention_missing_metrics(self) -> None:
-        problem = self._gpus and self._gpus.problem
-        if problem and "no metrics" not in self._said and os.environ.get("SLURM_LOCALID", "0") == "0":
-            self._said.add("no metrics")
-            log.info(f"rankwise: no GPU metrics on {self._node.host} ({problem}); the job runs.")
+        self._read_ranks()
+        for rank in select_alive(self.ranks):
+            self.family.adopt(rank.pid)
+        self._host.sample(self.ranks)
+        self._activity.update(self.ranks)
 
     def _record(self) -> None:
-        self._mention_missing_metrics()  # NVML may have taken a while to say so
-        for warnings in (self._host.warnings, self._gpus.warnings if self._gpus else {}):
-            while warnings:
-                self._warn(*warnings.popitem())
-        comparing = self.leads and self._is_due("stragglers", STRAGGLER_SECONDS + self._peer_count / 2)
-        if comparing and (straggler := self._stragglers.add(self._everyone()[1])):
-            self._warn(f"straggler {straggler[0]}", straggler[1])
-        if self._is_due("post", POST_SECONDS):
-            self._post()
+        """Give the warnings that are due, post our state for the other watchers, and write the telemetry."""
+        self._warn_about_all(self._host.warnings)
+        if self._gpus:
+            self._report_missing_gpu_metrics()  # NVML may have taken a while to answer
+            self._warn_about_all(self._gpus.warnings)
+
+        now = time.monotonic()
+        if self.is_leader and now >= self._next_straggler_check_at:
+            self._next_straggler_check_at = now + STRAGGLER_SECONDS + STRAGGLER_SECONDS_PER_PEER * self._peers.count
+            straggler = self._stragglers.add(list_ranks(self._peers.read_all()))
+            if straggler:
+                self._warn_once(f"straggler {straggler.rank}", straggler.message)
+        if now >= self._next_post_at:
+            self._next_post_at = now + POST_SECONDS
+            self._peers.post()
         self._telemetry.add(self.ranks)
 
-    def _judge(self) -> Verdict | None:
-        if over := self._host.over_own_limit():
-            return over
-        limit, waiting = self._options.stall_after, stalls.waiters(self.ranks)
-        waited = max((rank.waited or rank.quiet for rank in waiting), default=0)
-        held_up = self.ranks and (waited >= FOLLOW_SECONDS or all(rank.frozen for rank in self.ranks))
-        if held_up and (declared := self._peers.verdict()) and declared.cause != CauseId.HEALTHY:
-            return declared
-        if self._steady and (hung := self._idle()):
-            return hung
-        early = min(max(limit / 2, SUSPICIOUS_SECONDS[0]), SUSPICIOUS_SECONDS[1])
-        quiet = min((rank.quiet for rank in self.ranks if not rank.gone), default=0)
-        if self._suspicious and quiet < early:
-            self._suspicious = False
-            self._run.record(MovingEvent())
-        if quiet < min(limit, early) or not self._is_due("stall", self._peer_count / 4):
-            return None
-        if stalled := self._stall(limit, final=True):
-            return stalled
-        if self.leads and not self._suspicious and (suspected := self._stall(early, final=False)):
-            self._suspicious = True
-            warn_signed(f"nothing has moved for {format_duration(quiet)}. {suspected.summary}")
-            self._run.record(WarningEvent(message=suspected.summary, verdict=suspected))
-        return None
+    def _check(self) -> Verdict | None:
+        failure = self._host.check_user_limit() or self._hangs.check_other_watchers()
+        if not failure and self._is_steady:
+            failure = self._hangs.check_idle(self._activity.idle_seconds)
+        return failure or self._hangs.check_stall()
 
-    def _stall(self, seconds: float, *, final: bool) -> Verdict | None:
-        nodes, ranks = self._everyone()
-        heard = [rank for node in nodes if not node.silent for rank in node.ranks]
-        if not stalls.is_stalled(heard, seconds):
-            return None
-        if final:
-            self._boards.wake(self.ranks)
-        if any(node.findings for node in nodes) or any(rank.error for rank in ranks):
-            return explain_death(nodes)  # a launcher has left the survivors waiting
-        if any(rank.gone and rank.status is None for rank in self.ranks) and (oom := self._host.killed_by_kernel()):
-            return oom
-        return explain_silence(nodes) or stalls.explain_stall(ranks)
+    def _report_missing_gpu_metrics(self) -> None:
+        is_first_task_on_node = env.number("LOCALID") == 0
+        if self._gpus and self._gpus.problem and is_first_task_on_node and self._is_new_subject("no GPU metrics"):
+            log.info(
+                f"rankwise: no GPU metrics on {self._node.host} ({self._gpus.problem}). The job runs without them."
+            )
 
-    def _idle(self) -> Verdict | None:
-        seconds, alive = self._options.stall_after, [rank for rank in self.ranks if not rank.gone]
-        quiet = alive and all(rank.quiet >= seconds and rank.joined and not rank.waited for rank in alive)
-        if not quiet or time.monotonic() - self._busy[0] < seconds or len(self._everyone()[1]) > len(self.ranks):
-            return None
-        if any(rank.quiet < stalls.least_patience(rank) for rank in alive):
-            return None
-        self._boards.wake(alive)
-        line = stacks.line_of(alive[0].stack)
-        summary = f"Rank {alive[0].rank} has done nothing for {format_duration(seconds)}, at {line}."
-        evidence = stalls.whereabouts(alive, [])
-        return verdict(CauseId.RANK_STALLED, rank=alive[0].rank, host=alive[0].host, summary=summary, evidence=evidence)
+    def _warn_about_all(self, warnings: dict[str, str]) -> None:
+        """Give these warnings, and remove them from the dict."""
+        while warnings:
+            subject, text = warnings.popitem()
+            self._warn_once(subject, text)
 
-    def _everyone(self) -> tuple[list[NodeState], list[RankState]]:
-        nodes = [self._node, *self._peers.others(self._node)]
-        self._peer_count = len(nodes) - 1
-        return nodes, sorted((rank for node in nodes for rank in node.ranks), key=lambda rank: rank.rank)
+    def _warn_once(self, subject: str, text: str) -> None:
+        if not self._is_new_subject(subject):
+            return
+        host = self._node.host
+        warn_signed(text if host in text else f"{text} (on {host})")
+        with ignore(OSError):
+            self._run.record(WarningEvent(message=text, host=host))
 
-    def _post(self) -> None:
-        self._peers.post(self._node)
+    def _is_new_subject(self, subject: str) -> bool:
+        """Return True the first time that a subject comes up."""
+        is_new = subject not in self._reported_subjects
+        self._reported_subjects.add(subject)
+        return is_new
 
-    def _is_due(self, chore: str, every: float) -> bool:
-        if (now := time.monotonic()) < self._due.get(chore, 0):
-            return False
-        self._due[chore] = now + every
-        return True
-
-    def _warn(self, subject: str, text: str) -> None:
-        if subject not in self._said:
-            self._said.add(subject)
-            warn_signed(f"{text}{f' (on {self._node.host})' * (self._node.host not in text)}")
-            with ignore(OSError):
-                self._run.record(WarningEvent(message=text, host=self._node.host))
-
-    def _guarded(self, chore: Callable[[], Verdict | None]) -> Verdict | None:
-        """A full disk, or a bug of ours, must not cost the job."""
+    def _run_guarded(self, action: Callable[[], Verdict | None]) -> Verdict | None:
+        """Run a part of the watching. If it fails, only warn: a full disk or a bug in rankwise must not end the job."""
         try:
-            return chore()
+            return action()
         except Exception as error:
-            reason = error.strerror if isinstance(error, OSError) else f"{type(error).__name__}: {first_line(error)}"
-            if (subject := f"trouble {type(error)}") not in self._said:
-                self._said.add(subject)
-                warn_signed(f"the job goes on, but some of the watching failed ({reason}).")
+            log.debug("A part of the watching failed.", exc_info=True)
+            if isinstance(error, OSError):
+                reason = error.strerror
+            else:
+                reason = f"{type(error).__name__}: {first_line(error)}"
+            if self._is_new_subject(f"error {type(error)}"):
+                warn_signed(f"the job continues, but some of the watching failed ({reason}).")
             return None
+
+
+def _points_to_memory(found: Verdict) -> bool:
+    """Tell whether host memory is the cause in a verdict, or its first suspect."""
+    return found.cause == CauseId.HOST_OOM or found.suspects[:1] == [CauseId.HOST_OOM]

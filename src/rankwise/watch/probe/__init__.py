@@ -1,5 +1,9 @@
-"""What runs inside a watched job's Python processes. The supervisor copies this package to a folder on PYTHONPATH.
+"""The probe: the code that runs inside the Python processes of a watched job.
 
-It is a guest in any Python from 3.8 on, so it imports only the standard library, never imports torch itself, and lets
-no exception of its own escape. Until its host imports torch it does nothing.
+The watcher copies this package to a folder on PYTHONPATH. The job may use any Python from 3.8 on, without rankwise.
+So the probe imports only the standard library, never imports torch itself, and lets none of its own exceptions reach
+the job. It does nothing until the job imports torch.
+
+startup.py installs hooks.py, which starts the thread in reporter.py. That thread posts the state of the process in a
+file, and the watcher reads the file.
 """

@@ -1,6 +1,10 @@
-"""One process's state, in a small mapped file that it writes and its supervisor reads.
+"""The state of one process, in a small memory-mapped file. The process writes the file, and its watcher reads it.
 
-Mapped memory outlives a SIGKILL, and needs neither a free descriptor nor free space when those have run out.
+Mapped memory survives a SIGKILL. Writing to it needs neither a free file descriptor nor free disk space, so it still
+works when those have run out.
+
+The file starts with the counts of the newest DataLoaders. Two slots for the state follow. They are written in turn, so
+that a kill in the middle of a write leaves one complete state.
 """
 
 from __future__ import annotations
@@ -12,47 +16,61 @@ import struct
 import zlib
 from typing import Any
 
-SIZE = 2**17
-LOADERS = 4  # the newest are kept
-TALLY = struct.Struct("6q")  # the fields of the supervisor's `Loader`
-HEAD = struct.Struct("2I")  # the length and checksum of the state
-STATE_AT = LOADERS * TALLY.size
-ROOM = (SIZE - STATE_AT) // 2  # two copies are written in turn, so that a kill halfway through leaves one whole
+FILE_BYTES = 2**17
+MAX_LOADERS = 4
+LOADER_COUNTS = struct.Struct("6q")  # the fields of `LoaderCounts` in watch/ranks.py
+SLOT_HEADER = struct.Struct("2I")  # the length and the checksum of the JSON text that follows
+LOADERS_BYTES = MAX_LOADERS * LOADER_COUNTS.size
+SLOT_BYTES = (FILE_BYTES - LOADERS_BYTES) // 2
+SLOT_OFFSETS = (LOADERS_BYTES, LOADERS_BYTES + SLOT_BYTES)
 
 
-def path(folder: str, pid: int, suffix: str = "board") -> str:
+def path(folder: str, pid: int, suffix: str = "state") -> str:
+    """Return the path of one of a process's files in the probe's folder."""
     return os.path.join(folder, f"{pid}.{suffix}")
 
 
-class Board:
+class SharedState:
+    """Writes the file of the current process."""
+
     def __init__(self, folder: str) -> None:
         with open(path(folder, os.getpid()), "w+b") as file:
-            file.write(bytes(SIZE))  # a sparse file on a full disk would give SIGBUS
+            file.write(bytes(FILE_BYTES))  # a sparse file on a full disk would give SIGBUS
             file.flush()
-            self._memory = mmap.mmap(file.fileno(), SIZE)
-        self._beat = 0
+            self._memory = mmap.mmap(file.fileno(), FILE_BYTES)
+        self._heartbeat = 0
 
     def post(self, state: dict[str, Any]) -> None:
-        self._beat += 1
-        text = json.dumps(dict(state, beat=self._beat), ensure_ascii=False).encode("utf-8", "replace")
-        record, start = HEAD.pack(len(text), zlib.crc32(text)) + text, STATE_AT + self._beat % 2 * ROOM
-        if len(record) <= ROOM:
-            self._memory[start : start + len(record)] = record
+        """Write the state over the older of the two slots. A state that does not fit is dropped."""
+        self._heartbeat += 1
+        text = json.dumps(dict(state, beat=self._heartbeat), ensure_ascii=False).encode("utf-8", "replace")
+        record = SLOT_HEADER.pack(len(text), zlib.crc32(text)) + text
+        if len(record) <= SLOT_BYTES:
+            offset = SLOT_OFFSETS[self._heartbeat % 2]
+            self._memory[offset : offset + len(record)] = record
 
-    def post_tally(self, number: int, *counts: int) -> None:
-        TALLY.pack_into(self._memory, number % LOADERS * TALLY.size, number, *counts)
+    def post_loader_counts(self, number: int, *counts: int) -> None:
+        """Write the counts of a DataLoader. The loaders are numbered from 1."""
+        offset = (number % MAX_LOADERS) * LOADER_COUNTS.size
+        LOADER_COUNTS.pack_into(self._memory, offset, number, *counts)
 
 
 def read(file: str) -> dict[str, Any] | None:
+    """Return the newest complete state in a file, with the counts of its loaders, or None if there is none yet."""
     with open(file, "rb") as opened:
-        content = opened.read(SIZE).ljust(SIZE, b"\0")
+        content = opened.read(FILE_BYTES).ljust(FILE_BYTES, b"\0")
+
     states = []
-    for start in (STATE_AT, STATE_AT + ROOM):
-        length, checksum = HEAD.unpack_from(content, start)
-        text = content[start + HEAD.size : start + HEAD.size + length]
+    for offset in SLOT_OFFSETS:
+        length, checksum = SLOT_HEADER.unpack_from(content, offset)
+        start = offset + SLOT_HEADER.size
+        text = content[start : start + length]
         if text and zlib.crc32(text) == checksum:
             states.append(json.loads(text))
     if not states:
         return None
-    tallies = [tally for tally in TALLY.iter_unpack(content[:STATE_AT]) if tally[0]]
-    return dict(max(states, key=lambda state: state["beat"]), loaders=sorted(tallies))
+
+    newest = max(states, key=lambda state: state["beat"])
+    rows = LOADER_COUNTS.iter_unpack(content[:LOADERS_BYTES])
+    loaders = [row for row in rows if row[0] != 0]  # a row that was never written has the number 0
+    return dict(newest, loaders=sorted(loaders))

@@ -1,4 +1,4 @@
-"""Counting what each DataLoader yields, which shows beyond doubt that one rank's data ran out before the others'."""
+"""Counting the batches of each DataLoader. The counts can prove that one rank ran out of data before the others."""
 
 from __future__ import annotations
 
@@ -10,62 +10,79 @@ from contextlib import suppress
 from typing import Any, Callable
 
 
-class _Tally:
+class _BatchCounter:
+    """Keeps the counts of one DataLoader. `LoaderCounts` in watch/ranks.py describes them."""
+
     def __init__(self, number: int, post: Callable[..., None]) -> None:
-        self._number, self._post = number, post
-        self._batches = self._passes = self._ended_at = self._length = 0
-        self.declared: int | None = None  # len(loader), if the host has asked: we do not, as it may be slow
+        self._number = number
+        self._post = post
+        self._batches = 0
+        self._epochs = 0
+        self._batches_at_epoch_end = 0
+        self._epoch_length = 0
+        # This is len(loader), once the job has asked for it. We never ask, because that may be slow.
+        self.declared_length: int | None = None
 
-    def drew(self, in_this_pass: int) -> None:
+    def add_batch(self, batches_in_epoch: int) -> None:
+        """Count a batch that the loader has yielded."""
         self._batches += 1
-        if in_this_pass == self.declared:  # Lightning stops here, without asking for one more
-            self.ran_out(in_this_pass)
-        self._show()
+        if batches_in_epoch == self.declared_length:  # Lightning stops here, without asking for one more batch
+            self.end_epoch(batches_in_epoch)
+        self._post_counts()
 
-    def ran_out(self, length: int) -> None:
-        if self._ended_at != self._batches or not self._passes:
-            self._passes, self._ended_at, self._length = self._passes + 1, self._batches, length
-            self._show()
+    def end_epoch(self, length: int) -> None:
+        """Count the end of an epoch, unless it has been counted already."""
+        if self._epochs and self._batches_at_epoch_end == self._batches:
+            return
+        self._epochs += 1
+        self._batches_at_epoch_end = self._batches
+        self._epoch_length = length
+        self._post_counts()
 
-    def _show(self) -> None:
-        self._post(self._number, self._batches, self._passes, self._ended_at, self._length, time.monotonic_ns())
+    def _post_counts(self) -> None:
+        now = time.monotonic_ns()
+        self._post(self._number, self._batches, self._epochs, self._batches_at_epoch_end, self._epoch_length, now)
 
 
 def count_batches(module: Any, post: Callable[..., None]) -> None:
-    loader_type, iterator_type = module.DataLoader, module._BaseDataLoaderIter
-    get_iterator, get_length, get_next = loader_type.__iter__, loader_type.__len__, iterator_type.__next__
-    tallies: weakref.WeakKeyDictionary[Any, _Tally] = weakref.WeakKeyDictionary()
+    """Wrap the classes of torch's `dataloader` module, so that each batch calls `post` with its loader's counts."""
+    original_iter = module.DataLoader.__iter__
+    original_len = module.DataLoader.__len__
+    original_next = module._BaseDataLoaderIter.__next__
+    counters: weakref.WeakKeyDictionary[Any, _BatchCounter] = weakref.WeakKeyDictionary()
     numbers = itertools.count(1)
 
-    def tally_of(loader: Any) -> _Tally:
-        if loader not in tallies:
-            tallies[loader] = _Tally(next(numbers), post)
-        return tallies[loader]
+    def get_counter(loader: Any) -> _BatchCounter:
+        if loader not in counters:
+            counters[loader] = _BatchCounter(next(numbers), post)
+        return counters[loader]
 
-    @functools.wraps(get_iterator)
-    def iterate(loader: Any) -> Any:
-        iterator = get_iterator(loader)
+    @functools.wraps(original_iter)
+    def counting_iter(loader: Any) -> Any:
+        iterator = original_iter(loader)
         with suppress(Exception):
-            iterator._rankwise_tally = tally_of(loader)
+            iterator._rankwise_counter = get_counter(loader)
         return iterator
 
-    @functools.wraps(get_length)
-    def length(loader: Any) -> Any:
-        declared = get_length(loader)
+    @functools.wraps(original_len)
+    def counting_len(loader: Any) -> Any:
+        length = original_len(loader)
         with suppress(Exception):
-            tally_of(loader).declared = declared
-        return declared
+            get_counter(loader).declared_length = length
+        return length
 
-    @functools.wraps(get_next)
-    def next_batch(iterator: Any) -> Any:
+    @functools.wraps(original_next)
+    def counting_next(iterator: Any) -> Any:
         try:
-            batch = get_next(iterator)
+            batch = original_next(iterator)
         except StopIteration:
             with suppress(Exception):
-                iterator._rankwise_tally.ran_out(iterator._num_yielded)
+                iterator._rankwise_counter.end_epoch(iterator._num_yielded)
             raise
         with suppress(Exception):
-            iterator._rankwise_tally.drew(iterator._num_yielded)
+            iterator._rankwise_counter.add_batch(iterator._num_yielded)
         return batch
 
-    loader_type.__iter__, loader_type.__len__, iterator_type.__next__ = iterate, length, next_batch
+    module.DataLoader.__iter__ = counting_iter
+    module.DataLoader.__len__ = counting_len
+    module._BaseDataLoaderIter.__next__ = counting_next

@@ -1,119 +1,123 @@
-"""The steps that a profile covers. Our trainer announces its steps; in other programs an optimizer's update is one."""
+"""Profiling a range of steps.
+
+rankwise's trainer announces its steps. In a third-party job, each update of an optimizer counts as one step.
+"""
 
 from __future__ import annotations
 
 import atexit
-import json
-import os
 import sys
 import warnings
 import weakref
 from contextlib import suppress
 from typing import Any, Callable
 
-from .hooks import PROFILE
-
-CAPTURE_RANGE = "rankwise_profile"
-
-
-def settings(rank: int) -> dict[str, Any] | None:
-    """What the supervisor asks of this rank: tool, folder, steps, nsys, gpu_metrics. None if it is not profiled."""
-    asked = json.loads(os.environ.get(PROFILE) or "null")
-    return asked if asked and (asked["ranks"] is None or rank in asked["ranks"]) else None
-
-
-def say(text: str) -> None:
-    with suppress(OSError):
-        os.write(2, f"rankwise: {text}\n".encode("utf-8", "replace"))
-
-
-def publish(partial: str, rank: int, suffix: str) -> None:
-    """As rank-N, or rank-N-2 and so on: an earlier attempt's profile is never overwritten."""
-    stem = os.path.join(os.path.dirname(partial), f"rank-{rank}")
-    final, copy = stem + suffix, 1
-    while os.path.exists(final):
-        copy += 1
-        final = f"{stem}-{copy}{suffix}"
-    os.rename(partial, final)
+from .profiles import CAPTURE_RANGE, partial_path, print_notice, publish, read_settings
 
 
 class Window:
+    """Starts a rank's profiler before the first chosen step, and stops it after the last one."""
+
     def __init__(self, rank: int) -> None:
-        self._rank, self._settings = rank, settings(rank)
-        self._end: Callable[[], None] | None = None
+        self._rank = rank
+        self._settings = read_settings(rank)  # None when there is nothing (more) to profile
+        self._stop_profiler: Callable[[], None] | None = None  # set while the profiler runs
 
     def before(self, step: int) -> None:
-        steps = self._settings and self._settings["steps"]
-        if steps and step > steps[1]:
+        """Start or stop the profiler, if that is due before this step."""
+        if not self._settings or not self._settings.steps:
+            return
+        first, last = self._settings.steps
+        if step > last:
             self.close()
-        elif steps and step >= steps[0] and not self._end:
-            self._guarded(self._open)
+        elif step >= first and not self._stop_profiler:
+            self._run_guarded(self._start_profiler)
 
     def close(self) -> None:
-        if self._end:
-            self._guarded(self._end)
-        self._end = self._settings = None
+        """Stop the profiler if it is running. It does not start again."""
+        if self._stop_profiler:
+            self._run_guarded(self._stop_profiler)
+        self._stop_profiler = None
+        self._settings = None
 
-    def _guarded(self, action: Callable[[], None]) -> None:
+    def _run_guarded(self, action: Callable[[], None]) -> None:
+        """Run an action of the profiler. If it fails, give up the profile and let the job continue."""
         try:
             action()
         except Exception as error:
             self._settings = None
-            say(f"Rank {self._rank} goes on without its profile: {type(error).__name__}: {error}")
+            print_notice(f"Rank {self._rank} continues without its profile: {type(error).__name__}: {error}")
 
-    def _open(self) -> None:
+    def _start_profiler(self) -> None:
         assert self._settings
         torch = sys.modules["torch"]
-        if self._settings["tool"] == "nsys":
-            try:
-                nvtx = __import__("nvtx")
-                start, end = nvtx.start_range, nvtx.end_range
-            except ImportError:
-                start, end = torch.cuda.nvtx.range_start, torch.cuda.nvtx.range_end
+        if self._settings.tool == "nsys":
+            self._stop_profiler = _start_nvtx_range(torch)
+        else:
+            self._stop_profiler = _start_torch_profiler(torch, self._settings.folder, self._rank)
+
+
+def _start_nvtx_range(torch: Any) -> Callable[[], None]:
+    """Open the range that makes nsys record, and return the function that closes it."""
+    try:
+        nvtx = __import__("nvtx")
+        start_range = nvtx.start_range
+        end_range = nvtx.end_range
+    except ImportError:
+        start_range = torch.cuda.nvtx.range_start
+        end_range = torch.cuda.nvtx.range_end
+    _wait_for_gpu(torch)
+    handle = start_range(CAPTURE_RANGE)
+
+    def stop() -> None:
+        try:
             _wait_for_gpu(torch)
-            handle = start(CAPTURE_RANGE)
+        finally:
+            end_range(handle)
 
-            def end_range() -> None:
-                try:
-                    _wait_for_gpu(torch)
-                finally:
-                    end(handle)
-
-            self._end = end_range
-            return
-        partial = os.path.join(self._settings["folder"], f".{os.uname().nodename}-{os.getpid()}.json.gz")
-        profile = torch.profiler.profile()
-        with warnings.catch_warnings():  # torch 2.11 warns of losing earlier cycles, and there are none
-            warnings.filterwarnings("ignore", "Warning: Profiler clears events")
-            profile.start()
-
-        def write() -> None:
-            profile.stop()
-            profile.export_chrome_trace(partial)
-            joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-            publish(partial, torch.distributed.get_rank() if joined else self._rank, ".json.gz")
-
-        self._end = write
+    return stop
 
 
 def _wait_for_gpu(torch: Any) -> None:
-    """Let the GPU catch up with the host, so that a range holds the kernels of its own steps, and all of them."""
+    """Let the GPU catch up with the CPU, so that a range holds all the kernels of its steps and no others."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 
+def _start_torch_profiler(torch: Any, folder: str, claimed_rank: int) -> Callable[[], None]:
+    """Start torch's profiler, and return the function that stops it and writes the trace."""
+    partial = partial_path(folder) + ".json.gz"
+    profiler = torch.profiler.profile()
+    with warnings.catch_warnings():  # torch 2.11 warns that earlier cycles are lost, but there are none
+        warnings.filterwarnings("ignore", "Warning: Profiler clears events")
+        profiler.start()
+
+    def stop() -> None:
+        profiler.stop()
+        profiler.export_chrome_trace(partial)
+        rank = claimed_rank
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            rank = torch.distributed.get_rank()
+        publish(partial, rank, ".json.gz")
+
+    return stop
+
+
 def follow_optimizer(module: Any, rank: int) -> None:
-    """A step is counted when the first optimizer in use has updated, so a window opens at step 2 at the earliest."""
+    """Profile the steps of a third-party job, by counting the updates of the first optimizer that it uses.
+
+    A step is noticed only at its end, so the profile starts at step 2 at the earliest.
+    """
     window = Window(rank)
-    steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    steps_taken: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by optimizer; it holds only one
 
-    def updated(optimizer: Any, *_: Any) -> None:
+    def after_update(optimizer: Any, *_: Any) -> None:
         with suppress(Exception):
-            if not steps:
-                steps[optimizer] = 0
+            if not steps_taken:
+                steps_taken[optimizer] = 0
                 atexit.register(window.close)
-            if optimizer in steps:
-                steps[optimizer] += 1
-                window.before(steps[optimizer] + 1)
+            if optimizer in steps_taken:
+                steps_taken[optimizer] += 1
+                window.before(steps_taken[optimizer] + 1)
 
-    module.register_optimizer_step_post_hook(updated)
+    module.register_optimizer_step_post_hook(after_update)
