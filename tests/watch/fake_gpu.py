@@ -1,4 +1,4 @@
-"""A stand-in for NVIDIA's driver, which the real ctypes and pynvml code load in its place."""
+"""A fake NVIDIA driver. The real ctypes and pynvml code loads it in place of the real one."""
 
 import subprocess
 from pathlib import Path
@@ -9,7 +9,7 @@ import pytest
 
 @pytest.fixture
 def fake_driver(tmp_path_factory):
-    """`env` gives a job the driver. A file such as `faults / "ecc-2"` plants that fault in that GPU."""
+    """Build the driver. `env` gives it to a job. Creating a file such as `faults / "ecc-2"` gives GPU 2 that fault."""
     folder = tmp_path_factory.mktemp("driver")
     for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
         source = Path(__file__).with_suffix(".c")

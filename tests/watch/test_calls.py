@@ -1,6 +1,7 @@
-"""A failed link against a mismatch, from what the probe makes of each rank's flight recorder."""
+"""Telling a failed network link from mismatched collectives, by what the probe reads in the flight recorders."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -17,20 +18,31 @@ for batch in loader:
         print(loss.item())
 dist.barrier()
 """
-IN_STEP, LOGGING, AFTER_LOOP = 2, 4, 5
+# Lines of that program.
+IN_STEP = 2
+LOGGING = 4
+AFTER_LOOP = 5
 
 
 def entries(calls, shapes):
-    """`calls` has words such as `nccl:all_reduce@0`, for group 0. Those after a `|` have not finished."""
-    numbers, finished = {}, True
+    """Yield a flight recorder's entries. `calls` has words such as `nccl:all_reduce@0`, where 0 is the group.
+
+    The calls after a `|` have not finished.
+    """
+    numbers = Counter()
+    finished = True
     for time, word in enumerate(calls.split()):
         if word == "|":
             finished = False
             continue
         name, _, group = word.partition("@")
-        name = name if ":" in name else f"nccl:{name}"
-        channel, is_p2p = (name[:4], group), name.endswith(("send", "recv"))
-        numbers[channel] = numbers.get(channel, 0) + (0 if is_p2p else 1)
+        if ":" not in name:
+            name = f"nccl:{name}"
+        backend = name.partition(":")[0]
+        channel = (backend, group)
+        is_p2p = name.endswith(("send", "recv"))
+        if not is_p2p:
+            numbers[channel] += 1
         yield {
             "profiling_name": name,
             "process_group": [group or "0", ""],
@@ -45,6 +57,7 @@ def entries(calls, shapes):
 
 @pytest.fixture
 def waiting(tmp_path, monkeypatch):
+    """Return a function that builds the state of a rank which has made these calls and waits at this line."""
     (tmp_path / "train.py").write_text(PROGRAM)
 
     def waiting(number, calls, line=IN_STEP, shapes=((8,),)):
@@ -52,9 +65,9 @@ def waiting(tmp_path, monkeypatch):
             return {"entries": [each for each in entries(calls, shapes) if each["profiling_name"].startswith(backend)]}
 
         monkeypatch.setattr(collectives, "_dump", dump)
-        facts = {"rank": number, "host": "n1", "pid": number, "joined": True, "recorded": True, "waited": 900}
-        facts |= collectives.examine(("nccl", "gloo")) | {"stack": [(str(tmp_path / "train.py"), line, "<module>")]}
-        return RankState.of(json.loads(json.dumps(facts)))
+        posted = {"rank": number, "host": "n1", "pid": number, "joined": True, "recorded": True, "waited": 900}
+        posted |= collectives.examine(("nccl", "gloo")) | {"stack": [(str(tmp_path / "train.py"), line, "<module>")]}
+        return RankState.of(json.loads(json.dumps(posted)))
 
     return waiting
 
@@ -79,17 +92,19 @@ MISMATCHES = {
 
 @pytest.mark.parametrize("line", [IN_STEP, LOGGING, AFTER_LOOP])
 @pytest.mark.parametrize("case", FAILED_LINKS)
-def test_a_failed_link_restarts_the_run_wherever_the_hosts_stand(case, line, waiting):
+def test_a_failed_link_restarts_the_run_at_whichever_line_the_ranks_wait(case, line, waiting):
     first, *others = FAILED_LINKS[case]
     found = stalls.explain_stall([waiting(0, first, line), *(waiting(n, calls) for n, calls in enumerate(others, 1))])
-    assert (found.cause, found.suspects[0]) == ("unknown", "network-interface")
+    assert found.cause == "unknown"
+    assert found.suspects[0] == "network-interface"
     assert recovery.for_own_job(found, [], can_requeue=True).action == "restart"
 
 
 @pytest.mark.parametrize("case", MISMATCHES)
 def test_a_real_mismatch_names_its_rank(case, waiting):
     found = stalls.explain_stall([waiting(number, calls) for number, calls in enumerate(MISMATCHES[case])])
-    assert (found.cause, found.rank) == ("collective-mismatch", 0)
+    assert found.cause == "collective-mismatch"
+    assert found.rank == 0
 
 
 @pytest.mark.parametrize(("called", "cause"), [(2, "unknown"), (1, "collective-mismatch")])
@@ -116,7 +131,7 @@ def test_shapes_must_be_equal_only_where_the_operation_needs_that(operation, cau
     assert stalls.explain_stall(ranks).cause == cause
 
 
-def test_many_groups_and_long_shapes_leave_room_on_the_board(waiting):
+def test_many_groups_and_long_shapes_fit_into_the_shared_state(waiting):
     calls = " ".join(f"reduce_scatter_tensor_coalesced@{group}" for _ in range(20) for group in range(50))
     rank = waiting(0, f"{calls} | {calls}", shapes=[[4096, 4096]] * 100)
-    assert len(json.dumps(rank.calls)) < board.ROOM * 0.55
+    assert len(json.dumps(rank.calls)) < board.SLOT_BYTES * 0.55

@@ -1,4 +1,4 @@
-"""`watch` stands between a command and its caller without being noticed by either."""
+"""`watch` runs a command without the command or its caller noticing a difference."""
 
 import os
 import pty
@@ -11,9 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rankwise import api
+from rankwise import api, cli
 from tests.tiny import rankwise
 from tests.watch.watched import survivors, watch_words
+
+SLEEPER = [sys.executable, "-c", "import time; print('up'); time.sleep(99)"]
 
 
 def python(code):
@@ -43,34 +45,35 @@ def test_a_signal_reaches_the_command(number, tmp_path, start):
     command.finish(3)
 
 
-def test_stop_ends_a_watched_job(tmp_path, start):
-    command = start(*watch_words(tmp_path, python("import time; print('up'); time.sleep(99)")))
+@pytest.mark.slow
+def test_a_watcher_opens_no_port_and_stop_ends_its_job(tmp_path, start):
+    command = start(*watch_words(tmp_path, SLEEPER))
     command.until(lambda: command.out)
+    assert psutil.Process(command.process.pid).net_connections("inet") == []
     assert api.stop(tmp_path)
     command.finish(128 + signal.SIGTERM)
     assert api.status(tmp_path)[0].state == "stopped"
 
 
+@pytest.mark.slow
 def test_a_process_that_has_left_its_parent_is_not_left_behind(tmp_path):
     rankwise(*watch_words(tmp_path, ["bash", "-c", "(trap '' TERM; setsid sleep 999 &); sleep 0.2"]))
     assert survivors(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_killed_watcher_takes_its_command_along_and_is_not_called_running(tmp_path, start):
-    command = start(*watch_words(tmp_path, python("import time; print('up'); time.sleep(99)")))
+    command = start(*watch_words(tmp_path, SLEEPER))
     children = command.until(lambda: command.out).children()
     command.process.kill()
     command.process.wait()
     psutil.wait_procs(children, timeout=5)
     assert survivors(tmp_path) == []
-    assert (api.status(tmp_path)[0].state, api.doctor(tmp_path).cause) == ("failed", "unknown")
+    assert api.status(tmp_path)[0].state == "failed"
+    assert api.doctor(tmp_path).cause == "unknown"
 
 
-def test_it_opens_no_port(tmp_path, start):
-    command = start(*watch_words(tmp_path, python("import time; print('up'); time.sleep(99)")))
-    assert psutil.Process(command.until(lambda: command.out).process.pid).net_connections("inet") == []
-
-
+@pytest.mark.slow
 def test_another_environment_keeps_its_own_sitecustomize_and_gains_nothing_else(tmp_path):
     venv.create(tmp_path / "venv")
     (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
@@ -84,10 +87,12 @@ def test_another_environment_keeps_its_own_sitecustomize_and_gains_nothing_else(
     assert "Traceback" not in done.err
 
 
-def test_a_run_folder_that_vanishes_does_not_cost_the_job(tmp_path):
+@pytest.mark.slow
+def test_a_run_folder_that_vanishes_does_not_end_the_job(tmp_path):
     code = f"import shutil, time; shutil.rmtree({str(tmp_path / 'run')!r}); time.sleep(3); print('done')"
     done = rankwise(*watch_words(tmp_path / "run", python(code)))
-    assert (done.out, done.err.count("the job goes on")) == ("done\n", 1)
+    assert done.out == "done\n"
+    assert done.err.count("the job continues") == 1
 
 
 def test_no_argument_is_written_to_the_run_folder(tmp_path):
@@ -101,15 +106,17 @@ def test_no_argument_is_written_to_the_run_folder(tmp_path):
         ([], "There is no command"),
         (["--", "no-such-program"], "Check PATH"),
         (["--", Path(__file__)], "Write: python"),
-        (["--", "srun", "python"], "Turn it around"),
+        (["--", "srun", "python"], "Put srun first"),
         (["--memory-limit", "64", "--", "true"], "such as 64G"),
         (["--gpu-metrics-nodes", "node1", "--", "true"], "such as 0,2"),
+        (["--gpu-metrics-nodes", "0-99999999", "--", "true"], "highest possible index"),
         (["--profile-steps", "3-5", "--", "true"], "need a profiler"),
     ],
 )
-def test_bad_input_gets_one_message(words, said, tmp_path):
-    err = rankwise("watch", "--out", tmp_path / "run", *words, status=2).err
-    assert (said in err, err.count("\n")) == (True, 1)
+def test_bad_input_gets_one_message(words, said, tmp_path, capsys):
+    assert cli.main(["watch", "--out", str(tmp_path / "run"), *map(str, words)]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert said in message
     assert not (tmp_path / "run").exists()
 
 
@@ -134,5 +141,7 @@ def test_a_rank_behind_a_shell_gets_a_signal_that_it_handles_and_time_to_save(tm
     assert api.status(tmp_path)[0].state == "stopped"
 
 
+@pytest.mark.slow
 def test_a_training_run_is_not_taken_over(finished_run):
-    assert "is a training run" in rankwise("watch", "--out", finished_run, "--", "true", status=2).err
+    with pytest.raises(api.UserError, match="is a training run"):
+        api.watch(["true"], out=finished_run)

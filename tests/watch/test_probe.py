@@ -1,4 +1,4 @@
-"""What the probe sees of other threads, and how it frames a profile."""
+"""What the probe sees of other threads, and when it starts and stops a profile."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from rankwise.watch import stalls
 from rankwise.watch.probe import hooks, reporter, window
 from rankwise.watch.ranks import RankState
 
-# A thread stands in the given file for ever. The main thread waits for it, or hangs by itself.
+# A thread stays in the given file forever. The main thread waits for it, or hangs by itself.
 PROGRAM = """
 import json, os, sys, threading, time
 from rankwise.watch.probe import board, reporter
@@ -47,10 +47,13 @@ def test_another_thread_excuses_a_rank_only_if_it_compiles_and_is_waited_for(fil
     assert stalls.least_patience(RankState.of(json.loads(posted) | {"host": "n1", "pid": 1})) == patience
 
 
-@pytest.mark.parametrize("on_gpu", [True, False])
-def test_an_nsys_range_begins_and_ends_with_the_gpu_idle(on_gpu, monkeypatch):
+@pytest.mark.parametrize(
+    ("on_gpu", "expected"),
+    [(True, [1, "wait", "start", 2, 3, "wait", "end", 4]), (False, [1, "start", 2, 3, "end", 4])],
+)
+def test_an_nsys_range_begins_and_ends_with_the_gpu_idle(on_gpu, expected, monkeypatch):
     calls = []
-    monkeypatch.setenv(hooks.PROFILE, json.dumps({"tool": "nsys", "ranks": None, "steps": [2, 3]}))
+    monkeypatch.setenv(hooks.PROFILE, json.dumps({"tool": "nsys", "folder": "unused", "steps": [2, 3]}))
     monkeypatch.setattr(nvtx, "start_range", lambda name: calls.append("start"))
     monkeypatch.setattr(nvtx, "end_range", lambda handle: calls.append("end"))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: on_gpu)
@@ -59,4 +62,4 @@ def test_an_nsys_range_begins_and_ends_with_the_gpu_idle(on_gpu, monkeypatch):
     for step in range(1, 5):
         profiled.before(step)
         calls.append(step)
-    assert calls == ([1, "wait", "start", 2, 3, "wait", "end", 4] if on_gpu else [1, "start", 2, 3, "end", 4])
+    assert calls == expected

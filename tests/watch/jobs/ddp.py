@@ -1,4 +1,4 @@
-"""Somebody's plain DDP script, which knows nothing of rankwise: ddp.py FAULT RANK [RANKS to spawn itself]."""
+"""A plain DDP script that knows nothing of rankwise. Usage: ddp.py FAULT RANK [RANKS to start with mp.spawn]."""
 
 # ruff: noqa: E402
 import gc
@@ -14,21 +14,20 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset
 
-fault, faulty_rank = sys.argv[1], int(sys.argv[2])
-hoard = []
+fault = sys.argv[1]
+faulty_rank = int(sys.argv[2])
 
 
 class Numbers(Dataset):
     def __init__(self, length, fault):
-        self.length, self.fault = length, fault
+        self.length = length
+        self.fault = fault
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        if self.fault == "leak":
-            hoard.append(b"x" * 2**20)
-        if self.fault in ("leak", "straggler"):
+        if self.fault == "straggler":
             time.sleep(0.04)
         if self.fault == "stuck-loader" and index == 5:
             time.sleep(1000)
@@ -39,10 +38,19 @@ def evaluate():
     time.sleep(1000)  # a long evaluation
 
 
+def make_loader(own_fault):
+    length = 12
+    if fault in ("straggler", "endless"):
+        length = 10**6
+    if own_fault == "uneven":
+        length = 9
+    workers = 1 if fault in ("uneven", "stuck-loader") else 0
+    return DataLoader(Numbers(length, own_fault), num_workers=workers)
+
+
 def train(rank):
-    mine = fault if rank == faulty_rank else None
-    length = 10**6 if fault in ("leak", "straggler", "endless") else 9 if mine == "uneven" else 12
-    loader = DataLoader(Numbers(length, mine), num_workers=int(fault in ("leak", "uneven", "stuck-loader")))
+    own_fault = fault if rank == faulty_rank else None
+    loader = make_loader(own_fault)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     gc.freeze()
@@ -52,7 +60,7 @@ def train(rank):
     for epoch in range(2):
         for step, batch in enumerate(loader):
             if step == 5:
-                plant(mine, epoch)
+                plant(own_fault, epoch)
             loss = model(batch).square().mean()
             loss.backward()
             optimizer.step()
@@ -65,26 +73,25 @@ def train(rank):
     print(f"rank {rank} is done")
 
 
-def plant(mine, epoch):
+def plant(own_fault, epoch):
     if fault == "slow" and epoch == 0:
         time.sleep(5)  # a step that is slow on all ranks
-    if mine == "stall":
+    if own_fault == "stall":
         evaluate()
-    if mine == "mismatch":
+    if own_fault == "mismatch":
         dist.broadcast(torch.zeros(3), src=faulty_rank)  # only one rank logs
-    if mine == "exception":
+    if own_fault == "exception":
         raise KeyError("no such column")
-    if mine == "killed":
-        os.kill(os.getpid(), signal.SIGKILL)
-    if mine == "segfault":
+    if own_fault == "segfault":
         os.kill(os.getpid(), signal.SIGSEGV)
-    if mine == "frozen":
+    if own_fault == "frozen":
         os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def main(rank=None, size=None):
-    place = {} if rank is None else {"rank": rank, "world_size": size}
-    dist.init_process_group("gloo", timeout=timedelta(seconds=int(os.environ.get("JOB_TIMEOUT", 1800))), **place)
+def main(rank=-1, size=-1):
+    """Run one rank. With -1, torch takes the rank and the size from torchrun's variables."""
+    timeout = timedelta(seconds=int(os.environ.get("JOB_TIMEOUT", 1800)))
+    dist.init_process_group("gloo", timeout=timeout, rank=rank, world_size=size)
     train(dist.get_rank())
     dist.destroy_process_group()
 

@@ -1,4 +1,4 @@
-"""Somebody's Lightning script, with loader workers: lit.py FAULT RANK FOLDER [NODES]."""
+"""A Lightning script with loader workers, which knows nothing of rankwise. Usage: lit.py FAULT RANK FOLDER [NODES]."""
 
 # ruff: noqa: E402
 import gc
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 gc.freeze()
 gc.enable()
 fault, faulty_rank, folder, *nodes = sys.argv[1:]
-hoard = []
+leaked = []
 
 
 class Sentences(IterableDataset):
@@ -24,9 +24,14 @@ class Sentences(IterableDataset):
         self.fault = fault
 
     def __iter__(self):
-        for index in range(10**6 if fault == "leak" else 9 if self.fault == "uneven" else 14):
+        length = 14
+        if fault == "leak":
+            length = 10**6
+        if self.fault == "uneven":
+            length = 9
+        for index in range(length):
             if self.fault == "leak":
-                hoard.append(b"x" * 2**21)
+                leaked.append(b"x" * 2**21)
                 time.sleep(0.02)
             yield torch.full((4, 8), index % 7 / 7)
 
