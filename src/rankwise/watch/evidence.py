@@ -44,7 +44,7 @@ def group_ranks(ranks: list[RankState], key: Callable[[RankState], Hashable]) ->
 
 def name_ranks(ranks: Iterable[RankState]) -> str:
     """Return a phrase such as "rank 1" or "ranks 0-2, 5"."""
-    numbers = [rank.rank for rank in ranks]
+    numbers = {rank.rank for rank in ranks}
     noun = "ranks" if len(numbers) > 1 else "rank"
     return f"{noun} {format_ranges(numbers, ', ')}"
 
