@@ -1,9 +1,10 @@
-"""The public Python interface: one function for each command. Every other module is private and may change.
+"""The public Python interface, described in docs/python.md. Every other module is private and may change.
 
-Bad input raises `UserError`, and work that fails on the way raises `JobFailed`. Notices go to the "rankwise" logger,
-and a training job writes its progress to stderr.
-Later versions add keyword arguments, fields of results and causes of failure, and remove or change none.
-Each function imports what it needs when called, so that the command line starts at once.
+Bad input raises `UserError`. Work that has started and then fails raises `JobFailed`. Notices go to the "rankwise"
+logger, and a training job writes its progress to stderr.
+
+Later versions may add keyword arguments, fields of results and causes of failure. They do not remove or change any.
+Each function imports what it needs only when it is called, so that the command line starts quickly.
 """
 
 from rankwise.api import lens

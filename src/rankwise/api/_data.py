@@ -1,12 +1,12 @@
-"""Text to tokens."""
+"""The public functions that turn text into tokens, and that inspect tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from rankwise.api._settings import Queueing, Submitted, read_queueing, to_submitted
-from rankwise.core.files import user_path as _path
+from rankwise.api._settings import Queueing, Submitted, as_list, optional_name, read_queueing, to_submitted
+from rankwise.core.files import user_path
 
 if TYPE_CHECKING:
     from rankwise.data.folder import TokenManifest
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenized:
+    """The counts of a token folder."""
+
     train_tokens: int
     train_documents: int
     val_tokens: int
@@ -24,11 +26,13 @@ class Tokenized:
 
 @dataclass(frozen=True, kw_only=True)
 class Inspected:
+    """What `inspect` found in a token folder or in token files."""
+
     train_tokens: int
     val_tokens: int
-    counts: Tokenized | None  # only a folder from `tokenize` knows its documents
+    counts: Tokenized | None  # None unless `tokenize` made the folder
     files: int
-    verified: bool  # False where there are no checksums; a wrong one raises
+    verified: bool  # False if there are no checksums; a wrong checksum raises UserError
     dtype: str
     tokenizer: str | None
     vocab: int | None
@@ -48,17 +52,16 @@ def tokenize(
     workers: int | None = None,
     skip_bad: bool = False,
 ) -> Tokenized:
-    """Make or finish a token folder.
+    """Write a token folder, or resume writing it.
 
     An input is a file, a folder, a glob, "hf://datasets/..." or "-". `tokenizer` is a hub name, a folder or "bytes".
     """
     from rankwise.tokenize.job import tokenize
     from rankwise.tokenize.pipeline import TokenizeRequest
 
-    request = TokenizeRequest(
-        _names(inputs), str(tokenizer), _path(out), val_fraction, text_field, eos, workers, skip_bad
-    )
-    return _counts(tokenize(request))
+    names = [str(path) for path in as_list(inputs)]
+    request = TokenizeRequest(names, str(tokenizer), user_path(out), val_fraction, text_field, eos, workers, skip_bad)
+    return _add_up([tokenize(request)])
 
 
 def submit_tokenizing(
@@ -73,58 +76,64 @@ def submit_tokenizing(
     workers: int | None = None,
     skip_bad: bool = False,
 ) -> Submitted:
-    """As `tokenize`, but queued on Slurm as an array of CPU tasks and a merge. The job id is the merge's."""
+    """Queue the work of `tokenize` on Slurm, as an array of CPU tasks and a merge job. The id is the merge job's."""
     from rankwise.tokenize.job import submit_tokenizing
     from rankwise.tokenize.pipeline import TokenizeRequest
 
-    request = TokenizeRequest(
-        _names(inputs), str(tokenizer), _path(out), val_fraction, text_field, eos, workers, skip_bad
-    )
+    names = [str(path) for path in as_list(inputs)]
+    request = TokenizeRequest(names, str(tokenizer), user_path(out), val_fraction, text_field, eos, workers, skip_bad)
     return to_submitted(submit_tokenizing(request, read_queueing(queueing)))
 
 
 def wait_for_tokens(out: str | Path) -> Tokenized:
-    """Until the jobs of `submit_tokenizing` have ended."""
+    """Wait until the jobs of `submit_tokenizing` have ended, and return the folder's counts."""
     from rankwise.tokenize.job import wait
 
-    return _counts(wait(_path(out)))
+    return _add_up([wait(user_path(out))])
 
 
 def inspect(
     path: str | Path, *, dtype: Literal["uint16", "uint32"] | None = None, tokenizer: str | Path | None = None
 ) -> Inspected:
-    """What a token folder or a glob of them holds, with checksums verified. It describes other tools' files too."""
+    """Describe a token folder, a glob of folders or another tool's token files, and verify any checksums."""
     from rankwise.data.inspect import inspect
 
-    found = inspect(_path(path), dtype, str(tokenizer) if tokenizer else None)
-    corpus, known = found.corpus, found.corpus.tokenizer
-    files = corpus.train.files + (corpus.val.files if corpus.val else [])
+    found = inspect(user_path(path), dtype, optional_name(tokenizer))
+    corpus = found.corpus
+    files = list(corpus.train.files)
+    val_tokens = 0
+    if corpus.val:
+        files += corpus.val.files
+        val_tokens = len(corpus.val)
+    tokenizer_name = None
+    eos = None
+    if corpus.tokenizer:
+        tokenizer_name = corpus.tokenizer.name
+        eos = corpus.tokenizer.eos
     return Inspected(
         train_tokens=len(corpus.train),
-        val_tokens=len(corpus.val or ()),
-        counts=_counts(*found.manifests) if found.manifests else None,
+        val_tokens=val_tokens,
+        counts=_add_up(found.manifests) if found.manifests else None,
         files=len(files),
         verified=bool(found.manifests),
         dtype=", ".join(sorted({file.dtype.name for file in files})),
-        tokenizer=known.name if known else None,
+        tokenizer=tokenizer_name,
         vocab=corpus.vocab,
-        eos=known.eos if known else None,
+        eos=eos,
         sample_ids=found.sample_ids,
         sample=found.sample,
     )
 
 
-def _names(inputs: str | Path | Sequence[str | Path]) -> list[str]:
-    return [str(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
-
-
-def _counts(*folders: "TokenManifest") -> Tokenized:
-    train, val = [shard for each in folders for shard in each.train], [shard for each in folders for shard in each.val]
+def _add_up(manifests: Sequence["TokenManifest"]) -> Tokenized:
+    """Add up the counts of some token folders."""
+    train = [shard for manifest in manifests for shard in manifest.train]
+    val = [shard for manifest in manifests for shard in manifest.val]
     return Tokenized(
         train_tokens=sum(shard.tokens for shard in train),
         train_documents=sum(shard.documents for shard in train),
         val_tokens=sum(shard.tokens for shard in val),
         val_documents=sum(shard.documents for shard in val),
-        empty_documents=sum(each.empty_documents for each in folders),
-        skipped_records=sum(each.skipped_records for each in folders),
+        empty_documents=sum(manifest.empty_documents for manifest in manifests),
+        skipped_records=sum(manifest.skipped_records for manifest in manifests),
     )

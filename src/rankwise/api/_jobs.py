@@ -1,12 +1,21 @@
-"""Planning, starting, following and ending jobs."""
+"""The public functions that plan, start, follow and stop jobs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from rankwise.api._settings import Queueing, Submitted, Watching, read_queueing, read_watching, to_submitted
-from rankwise.core.files import user_path as _path
+from rankwise.api._settings import (
+    Queueing,
+    Submitted,
+    Watching,
+    as_list,
+    optional_path,
+    read_queueing,
+    read_watching,
+    to_submitted,
+)
+from rankwise.core.files import user_path
 from rankwise.errors import UserError
 from rankwise.jobs.states import Ranking, Status
 from rankwise.plan.results import Plan
@@ -15,12 +24,16 @@ from rankwise.verdict import Verdict
 
 @dataclass(frozen=True, kw_only=True)
 class Trained:
+    """How a call of `train` ended."""
+
     state: Literal["finished", "stopped"]
     step: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Watched:
+    """How a command under `watch` ended."""
+
     status: int  # the command's exit status, or 1 if the watcher had to end it
     verdict: Verdict | None  # None unless it failed
 
@@ -36,7 +49,10 @@ def plan(
     mfu: float | None = None,
     like: str | Path | None = None,
 ) -> Plan:
-    """Estimate a run's memory, time and cost. `data_size` is as in "10B" or "80M words"; `like` is an earlier run."""
+    """Estimate a run's memory, time and cost.
+
+    `data_size` is an amount such as "10B" (tokens) or "80M words". `like` is an earlier run whose MFU is used.
+    """
     from rankwise.plan.estimate import plan
     from rankwise.slurm.script import parse_limit
     from rankwise.slurm.site import load_site
@@ -44,12 +60,12 @@ def plan(
     return plan(
         recipe,
         overrides or {},
-        load_site(_path(site)),
+        load_site(user_path(site)),
         ranks=ranks,
         seconds=parse_limit(time),
         data_size=data_size,
         mfu=mfu,
-        like=None if like is None else _path(like),
+        like=optional_path(like),
     )
 
 
@@ -61,27 +77,33 @@ def train(
     ranks: int | None = None,
     watching: Watching | None = None,
 ) -> Trained:
-    """Start or continue the run in `out`, and return when it has finished or was stopped.
+    """Start or resume the run in `out`, and return when it has finished or was stopped.
 
-    `recipe` is a TOML file or a packaged name; without one, a run's own settings continue, and a new run is "tiny".
-    `overrides` has dotted keys, as in {"optim.lr": 3e-4}. Under torchrun or srun, call this in every process.
+    `recipe` is a TOML file or a built-in name. Without one, an existing run keeps its own settings, and a new run
+    uses "tiny". `overrides` has dotted keys, as in {"optim.lr": 3e-4}.
+
+    Under torchrun or srun, call this function in every process.
     """
     from rankwise.train import rank
     from rankwise.train.prepare import TrainRequest
     from rankwise.train.rendezvous import SrunTasks
     from rankwise.train.supervise import train_locally, train_under_srun
 
-    request, options = TrainRequest(_path(out), recipe, overrides or {}, ranks), read_watching(watching)
+    request = TrainRequest(user_path(out), recipe, overrides or {}, ranks)
+    options = read_watching(watching)
     if rank.under_torchrun():
         if watching not in (None, Watching()):
             raise UserError(
-                "Under torchrun nothing watches the ranks. Give those flags to `rankwise watch -- torchrun`."
+                "rankwise does not watch ranks that torchrun has started. "
+                "Give the flags for watching to `rankwise watch -- torchrun ...` instead."
             )
         outcome = rank.train_as_rank(request)
-    elif tasks := SrunTasks.find():
-        outcome = train_under_srun(request, tasks, options)
     else:
-        outcome = train_locally(request, options)
+        srun_tasks = SrunTasks.find()
+        if srun_tasks:
+            outcome = train_under_srun(request, srun_tasks, options)
+        else:
+            outcome = train_locally(request, options)
     return Trained(state=outcome.state, step=outcome.step)
 
 
@@ -94,11 +116,11 @@ def submit_training(
     ranks: int | None = None,
     watching: Watching | None = None,
 ) -> Submitted:
-    """As `train`, but checked here and queued on Slurm, where it goes on across time limits and failures."""
+    """Check a run as `train` does, and queue it on Slurm. There it resumes after time limits and failures."""
     from rankwise.train.prepare import TrainRequest
     from rankwise.train.submit import submit_training
 
-    request = TrainRequest(_path(out).resolve(), recipe, overrides or {}, ranks)
+    request = TrainRequest(user_path(out).resolve(), recipe, overrides or {}, ranks)
     return to_submitted(submit_training(request, read_queueing(queueing, watching)))
 
 
@@ -114,33 +136,39 @@ def sweep(
     queueing: Queueing | None = None,
     watching: Watching | None = None,
 ) -> list[Submitted]:
-    """Train each unfinished combination in `grid`: here, until all have ended, or as the job arrays returned."""
+    """Train each combination of the values in `grid` that has not finished yet.
+
+    With `queueing`, return the job arrays that were queued. Without it, train locally and return an empty list.
+    """
     from rankwise.sweep.start import SweepSpec, start
 
-    asked = SweepSpec(
-        _path(out).resolve(), recipe, overrides or {}, grid, ranks, max_parallel, prune, read_watching(watching)
+    spec = SweepSpec(
+        user_path(out).resolve(), recipe, overrides or {}, grid, ranks, max_parallel, prune, read_watching(watching)
     )
-    submit_options = read_queueing(queueing, watching) if queueing else None
-    return [to_submitted(result) for result in start(asked, submit_options)]
+    submit_options = None
+    if queueing:
+        submit_options = read_queueing(queueing, watching)
+    return [to_submitted(result) for result in start(spec, submit_options)]
 
 
 def ranking(folder: str | Path, *, wait: bool = False) -> Ranking:
-    """Of a sweep's trials, by validation loss; with `wait`, once none is queued or running."""
+    """Rank a sweep's trials by validation loss. With `wait`, first wait until no trial is queued or running."""
     from rankwise.jobs.wait import wait_for_trials
     from rankwise.store.sweep import SweepFolder
     from rankwise.sweep.ranking import rank
 
     if wait:
-        wait_for_trials(SweepFolder(_path(folder)))
-    return rank(_path(folder))
+        wait_for_trials(SweepFolder(user_path(folder)))
+    return rank(user_path(folder))
 
 
 def watch(command: Sequence[str | Path], *, out: str | Path, watching: Watching | None = None) -> Watched:
-    """Run anybody's PyTorch job, given as its words, and say why if it hangs or dies."""
+    """Run your own PyTorch program, given as a list of words, and diagnose it if it hangs or fails."""
     from rankwise.jobs.third_party import watch
     from rankwise.store.run import RunFolder
 
-    status, verdict = watch(_words(command), RunFolder(_path(out).absolute()), read_watching(watching))
+    run = RunFolder(user_path(out).absolute())
+    status, verdict = watch(_words(command), run, read_watching(watching))
     return Watched(status=status, verdict=verdict)
 
 
@@ -154,53 +182,60 @@ def submit(
     attempts: int = 3,
     watching: Watching | None = None,
 ) -> Submitted:
-    """As `watch`, but queued on Slurm."""
+    """Queue your own PyTorch program on Slurm, where it runs as under `watch`."""
     from rankwise.jobs.submit_third_party import submit_program
     from rankwise.store.run import RunFolder
 
-    run = RunFolder(_path(out).resolve())
+    run = RunFolder(user_path(out).resolve())
     options = read_queueing(queueing, watching)
-    return to_submitted(submit_program(run, _words(command), options, ranks=ranks, tasks=tasks, attempts=attempts))
+    result = submit_program(run, _words(command), options, ranks=ranks, tasks=tasks, attempts=attempts)
+    return to_submitted(result)
 
 
 def status(folder: str | Path = ".") -> list[Status]:
-    """Of the run, lens fit or tokenizing in `folder`, or of each under it."""
+    """Return the status of the job in `folder`, or of each job below it. A sweep has one status per trial."""
     from rankwise.jobs.status import statuses
 
-    return statuses(_path(folder))
+    return statuses(user_path(folder))
 
 
 def wait(run: str | Path) -> Status:
-    """Wait until a run, a lens fit or tokenizing is neither queued nor running. A run's Slurm log goes to stderr."""
+    """Wait until a run, a lens fit or tokenizing is neither queued nor running, and return its status.
+
+    A run's Slurm log is copied to stderr meanwhile. To wait for a sweep, use `ranking(folder, wait=True)`.
+    """
     from rankwise.jobs.wait import wait_for_job
     from rankwise.store.kinds import open_job
 
-    return wait_for_job(open_job(_path(run)))
+    return wait_for_job(open_job(user_path(run)))
 
 
 def stop(run: str | Path, *, wait: bool = True) -> bool:
-    """Make a job of any kind save and end, or leave the queue. This works from any machine that sees its folder.
+    """Stop a run, a sweep, a lens fit or tokenizing. A running job saves its work, and a queued job is withdrawn.
 
-    Returns False if the job was neither running nor queued.
+    This works from any machine that sees the job's folder. Return False if the job was neither running nor queued.
     """
     from rankwise.jobs.stop import stop
     from rankwise.store.kinds import open_job
 
-    return stop(open_job(_path(run)), wait=wait)
+    return stop(open_job(user_path(run)), wait=wait)
 
 
 def report(runs: str | Path | Sequence[str | Path], *, out: str | Path | None = None) -> Path:
-    """Write one HTML page about runs, watched jobs or a sweep. By default it is report.html, in a lone folder."""
+    """Write one HTML page about runs, watched jobs or a sweep, and return its path.
+
+    By default the page is report.html: in the given folder, or in the working directory if several are given.
+    """
     from rankwise.report.page import write_report
 
-    folders = [_path(run) for run in ([runs] if isinstance(runs, str | Path) else runs)]
-    return write_report(folders, None if out is None else _path(out))
+    folders = [user_path(run) for run in as_list(runs)]
+    return write_report(folders, optional_path(out))
 
 
 def doctor(target: str | Path) -> Verdict:
-    """The one cause of a failure.
+    """Find the cause of a failure.
 
-    `target` is a log, a folder of logs, a run, a lens fit, a token folder, an sbatch script or a Slurm job id.
+    `target` is a log, a folder of logs, the folder of a job of any kind, an sbatch script or a Slurm job id.
     """
     from rankwise.doctor.diagnose import diagnose
 
@@ -208,6 +243,7 @@ def doctor(target: str | Path) -> Verdict:
 
 
 def _words(command: Sequence[str | Path]) -> list[str]:
+    """Return a command's words as strings. Refuse a single string, which would be split into characters."""
     if isinstance(command, str):
         raise UserError(f"The command {command!r} is one string. Give a list of its words.")
     return [str(word) for word in command]

@@ -1,20 +1,22 @@
-"""Using a trained model."""
+"""The public functions that use a trained model."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from rankwise.core.files import user_path as _path
+from rankwise.api._settings import optional_name
+from rankwise.core.files import user_path
 from rankwise.errors import UserError
 from rankwise.store.scores import Evaluated
 
 
 def export(run: str | Path, *, out: str | Path, step: int | None = None, tokenizer: str | Path | None = None) -> Path:
-    """Write a run's newest whole checkpoint, or that of `step`, as a Hugging Face model folder."""
+    """Write a run's newest complete checkpoint, or the one of `step`, as a Hugging Face model folder."""
     from rankwise.model.export import export
 
-    export(_path(run), _path(out), step=step, tokenizer=str(tokenizer) if tokenizer else None)
-    return _path(out)
+    folder = user_path(out)
+    export(user_path(run), folder, step=step, tokenizer=optional_name(tokenizer))
+    return folder
 
 
 def generate(
@@ -27,9 +29,12 @@ def generate(
     seed: int = 0,
     step: int | None = None,
     tokenizer: str | Path | None = None,
-    device: Literal["auto", "cpu", "cuda"] = "auto",
+    device: str = "auto",
 ) -> str:
-    """The text that follows `prompt`. `model` is a run, a Hugging Face folder or a hub name."""
+    """Return the text that the model writes after `prompt`.
+
+    `model` is a run, a Hugging Face folder or a hub name. `device` is "auto", "cpu", "cuda" or "cuda:N".
+    """
     from rankwise.model.generate import generate
 
     return generate(
@@ -40,7 +45,7 @@ def generate(
         top_k=top_k,
         seed=seed,
         step=step,
-        tokenizer=str(tokenizer) if tokenizer else None,
+        tokenizer=optional_name(tokenizer),
         device=device,
     )
 
@@ -58,30 +63,30 @@ def evaluate(
     limit: int | None = None,
     batch: int | None = None,
     tokenizer: str | Path | None = None,
-    device: Literal["auto", "cpu", "cuda"] = "auto",
+    device: str = "auto",
 ) -> Evaluated:
-    """The loss on the tokens in `data`, and the scores on lm-eval's `tasks`; with neither, a run's validation loss.
+    """Measure the loss on the tokens in `data`, and the scores on lm-eval's `tasks`.
 
-    `model` is a run, a Hugging Face folder or a hub name. A run's scores are also added to its scores.jsonl, unless
-    `limit`, `fewshot` or `seq_len` makes them unlike the others there.
+    `model` is a run, a Hugging Face folder or a hub name. Without `data` or `tasks`, a run is scored on its own
+    validation data. A run's task scores are also added to its scores.jsonl, except with `limit`, `fewshot` or
+    `seq_len`: such scores cannot be compared with the others.
     """
     from rankwise.evaluation.evaluate import EvalRequest, evaluate
 
     if isinstance(tasks, str | Path):
         raise UserError(f"tasks={tasks!r} is not a list. Give one, as in tasks=[{str(tasks)!r}].")
-    return evaluate(
-        EvalRequest(
-            model=str(model),
-            data=None if data is None else str(_path(data)),
-            tasks=[str(task) for task in tasks],
-            step=step,
-            seq_len=seq_len,
-            max_tokens=max_tokens,
-            dtype=dtype,
-            fewshot=fewshot,
-            limit=limit,
-            batch=batch,
-            tokenizer=str(tokenizer) if tokenizer else None,
-            device=device,
-        )
+    request = EvalRequest(
+        model=str(model),
+        data=None if data is None else str(user_path(data)),
+        tasks=[str(task) for task in tasks],
+        step=step,
+        seq_len=seq_len,
+        max_tokens=max_tokens,
+        dtype=dtype,
+        fewshot=fewshot,
+        limit=limit,
+        batch=batch,
+        tokenizer=optional_name(tokenizer),
+        device=device,
     )
+    return evaluate(request)

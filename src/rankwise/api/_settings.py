@@ -1,4 +1,4 @@
-"""What several commands take or give alike."""
+"""The settings and results that several public functions share, and their conversion to the internal types."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Watching:
-    """How a job is watched and profiled. Each field is the flag of that name, as in `memory_limit="64G"`."""
+    """How a job is watched and profiled. Each field matches the flag of that name, as in `memory_limit="64G"`."""
 
     stall_after: float = STALL_SECONDS
     memory_limit: str | int | None = None
@@ -27,7 +27,7 @@ class Watching:
 
 @dataclass(frozen=True)
 class Queueing:
-    """Where on Slurm a job goes. `site` is a TOML file or a packaged name, and `time` is as in "12:00:00"."""
+    """Where a job goes on Slurm. `site` is a TOML file or a built-in name. `time` is a limit such as "12:00:00"."""
 
     site: str | Path
     _: KW_ONLY
@@ -37,6 +37,8 @@ class Queueing:
 
 @dataclass(frozen=True, kw_only=True)
 class Submitted:
+    """The result of a submission to Slurm."""
+
     script: str
     job_id: str | None  # None for a dry run, and for a run that had already finished
 
@@ -57,5 +59,27 @@ def read_queueing(queueing: Queueing, watching: Watching | None = None) -> "Subm
 
 
 def to_submitted(result: "SubmitResult") -> Submitted:
-    """Build the public result of a submission. Of an array and its merge, the job id is the merge's."""
-    return Submitted(script="".join(result.scripts), job_id=result.job_ids[-1] if result.job_ids else None)
+    """Build the public result of a submission. For an array with a merge job, the id is the merge job's."""
+    job_id = result.job_ids[-1] if result.job_ids else None
+    return Submitted(script="".join(result.scripts), job_id=job_id)
+
+
+def as_list(paths: str | Path | Sequence[str | Path]) -> list[str | Path]:
+    """Turn an argument that takes one path or several into a list."""
+    if isinstance(paths, str | Path):
+        return [paths]
+    return list(paths)
+
+
+def optional_path(path: str | Path | None) -> Path | None:
+    """Apply `user_path` to an argument that may be None."""
+    if path is None:
+        return None
+    return user_path(path)
+
+
+def optional_name(name: str | Path | None) -> str | None:
+    """Return a hub name or a folder as a string, or None if it is missing or empty."""
+    if not name:
+        return None
+    return str(name)

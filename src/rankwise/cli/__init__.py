@@ -1,9 +1,15 @@
-"""The command line: a module for each command, which parses, calls `rankwise.api` and prints."""
+"""The command line. Each command has a module, which parses its flags, calls `rankwise.api` and prints the result.
 
-import argparse
+A command's module has `add_arguments(parser)` and `run(args)`, and its docstring is the command's help text.
+It sets `TAKES_COMMAND = True` if the user's own command follows after `--`.
+"""
+
+import io
 import os
 import sys
+from argparse import SUPPRESS, ArgumentParser, Namespace, _SubParsersAction
 from collections.abc import Sequence
+from types import ModuleType
 
 from rankwise import __version__
 from rankwise.cli import (
@@ -27,68 +33,107 @@ from rankwise.cli import (
     train,
     watch,
 )
+from rankwise.core.console import be_verbose
 from rankwise.core.exit_status import run_main
 from rankwise.jobs import roles
 
-COMMANDS = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (
-        demo,
-        tokenize,
-        inspect,
-        plan,
-        train,
-        sweep,
-        status,
-        stop,
-        report,
-        generate,
-        eval,
-        export,
-        lens,
-        watch,
-        submit,
-        doctor,
-        site,
-        completion,
-    )
+COMMANDS: dict[str, ModuleType] = {
+    "demo": demo,
+    "tokenize": tokenize,
+    "inspect": inspect,
+    "plan": plan,
+    "train": train,
+    "sweep": sweep,
+    "status": status,
+    "stop": stop,
+    "report": report,
+    "generate": generate,
+    "eval": eval,
+    "export": export,
+    "lens": lens,
+    "watch": watch,
+    "submit": submit,
+    "doctor": doctor,
+    "site": site,
+    "completion": completion,
 }
 
 
-def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """The program's, and each command's."""
-    parser = argparse.ArgumentParser(
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, by default the program's arguments, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == [roles.COMMAND]:
+        return run_main(lambda: job.main(words[1:]))
+
+    parser, command_parsers = make_parsers()
+    if "_ARGCOMPLETE" in os.environ:
+        completion.complete(parser)
+    if not words or words[0] not in COMMANDS:
+        parser.parse_args(words or ["--help"])  # this prints the help, the version or an error, and exits
+        parser.error("the command must come first")
+
+    command = COMMANDS[words[0]]
+    args = _parse_arguments(command, command_parsers[words[0]], words[1:])
+    if vars(args).pop("verbose", False):
+        be_verbose()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The locale of a login node may lack characters that we print. Show "?" for them instead of failing.
+        sys.stdout.reconfigure(errors="replace")
+    return run_main(lambda: command.run(args))
+
+
+def make_parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
+    """Build the program's parser. Return it, and the parser of each command by name."""
+    parser = ArgumentParser(
         prog="rankwise", description="Pretrain language models without losing a run.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"rankwise {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
         about = command.__doc__
-        command.add_arguments(subparsers.add_parser(name, help=about, description=about, allow_abbrev=False))
+        command_parser = subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.add_arguments(command_parser)
+        _add_verbose(command_parser)
     return parser, subparsers.choices
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if words[:1] == [roles.COMMAND]:
-        return run_main(lambda: job.main(words[1:]))
-    parser, commands = make_parsers()
-    if "_ARGCOMPLETE" in os.environ:
-        completion.complete(parser)
-    if not words or words[0] not in COMMANDS:
-        parser.parse_args(words or ["--help"])
-        parser.error("the command comes first")
-    # Settings may stand on either side of a flag, which argparse allows only in a parser without subcommands.
-    name, *words = words
-    takes_command = getattr(COMMANDS[name], "TAKES_COMMAND", False)
-    cut = words.index("--") if takes_command and "--" in words else len(words)
-    own = commands[name]
-    parse = own.parse_known_args if hasattr(COMMANDS[name], "ACTIONS") else own.parse_known_intermixed_args
-    args, unknown = parse(words[:cut])
-    if unknown:
-        hint = "; the command to run goes after --" if takes_command else ""
-        own.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
-    if takes_command:
-        args.command = words[cut + 1 :]
+def _add_verbose(parser: ArgumentParser) -> None:
+    """Add --verbose to a command and to its subcommands."""
+    parser.add_argument(
+        "--verbose",
+        action="store_true",
+        default=SUPPRESS,  # otherwise a subcommand's default would undo the flag in `lens --verbose fit`
+        help="show tracebacks and ignored errors, also those of child processes",
+    )
+    for subcommand in _subcommands(parser):
+        _add_verbose(subcommand)
 
-    return run_main(lambda: COMMANDS[name].run(args))
+
+def _subcommands(parser: ArgumentParser) -> list[ArgumentParser]:
+    """Return the parsers of a command's subcommands. argparse has no public way to list them."""
+    for action in parser._actions:
+        if isinstance(action, _SubParsersAction):
+            return list(action.choices.values())
+    return []
+
+
+def _parse_arguments(command: ModuleType, parser: ArgumentParser, words: list[str]) -> Namespace:
+    """Parse the words after the command's name. Exit with a usage message if they are wrong."""
+    takes_command = getattr(command, "TAKES_COMMAND", False)
+    user_command = []
+    if takes_command and "--" in words:
+        separator = words.index("--")
+        user_command = words[separator + 1 :]
+        words = words[:separator]
+
+    if _subcommands(parser):
+        args, unknown = parser.parse_known_args(words)
+    else:
+        # Settings may come before or after a flag. argparse allows that only in a parser without subcommands.
+        args, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        hint = "; put the command to run after --" if takes_command else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    if takes_command:
+        args.command = user_command
+    return args

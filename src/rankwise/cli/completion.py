@@ -1,12 +1,13 @@
 """Print a script that makes Tab complete commands, flags, recipes and settings."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from typing import Any, cast
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    example = 'as in eval "$(rankwise completion bash)", in ~/.bashrc'
-    parser.add_argument("shell", choices=("bash", "zsh", "fish"), help=example)
+    parser.add_argument(
+        "shell", choices=("bash", "zsh", "fish"), help='for bash, add eval "$(rankwise completion bash)" to ~/.bashrc'
+    )
 
 
 def run(args: Namespace) -> None:
@@ -16,28 +17,37 @@ def run(args: Namespace) -> None:
 
 
 def complete(parser: ArgumentParser) -> None:
-    """Answers that script, and exits."""
+    """Give the shell's script the completions that it asks for, and exit."""
     from argcomplete import autocomplete
 
     autocomplete(parser, always_complete_options=False, default_completer=cast(Any, _complete_word))
 
 
-def _complete_word(prefix: str, action: Any, **_: Any) -> list[str]:
-    from argcomplete.completers import FilesCompleter
-
-    paths, (key, sign, value) = FilesCompleter(), prefix.partition("=")
+def _complete_word(prefix: str, action: Action, **_: Any) -> list[str]:
+    """Return the possible values of the argument that the user is typing."""
     if action.dest == "site":
         from rankwise.slurm.site import packaged_sites
 
-        return [*packaged_sites(), *paths(prefix)]
-    if action.dest != "settings":
-        return paths(prefix)
-    if sign:
-        return [f"{key}={path}" for path in paths(value)]
+        return [*packaged_sites(), *_complete_path(prefix)]
+    if action.dest == "settings":
+        return _complete_setting(prefix)
+    return _complete_path(prefix)
+
+
+def _complete_setting(prefix: str) -> list[str]:
+    """Return recipes and keys, or paths if the user has already typed a key and "="."""
+    if "=" in prefix:
+        key, _, value = prefix.partition("=")
+        return [f"{key}={path}" for path in _complete_path(value)]
+
     from rankwise.recipe import KEYS, packaged_recipes
 
-    return [*packaged_recipes(), *(f"{key}=" for key in KEYS), *(path for path in paths(prefix) if _is_recipe(path))]
+    keys = [f"{key}=" for key in KEYS]
+    recipe_files = [path for path in _complete_path(prefix) if path.endswith((".toml", "/"))]
+    return [*packaged_recipes(), *keys, *recipe_files]
 
 
-def _is_recipe(path: str) -> bool:
-    return path.endswith((".toml", "/"))
+def _complete_path(prefix: str) -> list[str]:
+    from argcomplete.completers import FilesCompleter
+
+    return FilesCompleter()(prefix)

@@ -1,4 +1,4 @@
-"""From text to a report in two minutes on a CPU, with no download, through a failure made on purpose."""
+"""Train a small model on a CPU, recover from a deliberate failure, and write a report. Nothing is downloaded."""
 
 import json
 import threading
@@ -20,84 +20,114 @@ from rankwise.store.run import RunFolder
 
 PROMPT = "The function "
 LENS_PROMPT = "The value of an expressi"
-VICTIM, FATAL_STEP = 1, 130  # a while after the first checkpoint, so that some work is lost
+RANK_TO_KILL = 1
+KILL_STEP = 130  # some steps after the first checkpoint, so that some work is lost
+POLL_SECONDS = 0.1
+METRICS_TAIL_BYTES = 2**10
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", default="rankwise-demo", metavar="DIR", help="where all goes (default: rankwise-demo)")
+    parser.add_argument(
+        "--out", default="rankwise-demo", metavar="DIR", help="the folder for all output (default: rankwise-demo)"
+    )
 
 
 def run(args: Namespace) -> None:
-    from rankwise.report.terminal import runs_text
-
     out = files.user_path(args.out)
-    text, tokens, run = out / "python-help.jsonl", out / "tokens", RunFolder(out / "run")
+    text = out / "python-help.jsonl"
+    tokens = out / "tokens"
+    lens_page = out / "lens.html"
+    run = RunFolder(out / "run")
 
     log.info("1. Tokenizing Python's built-in help, as bytes.")
-    _write_text(text)
+    _write_python_help(text)
     api.tokenize(text, tokenizer="bytes", out=tokens, val_fraction=0.05)
 
-    log.info(f"\n2. Training the tiny recipe on 2 CPU ranks. Near step {FATAL_STEP}, the demo will kill one of them.")
-    with _killing_a_rank(run):
-        outcome = api.train("tiny", {"data.path": tokens, "train.device": "cpu"}, out=run.path, ranks=2)
-    if outcome.state == "stopped":
-        print(f"Stopped at step {outcome.step}. The same command goes on.")
+    log.info(f"\n2. Training the tiny recipe on 2 CPU ranks. Near step {KILL_STEP}, the demo will kill one of them.")
+    with _kill_a_rank_during(run):
+        trained = api.train("tiny", {"data.path": tokens, "train.device": "cpu"}, out=run.path, ranks=2)
+    if trained.state == "stopped":
+        print(f"Stopped at step {trained.step}. Run the same command to resume.")
         return
 
-    log.info("\n3. The diagnosis, made without knowing who sent the signal, and the recovery.")
-    attempts = run.history().attempts
-    for failed, following in pairwise(attempts):
-        if failed.verdict:
-            step = following.start.step if following.start else 0
-            show(f"{render(failed.verdict)}\nRecovery: the next attempt resumed from step {step}.\n")
-    show(runs_text(api.status(run.path)))
+    log.info("\n3. The diagnosis and the recovery. The diagnosis was made without knowing who sent the signal.")
+    _print_attempts(run)
 
-    log.info("\n4. Sampling.")
-    show(f"Sample: {PROMPT}{api.generate(run.path, PROMPT, max_tokens=240, temperature=0.6)}")
+    log.info("\n4. Sampling from the model.")
+    sample = api.generate(run.path, PROMPT, max_tokens=240, temperature=0.6)
+    show(f"Sample: {PROMPT}{sample}")
 
-    log.info("\n5. Fitting a Jacobian lens, which reads what each layer is disposed to say next.")
-    options = api.lens.Options(num_prompts=16, max_seq_len=64, device="cpu")
-    lens = api.lens.load(api.lens.fit(run.path, text, out / "lens", options).path, run.path, device="cpu")
-    grid = api.lens.show(lens, LENS_PROMPT, html=out / "lens.html")
-    leanings = ", ".join(f"layer {layer} to {said[-1]!r}" for layer, said in grid.layers.items())
-    show(f"After {LENS_PROMPT!r} they lean: {leanings}. The model says {grid.output[-1]!r}.")
+    log.info("\n5. Fitting a Jacobian lens, which shows the token that each layer predicts.")
+    _fit_and_show_lens(run, text, out / "lens", lens_page)
 
     log.info("\n6. Writing the report.")
-    show(f"Open {api.report(run.path, out=out / 'report.html')} and {out / 'lens.html'} in a browser.")
+    report = api.report(run.path, out=out / "report.html")
+    show(f"Open {report} and {lens_page} in a browser.")
 
 
-def _write_text(path: Path) -> None:
+def _write_python_help(path: Path) -> None:
+    """Write the topics of Python's `help()` as JSON Lines, unless the file exists."""
     from pydoc_data.topics import topics
 
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_atomic(path, "".join(json.dumps({"text": topics[name]}) + "\n" for name in sorted(topics)))
+    if path.exists():
+        return
+    lines = [json.dumps({"text": topics[name]}) + "\n" for name in sorted(topics)]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write_atomic(path, "".join(lines))
+
+
+def _print_attempts(run: RunFolder) -> None:
+    """Print the verdict on each failed attempt, and the run's status."""
+    from rankwise.report.terminal import format_runs
+
+    for attempt, following in pairwise(run.history().attempts):
+        if attempt.verdict:
+            step = following.start.step if following.start else 0
+            show(f"{render(attempt.verdict)}\nRecovery: the next attempt resumed from step {step}.\n")
+    show(format_runs(api.status(run.path)))
+
+
+def _fit_and_show_lens(run: RunFolder, text: Path, folder: Path, page: Path) -> None:
+    options = api.lens.Options(num_prompts=16, max_seq_len=64, device="cpu")
+    fitted = api.lens.fit(run.path, text, folder, options)
+    lens = api.lens.load(fitted.path, run.path, device="cpu")
+    grid = api.lens.show(lens, LENS_PROMPT, html=page)
+    predictions = ", ".join(f"layer {layer} predicts {tokens[-1]!r}" for layer, tokens in grid.layers.items())
+    show(f"After {LENS_PROMPT!r}, {predictions}. The model's output is {grid.output[-1]!r}.")
 
 
 @contextmanager
-def _killing_a_rank(run: RunFolder) -> Iterator[None]:
-    """Once in the run's life, however often the demo is started."""
+def _kill_a_rank_during(run: RunFolder) -> Iterator[None]:
+    """Kill one rank during the block, unless an earlier start of the demo has already done so."""
     done = threading.Event()
-
-    def lurk() -> None:
-        while not done.wait(0.1):
-            rows = files.tail_jsonl(run.metrics_file, 2**10)
-            if rows and rows[-1]["step"] >= FATAL_STEP and run.checkpoints.steps() and _kill(rows[-1]["step"]):
-                return
-
-    if not any(attempt.verdict for attempt in run.history().attempts):
-        threading.Thread(target=lurk, daemon=True).start()
+    has_failed_before = any(attempt.verdict for attempt in run.history().attempts)
+    if not has_failed_before:
+        threading.Thread(target=_wait_and_kill, args=(run, done), daemon=True).start()
     try:
         yield
     finally:
         done.set()
 
 
-def _kill(step: int) -> bool:
+def _wait_and_kill(run: RunFolder, done: threading.Event) -> None:
+    """Kill one rank when the run has a checkpoint and has reached KILL_STEP."""
+    while not done.wait(POLL_SECONDS):
+        rows = files.tail_jsonl(run.metrics_file, METRICS_TAIL_BYTES)
+        if not rows:
+            continue
+        step = rows[-1]["step"]
+        if step < KILL_STEP or not run.checkpoints.steps():
+            continue
+        if _kill_rank(step):
+            return
+
+
+def _kill_rank(step: int) -> bool:
+    """Kill the process of RANK_TO_KILL. Return False if it was not found."""
     for child in psutil.Process().children():
         with ignore(psutil.Error):
-            if child.environ().get("RANK") == str(VICTIM):
-                log.info(f"\n>>> On purpose, the demo now kills rank {VICTIM} with SIGKILL, after step {step}.")
+            if child.environ().get("RANK") == str(RANK_TO_KILL):
+                log.info(f"\n>>> On purpose, the demo now kills rank {RANK_TO_KILL} with SIGKILL, after step {step}.")
                 child.kill()
                 return True
     return False

@@ -1,32 +1,42 @@
-"""Measure a model: loss, perplexity and bits per byte, and lm-eval's tasks."""
+"""Measure a model's loss, perplexity and bits per byte, and its scores on lm-eval's tasks."""
 
+import textwrap
 from argparse import SUPPRESS, ArgumentParser, Namespace
 
 import orjson
 
 from rankwise import api
-from rankwise.cli.generate import add_model
+from rankwise.cli.options import add_dtype, add_model
+from rankwise.core.console import plural
+from rankwise.report.tables import align_columns
+
+Row = tuple[str, str, str]  # the name of a measure, its value, and the amount of data behind it
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "rankwise eval MODEL [--data DIR] [--tasks A,B] [--json] [options]"
-    parser.argument_default = SUPPRESS  # the defaults are the function's
+    parser.argument_default = SUPPRESS  # a flag that is left out gets the default of api.evaluate
     add_model(parser)
     parser.add_argument("--seq-len", type=int, metavar="N", help="the most tokens that the model sees at once")
-    parser.add_argument("--batch", type=int, metavar="N", help="sequences at a time; lower it if memory runs out")
+    parser.add_argument("--batch", type=int, metavar="N", help="sequences per batch; lower it if memory runs out")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
-    loss = parser.add_argument_group("loss", "A run with neither --data nor --tasks is scored on its validation data.")
-    loss.add_argument("--data", metavar="DIR", help="a token folder or files: their validation part, or else all")
+    loss = parser.add_argument_group("loss", "Without --data or --tasks, a run is scored on its own validation data.")
     loss.add_argument(
-        "--max-tokens", type=int, metavar="N", help="spread evenly; 0 for all (default: a run's eval.tokens, else 1M)"
+        "--data", metavar="DIR", help="a token folder or token files; only the validation part is scored, if it has one"
     )
-    loss.add_argument("--dtype", choices=("uint16", "uint32"), help="of files without a header, if it does not show")
+    loss.add_argument(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="score this many tokens, spread evenly; 0 means all (default: a run's eval.tokens, or 1M)",
+    )
+    add_dtype(loss)
 
-    tasks = parser.add_argument_group("tasks", "These need the extra: pip install 'rankwise[eval]'")
-    tasks.add_argument("--tasks", metavar="A,B", help="lm-eval's names, or YAML files or folders of your own")
-    tasks.add_argument("--fewshot", type=int, metavar="N", help="solved examples in a prompt (default: the task's)")
-    tasks.add_argument("--limit", type=int, metavar="N", help="take only the first N examples of each task")
+    tasks = parser.add_argument_group("tasks", "Tasks need lm-eval: pip install 'rankwise[eval]'")
+    tasks.add_argument("--tasks", metavar="A,B", help="the names of lm-eval's tasks, or your own YAML files or folders")
+    tasks.add_argument("--fewshot", type=int, metavar="N", help="solved examples per prompt (default: the task's own)")
+    tasks.add_argument("--limit", type=int, metavar="N", help="use only the first N examples of each task")
 
 
 def run(args: Namespace) -> None:
@@ -35,29 +45,45 @@ def run(args: Namespace) -> None:
     options = vars(args)
     as_json = options.pop("json", False)
     if "tasks" in options:
-        options["tasks"] = split_list(args.tasks) or [""]  # which is refused
-    found = api.evaluate(**options)
-    print(orjson.dumps(found, option=orjson.OPT_INDENT_2).decode() if as_json else _describe(args.model, found))
+        # An empty --tasks is passed on as an empty name, so that it is refused instead of ignored.
+        options["tasks"] = split_list(args.tasks) or [""]
+    result = api.evaluate(**options)
+    if as_json:
+        print(orjson.dumps(result, option=orjson.OPT_INDENT_2).decode())
+    else:
+        print(_format_result(args.model, result))
 
 
-def _describe(model: str, found: api.Evaluated) -> str:
+def _format_result(model: str, result: api.Evaluated) -> str:
+    rows: list[Row] = []
+    if result.tokens:
+        rows.append(("loss", f"{result.loss:.4f}", f"{result.tokens:,} tokens"))
+        rows.append(("perplexity", f"{result.perplexity:.5g}", ""))
+    if result.bits_per_byte is not None:
+        rows.append(("bits per byte", f"{result.bits_per_byte:.4f}", f"{result.bytes:,} bytes"))
+    for score in result.scores:
+        rows += _score_rows(score)
+
+    title = model
+    if result.step:
+        title += f", step {result.step}"
+    return title + "\n" + textwrap.indent(align_columns(rows), "  ")
+
+
+def _score_rows(score: api.Score) -> list[Row]:
+    """Return a row for each metric of a task. Only the first row has the number of examples."""
     rows = []
-    if found.tokens:
-        rows += [
-            ("loss", f"{found.loss:.4f}", f"{found.tokens:,} tokens"),
-            ("perplexity", f"{found.perplexity:.5g}", ""),
-        ]
-    if found.bits_per_byte is not None:
-        rows.append(("bits per byte", f"{found.bits_per_byte:.4f}", f"{found.bytes:,} bytes"))
-    for score in found.scores:
-        for index, (metric, value) in enumerate(score.metrics.items()):
-            error = f" +/- {_number(score.stderr[metric])}" if metric in score.stderr else ""
-            size = f"{score.examples:,} example{'s' * (score.examples != 1)}"
-            rows.append((f"{score.task} {metric}", _number(value) + error, "" if index else size))
-    names, values = (max(len(row[column]) for row in rows) for column in (0, 1))
-    lines = [f"  {name:{names}}  {value:{values}}  {size}".rstrip() for name, value, size in rows]
-    return "\n".join([model + (f", step {found.step}" if found.step else ""), *lines])
+    examples = plural(score.examples, "example")
+    for metric, value in score.metrics.items():
+        text = _format_score(value)
+        if metric in score.stderr:
+            text += f" +/- {_format_score(score.stderr[metric])}"
+        rows.append((f"{score.task} {metric}", text, examples))
+        examples = ""
+    return rows
 
 
-def _number(value: float) -> str:
-    return f"{value:.4f}" if abs(value) < 100 else f"{value:.5g}"
+def _format_score(value: float) -> str:
+    if abs(value) < 100:
+        return f"{value:.4f}"
+    return f"{value:.5g}"

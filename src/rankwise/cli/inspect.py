@@ -1,39 +1,57 @@
-"""Show what a token folder holds, and verify its checksums."""
+"""Show what a token folder contains, and verify its checksums."""
 
 import json
-import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from rankwise import api
+from rankwise.cli.options import add_dtype
+from rankwise.report.tables import align_columns
+
+MAX_SAMPLE_IDS = 40
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("path", metavar="DIR", help="a token folder, or anything else that data.path takes")
-    parser.add_argument("--dtype", choices=("uint16", "uint32"), help="of files without a header, if it does not show")
-    parser.add_argument("--tokenizer", metavar="NAME|DIR", help="to decode files that come without one")
+    parser.add_argument("path", metavar="DIR", help="a token folder, or anything else that data.path accepts")
+    add_dtype(parser)
+    parser.add_argument("--tokenizer", metavar="NAME|DIR", help="the tokenizer to decode with, if the files have none")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: Namespace) -> None:
-    found = api.inspect(args.path, dtype=args.dtype, tokenizer=args.tokenizer)
+    data = api.inspect(args.path, dtype=args.dtype, tokenizer=args.tokenizer)
     if args.json:
-        print(json.dumps(asdict(found), indent=2))
-        return
-    counts = found.counts
-    ids = [f"{found.vocab:,} ids"] * bool(found.vocab) + [f"EOS {found.eos}"] * (found.eos is not None)
-    rows = {
-        "train": f"{found.train_tokens:,} tokens" + (f" in {counts.train_documents:,} documents" if counts else ""),
-        "val": f"{found.val_tokens:,} tokens" + (f" in {counts.val_documents:,} documents" if counts else ""),
-        "left out": counts and f"{counts.empty_documents:,} empty documents, {counts.skipped_records:,} broken records",
-        "dtype": found.dtype,
-        "tokenizer": ", ".join([found.tokenizer or "unknown (give --tokenizer to decode)", *ids]),
-        "files": f"{found.files:,}, " + ("all checksums verified" if found.verified else "which have no checksums"),
-        # As Python would write it, so that nothing in a corpus can command the terminal.
-        "sample": repr(found.sample_ids[:40] if found.sample is None else found.sample),
-    }
-    encoding = sys.stdout.encoding or "utf-8"
-    for name, value in rows.items():
-        if value:
-            line = f"{name:<10} {value if value.isprintable() else ascii(value)}"
-            print(line.encode(encoding, "backslashreplace").decode(encoding))
+        print(json.dumps(asdict(data), indent=2))
+    else:
+        print(align_columns(list(_describe(data).items())))
+
+
+def _describe(data: api.Inspected) -> dict[str, str]:
+    """Return the lines of the output, by their label."""
+    lines = {"train": f"{data.train_tokens:,} tokens", "val": f"{data.val_tokens:,} tokens"}
+    counts = data.counts
+    if counts:
+        lines["train"] += f" in {counts.train_documents:,} documents"
+        lines["val"] += f" in {counts.val_documents:,} documents"
+        lines["left out"] = f"{counts.empty_documents:,} empty documents, {counts.skipped_records:,} broken records"
+    lines["dtype"] = data.dtype
+    lines["tokenizer"] = _describe_tokenizer(data)
+    if data.verified:
+        lines["files"] = f"{data.files:,}, all checksums verified"
+    else:
+        lines["files"] = f"{data.files:,}, which have no checksums"
+    if data.sample is None:
+        lines["sample"] = repr(data.sample_ids[:MAX_SAMPLE_IDS])
+    else:
+        lines["sample"] = repr(data.sample)  # repr escapes control characters, which a terminal would act on
+    return lines
+
+
+def _describe_tokenizer(data: api.Inspected) -> str:
+    parts = [data.tokenizer or "unknown (give --tokenizer to decode)"]
+    if data.vocab:
+        parts.append(f"{data.vocab:,} ids")
+    if data.eos is not None:
+        parts.append(f"EOS {data.eos}")
+    text = ", ".join(parts)
+    return text if text.isprintable() else ascii(text)

@@ -1,44 +1,92 @@
 """The flags and the output that all commands with --site share."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
 
 from rankwise import api
+from rankwise.cli.options import SITE_HELP
 from rankwise.core.console import log
+from rankwise.core.exit_status import FAILED, INTERRUPTED
 from rankwise.errors import UserError
 
 
 def add_queueing(parser: ArgumentParser, *, required: bool = False) -> None:
+    """Add --site and the flags that go with it."""
     group = parser.add_argument_group("on a Slurm cluster")
-    group.add_argument("--site", required=required, help="a site file, or snellius-h100 or snellius-a100")
+    group.add_argument("--site", required=required, help=SITE_HELP)
     group.add_argument("--time", help="each job's time limit, as in 12:00:00 or 48h (default: the site's max_time)")
-    group.add_argument("--dry-run", action="store_true", help="check, print the sbatch script, and write nothing")
+    group.add_argument("--dry-run", action="store_true", help="check and print the sbatch script, but write nothing")
     group.add_argument("--wait", action="store_true", help="follow the job until it has ended")
 
 
 def queueing(args: Namespace) -> api.Queueing | None:
-    if args.site is None:
-        if given := [flag for flag in ("time", "dry_run", "wait") if getattr(args, flag)]:
-            raise UserError(f"--{given[0].replace('_', '-')} is for a Slurm job. Add --site, or leave it out.")
-        return None
-    return api.Queueing(args.site, time=args.time, dry_run=args.dry_run)
+    """Collect the flags of `add_queueing`. Return None for local work, which has no --site."""
+    if args.site is not None:
+        return api.Queueing(args.site, time=args.time, dry_run=args.dry_run)
+    for flag, value in (("--time", args.time), ("--dry-run", args.dry_run), ("--wait", args.wait)):
+        if value:
+            raise UserError(f"{flag} is for a Slurm job. Add --site, or leave {flag} out.")
+    return None
 
 
-def report(args: Namespace, sent: api.Submitted) -> int:
+def follow_submission(
+    args: Namespace, *, out: str, scripts: Sequence[str], jobs: str | None, hint: str, print_result: Callable[[], int]
+) -> int:
+    """Say what was queued, wait for it if the user gave --wait, and return the exit status.
+
+    `jobs` names what was queued, as in "job 12". It is None if there was nothing to queue.
+    `hint` tells a user who does not wait where to look. `print_result` waits until the work has ended, prints its
+    result and returns the exit status.
+    """
     if args.dry_run:
-        print(sent.script, end="")
+        if any(scripts):
+            print("\n".join(scripts), end="")
+        else:
+            print(f"{out}: nothing to queue")
         return 0
-    if sent.job_id is None:
-        print(f"{args.out}: finished")
-        return 0
-    print(f"{args.out}: queued as job {sent.job_id}", flush=True)
-    if not args.wait:
-        log.info(f"Its log is {args.out}/logs/slurm-{sent.job_id}.log, and `rankwise status` shows where it stands.")
-        return 0
+
+    if jobs:
+        print(f"{out}: queued as {jobs}", flush=True)
+        if not args.wait:
+            log.info(hint)
+            return 0
     try:
-        status = api.wait(args.out)
+        return print_result()
     except KeyboardInterrupt:
-        log.info("\nThe job goes on. `rankwise stop` ends it.")
-        return 130
-    at = "" if status.step is None else f" at step {status.step}"
-    print(f"{args.out}: {status.state}{at}{f' ({status.reason})' * bool(status.reason)}")
-    return int(status.state == "failed")
+        log.info(f"\nThe job is still queued or running. To end it, run `rankwise stop {out}`.")
+        return INTERRUPTED
+
+
+def follow_run(args: Namespace, submitted: api.Submitted) -> int:
+    """Call `follow_submission` for a training run or a third-party job."""
+    out = args.out
+    job_id = submitted.job_id
+
+    def print_result() -> int:
+        if job_id is None:
+            print(f"{out}: finished")
+            return 0
+        status = api.wait(out)
+        line = f"{out}: {status.state}"
+        if status.step is not None:
+            line += f" at step {status.step}"
+        if status.reason:
+            line += f" ({status.reason})"
+        print(line)
+        return FAILED if status.state == "failed" else 0
+
+    return follow_submission(
+        args,
+        out=out,
+        scripts=[submitted.script],
+        jobs=name_job(submitted),
+        hint=f"The job's log is {out}/logs/slurm-{job_id}.log. `rankwise status` shows its progress.",
+        print_result=print_result,
+    )
+
+
+def name_job(submitted: api.Submitted) -> str | None:
+    """Return the `jobs` argument of `follow_submission` for one job."""
+    if submitted.job_id is None:
+        return None
+    return f"job {submitted.job_id}"

@@ -1,4 +1,4 @@
-"""Write one HTML page about a run, a sweep or several runs. It works offline, and can be mailed."""
+"""Write one HTML page about a run, a sweep or several runs. The page works offline, and you can mail it."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -7,7 +7,9 @@ from rankwise import api
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, a watched job, a sweep, or a folder of runs")
-    parser.add_argument("--out", metavar="FILE", help="default: report.html in RUN, or for several here")
+    parser.add_argument(
+        "--out", metavar="FILE", help="the page to write (default: RUN/report.html, or ./report.html for several)"
+    )
 
 
 def run(args: Namespace) -> None:

@@ -1,92 +1,118 @@
-"""Show where each run under a folder stands, with its loss curve."""
+"""Show the state of a run, a sweep, a lens fit or tokenizing, or of all jobs under a folder."""
 
 import json
 import sys
 import time
 from argparse import ArgumentParser, Namespace
-from contextlib import nullcontext
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rankwise import api
 from rankwise.core import files
-from rankwise.core.files import user_path
 from rankwise.errors import UserError
-from rankwise.store import sweep as sweepdir
+from rankwise.jobs.states import ACTIVE
+from rankwise.store.sweep import SweepFolder
 
-URGENCY = ("running", "queued", "failed", "stopped", "finished")
-REDRAW_SECONDS, ASK_SECONDS = 2, 10
+# The state of a folder of jobs is the first of these that one of its jobs has.
+STATE_PRIORITY = ("running", "queued", "failed", "stopped", "finished")
+REDRAW_SECONDS = 2
+SLURM_POLL_SECONDS = 10
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", default=".", metavar="DIR", help="a run, or a folder of runs (default: .)")
+    parser.add_argument(
+        "folder", nargs="?", default=".", metavar="DIR", help="a job's folder, or a folder of jobs (default: .)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--csv", metavar="FILE", help="write a sweep's trials to FILE, or with - to stdout")
-    parser.add_argument("--follow", action="store_true", help="keep showing it, with the ranks, until all have ended")
+    parser.add_argument("--csv", metavar="FILE", help="write a sweep's trials to FILE (- for standard output)")
+    parser.add_argument(
+        "--follow", action="store_true", help="keep updating, with the ranks, until all jobs have ended"
+    )
 
 
 def run(args: Namespace) -> None:
-    from rankwise.report.terminal import runs_text
-
     if args.json and args.follow:
-        raise UserError("--json prints once, and --follow goes on. Give one of them.")
-    if args.csv or (user_path(args.folder) / sweepdir.FILE).is_file():
+        raise UserError("--json prints once, and --follow keeps printing. Give only one of them.")
+    if args.csv or SweepFolder(files.user_path(args.folder)).is_job():
         _show_sweep(args)
-        return
+    else:
+        _show_jobs(args)
+
+
+def _show_jobs(args: Namespace) -> None:
+    from rankwise.report.terminal import format_runs
+
     runs = api.status(args.folder)
     if not runs:
-        raise UserError(f"There is no run in {args.folder}, or three folders down. Give the folder that holds them.")
+        raise UserError(
+            f"There is no run in {args.folder}, or up to three folders below it. Give the folder that holds your runs."
+        )
     if args.json:
-        print(json.dumps(_as_json(user_path(args.folder), runs)))
-    elif args.follow:
-        print(runs_text(_follow(args.folder, runs)))
-    else:
-        print(runs_text(runs))
+        print(json.dumps(_to_json(files.user_path(args.folder), runs)))
+        return
+    if args.follow:
+        runs = _follow(args.folder, runs)
+    print(format_runs(runs))
 
 
 def _show_sweep(args: Namespace) -> None:
-    from rankwise.report.sweep import ranking_csv, ranking_text
+    from rankwise.report.sweep import format_ranking, ranking_csv
 
     if args.follow:
         _follow(args.folder, api.status(args.folder))
     ranking = api.ranking(args.folder)
     if args.csv == "-":
-        return print(ranking_csv(ranking), end="")
+        print(ranking_csv(ranking), end="")
+        return
     if args.csv:
-        files.write_atomic(Path(args.csv), ranking_csv(ranking).encode("utf-8-sig"))  # or Excel misreads UTF-8
+        # Excel misreads UTF-8 without the byte order mark.
+        files.write_atomic(Path(args.csv), ranking_csv(ranking).encode("utf-8-sig"))
     if args.json:
-        return print(json.dumps(asdict(ranking) | {"step": None, "job_id": None}, default=str))
-    return print(ranking_text(ranking))
+        print(json.dumps(asdict(ranking) | {"step": None, "job_id": None}, default=str))
+    else:
+        print(format_ranking(ranking))
 
 
-def _as_json(folder: Path, runs: list[api.Status]) -> dict[str, Any]:
+def _to_json(folder: Path, runs: list[api.Status]) -> dict[str, Any]:
+    """Return the status of the folder's own job, or else a summary with a list of the jobs below it."""
     rows = [asdict(run) | {"path": str(run.path)} for run in runs]
     if runs[0].path == folder:
         return rows[0]
-    return {"state": min((run.state for run in runs), key=URGENCY.index), "step": None, "job_id": None, "runs": rows}
+    state = min((run.state for run in runs), key=STATE_PRIORITY.index)
+    return {"state": state, "step": None, "job_id": None, "runs": rows}
 
 
 def _follow(folder: str, runs: list[api.Status]) -> list[api.Status]:
+    """Show the jobs until all have ended: in place on a terminal, otherwise one table after another."""
     from rich.live import Live
     from rich.text import Text
 
-    from rankwise.report.terminal import ranks_table, runs_text
+    if not sys.stdout.isatty():
+        return _poll(folder, runs, lambda text: print(text, end="\n\n", flush=True), SLURM_POLL_SECONDS)
 
-    def view() -> str:
-        return "\n\n".join([runs_text(runs), *filter(None, (ranks_table(r) for r in runs if r.state == "running"))])
+    with Live(auto_refresh=False, transient=True) as live:
 
-    asked = time.monotonic()
-    with Live(auto_refresh=False, transient=True) if sys.stdout.isatty() else nullcontext() as live:
-        while any(run.state in ("queued", "running") for run in runs):
-            if live:
-                live.update(Text(view(), no_wrap=True, overflow="ellipsis"), refresh=True)
-            else:
-                print(view(), end="\n\n", flush=True)
-            try:
-                time.sleep(REDRAW_SECONDS if live else ASK_SECONDS)
-            except KeyboardInterrupt:
-                break
-            if time.monotonic() - asked >= ASK_SECONDS or not any(run.job_id for run in runs):
-                runs, asked = api.status(folder), time.monotonic()
+        def redraw(text: str) -> None:
+            live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+
+        return _poll(folder, runs, redraw, REDRAW_SECONDS)
+
+
+def _poll(folder: str, runs: list[api.Status], draw: Callable[[str], None], pause: float) -> list[api.Status]:
+    """Draw the jobs every `pause` seconds until they have ended or the user presses Ctrl-C. Return their statuses."""
+    from rankwise.report.terminal import format_runs_with_ranks
+
+    last_poll = time.monotonic()
+    while any(run.state in ACTIVE for run in runs):
+        draw(format_runs_with_ranks(runs))
+        try:
+            time.sleep(pause)
+        except KeyboardInterrupt:
+            break
+        uses_slurm = any(run.job_id for run in runs)
+        if not uses_slurm or time.monotonic() - last_poll >= SLURM_POLL_SECONDS:
+            runs = api.status(folder)
+            last_poll = time.monotonic()
     return runs

@@ -1,4 +1,4 @@
-"""Make a run save and end, or take it out of the queue."""
+"""Make a job save its work and end, or take it out of the queue."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -6,10 +6,17 @@ from rankwise import api
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="the folder of a run, a sweep, a lens fit or queued tokenizing")
-    parser.add_argument("--no-wait", action="store_true", help="return without waiting for the save")
+    parser.add_argument(
+        "run", metavar="DIR", help="the folder of a run, a sweep, a lens fit or tokenizing, local or on Slurm"
+    )
+    parser.add_argument("--no-wait", action="store_true", help="return without waiting for the job to save")
 
 
 def run(args: Namespace) -> None:
-    was_running = api.stop(args.run, wait=not args.no_wait)
-    print(f"{args.run}: {'not running' if not was_running else 'stopping' if args.no_wait else 'stopped'}")
+    was_active = api.stop(args.run, wait=not args.no_wait)
+    if not was_active:
+        print(f"{args.run}: not running")
+    elif args.no_wait:
+        print(f"{args.run}: stopping")
+    else:
+        print(f"{args.run}: stopped")

@@ -1,10 +1,10 @@
-"""Queue anybody's PyTorch job on Slurm, under watch."""
+"""Queue your own PyTorch program on Slurm, and watch it for hangs and failures."""
 
 from argparse import ArgumentParser, Namespace
 
 from rankwise import api
-from rankwise.cli.queueing import add_queueing, report
-from rankwise.cli.watch import add_watching, watching
+from rankwise.cli.options import add_watching, to_watching
+from rankwise.cli.queueing import add_queueing, follow_run
 
 TAKES_COMMAND = True
 
@@ -12,27 +12,33 @@ TAKES_COMMAND = True
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "rankwise submit --out RUN --site SITE [--ranks N] [options] -- COMMAND..."
     parser.add_argument("--out", required=True, metavar="RUN", help="the folder for the script, logs and telemetry")
-    parser.add_argument("--ranks", "--gpus", type=int, metavar="N", help="(default: torchrun's own count, else 1)")
+    parser.add_argument(
+        "--ranks", "--gpus", type=int, metavar="N", help="the number of GPUs (default: torchrun's own count, or 1)"
+    )
     parser.add_argument(
         "--tasks",
         choices=["per-node", "per-gpu"],
-        help="how often to start COMMAND (default: per-node if it starts ranks itself, as torchrun does)",
+        help="how often to start COMMAND (default: per-node if it starts its own ranks, as torchrun does)",
     )
     parser.add_argument(
-        "--attempts", type=int, default=3, metavar="N", help="the most, across time limits and bad nodes (default: 3)"
+        "--attempts",
+        type=int,
+        default=3,
+        metavar="N",
+        help="run COMMAND at most this often, across time limits and bad nodes (default: 3)",
     )
     add_queueing(parser, required=True)
     add_watching(parser)
 
 
 def run(args: Namespace) -> int:
-    sent = api.submit(
+    submitted = api.submit(
         args.command,
         out=args.out,
         queueing=api.Queueing(args.site, time=args.time, dry_run=args.dry_run),
         ranks=args.ranks,
         tasks=args.tasks,
         attempts=args.attempts,
-        watching=watching(args),
+        watching=to_watching(args),
     )
-    return report(args, sent)
+    return follow_run(args, submitted)

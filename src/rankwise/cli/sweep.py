@@ -1,47 +1,60 @@
-"""Train once for each combination of some settings, here or as a Slurm job array."""
+"""Train once for each combination of some settings, locally or as a Slurm job array."""
 
 from argparse import ArgumentParser, Namespace
 
 from rankwise import api
-from rankwise.cli.queueing import add_queueing, queueing
-from rankwise.cli.settings import add_settings, split_recipe
-from rankwise.cli.watch import add_watching, watching
-from rankwise.core.console import log
+from rankwise.cli.options import add_settings, add_watching, split_recipe, to_watching
+from rankwise.cli.queueing import add_queueing, follow_submission, queueing
+from rankwise.core.exit_status import FAILED
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "rankwise sweep [RECIPE] section.key=a,b,c ... --out DIR [--ranks N] [--site SITE] [options]"
-    add_settings(parser, "then overrides, of which those with commas are swept, as in optim.lr=1e-3,2e-3")
+    add_settings(parser, "then overrides; an override with commas is swept, as in optim.lr=1e-3,2e-3")
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the trials")
-    parser.add_argument("--ranks", "--gpus", type=int, default=1, metavar="N", help="for each trial (default: 1)")
+    parser.add_argument("--ranks", "--gpus", type=int, default=1, metavar="N", help="ranks per trial (default: 1)")
     parser.add_argument(
-        "--max-parallel", type=int, metavar="N", help="trials at a time (default: all that fit; on a CPU, 1)"
+        "--max-parallel", type=int, metavar="N", help="trials to run at once (default: all that fit; 1 on a CPU)"
     )
-    parser.add_argument("--prune", action="store_true", help="stop clear losers early")
+    parser.add_argument("--prune", action="store_true", help="stop trials early that are clearly worse than the others")
     add_queueing(parser)
     add_watching(parser)
 
 
 def run(args: Namespace) -> int:
-    from rankwise.report.sweep import ranking_text
     from rankwise.sweep.grid import parse_grid
 
-    recipe, words = split_recipe(args.settings)
-    (overrides, grid), queued = parse_grid(words), queueing(args)
-    options = {"ranks": args.ranks, "max_parallel": args.max_parallel, "prune": args.prune, "watching": watching(args)}
-    sent = api.sweep(recipe, overrides, grid=grid, out=args.out, queueing=queued, **options)
-    if args.dry_run:
-        print(*(each.script for each in sent), sep="\n", end="")
-        return 0
-    if sent:
-        print(f"{args.out}: queued as job array {', '.join(str(each.job_id) for each in sent)}", flush=True)
-        if not args.wait:
-            log.info(f"`rankwise status {args.out}` ranks the trials.")
-            return 0
-    try:
-        ranking = api.ranking(args.out, wait=args.wait)
-    except KeyboardInterrupt:
-        log.info("\nThe trials go on. `rankwise stop` ends them.")
-        return 130
-    print(ranking_text(ranking))
-    return int(ranking.state == "failed")
+    recipe, settings = split_recipe(args.settings)
+    overrides, grid = parse_grid(settings)
+    arrays = api.sweep(
+        recipe,
+        overrides,
+        grid=grid,
+        out=args.out,
+        ranks=args.ranks,
+        max_parallel=args.max_parallel,
+        prune=args.prune,
+        queueing=queueing(args),
+        watching=to_watching(args),
+    )
+    if args.site is None:
+        return _print_ranking(args)
+
+    job_ids = ", ".join(array.job_id for array in arrays if array.job_id)
+    return follow_submission(
+        args,
+        out=args.out,
+        scripts=[array.script for array in arrays],
+        jobs=f"job array {job_ids}" if job_ids else None,
+        hint=f"`rankwise status {args.out}` ranks the trials.",
+        print_result=lambda: _print_ranking(args),
+    )
+
+
+def _print_ranking(args: Namespace) -> int:
+    """Print the ranking of the trials, and return the exit status."""
+    from rankwise.report.sweep import format_ranking
+
+    ranking = api.ranking(args.out, wait=args.wait)
+    print(format_ranking(ranking))
+    return FAILED if ranking.state == "failed" else 0

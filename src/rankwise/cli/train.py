@@ -1,24 +1,23 @@
-"""Start a training run, or continue it."""
+"""Start a training run, or resume it."""
 
 import os
 from argparse import ArgumentParser, Namespace
 
 from rankwise import api
-from rankwise.cli.queueing import add_queueing, queueing, report
-from rankwise.cli.settings import add_settings, split_recipe
-from rankwise.cli.watch import add_watching, watching
+from rankwise.cli.options import add_settings, add_watching, split_recipe, to_watching
+from rankwise.cli.queueing import add_queueing, follow_run, queueing
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "rankwise train [RECIPE] [section.key=value ...] --out RUN [--ranks N] [--site SITE]"
-    add_settings(parser, "by default the run's own settings, else tiny; then overrides, such as data.path=tokens")
+    parser.usage = "rankwise train [RECIPE] [section.key=value ...] --out RUN [--ranks N] [--site SITE] [options]"
+    add_settings(parser, "then overrides, as in data.path=tokens (default: the run's own settings; tiny for a new run)")
     parser.add_argument("--out", required=True, metavar="RUN", help="the run folder")
     parser.add_argument(
         "--ranks",
         "--gpus",
         type=int,
         metavar="N",
-        help="processes, one a GPU (default: all GPUs here, else 1; with --site, as last time, else 1)",
+        help="the number of processes, one per GPU (default: all local GPUs, or 1; with --site, as last time, or 1)",
     )
     add_queueing(parser)
     add_watching(parser)
@@ -26,15 +25,31 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from rankwise.recipe import parse_overrides
+
+    recipe, settings = split_recipe(args.settings)
+    overrides = parse_overrides(settings)
+    watching = to_watching(args)
+    slurm_options = queueing(args)
+    if slurm_options:
+        submitted = api.submit_training(
+            recipe, overrides, out=args.out, queueing=slurm_options, ranks=args.ranks, watching=watching
+        )
+        return follow_run(args, submitted)
+
+    trained = api.train(recipe, overrides, out=args.out, ranks=args.ranks, watching=watching)
+    if _is_first_process():
+        line = f"{args.out}: {trained.state} at step {trained.step}"
+        if trained.state == "stopped":
+            line += "; run the same command to resume"
+        print(line)
+    return 0
+
+
+def _is_first_process() -> bool:
+    """Tell whether this process prints the result. torchrun and srun start the command several times."""
+    from rankwise.slurm import env
     from rankwise.train.rank import under_torchrun
 
-    recipe, words = split_recipe(args.settings)
-    overrides, watched = parse_overrides(words), watching(args)
-    if queued := queueing(args):
-        sent = api.submit_training(recipe, overrides, out=args.out, queueing=queued, ranks=args.ranks, watching=watched)
-        return report(args, sent)
-    outcome = api.train(recipe, overrides, out=args.out, ranks=args.ranks, watching=watched)
-    if os.environ.get("RANK" if under_torchrun() else "SLURM_PROCID", "0") == "0":
-        going_on = "; the same command continues it" if outcome.state == "stopped" else ""
-        print(f"{args.out}: {outcome.state} at step {outcome.step}{going_on}")
-    return 0
+    if under_torchrun():
+        return os.environ["RANK"] == "0"
+    return env.number("PROCID") == 0

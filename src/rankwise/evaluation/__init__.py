@@ -1,1 +1,1 @@
-"""How good a model is: its loss on tokens, and its scores on lm-eval's tasks, on request and during training."""
+"""Measuring a model: its loss on tokens and its scores on lm-eval's tasks, on request or during training."""

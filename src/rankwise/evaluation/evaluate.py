@@ -1,27 +1,31 @@
-"""`rankwise eval`: the checks that are quick, then the model, then each measure."""
+"""`rankwise eval`. It runs the quick checks first, then loads the model, and then takes each measurement."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
-from rankwise.config import EvalConfig
+from rankwise.config import Config, EvalConfig
 from rankwise.core import files
 from rankwise.core.console import log
 from rankwise.data.stream import DTYPES
 from rankwise.errors import UserError
 from rankwise.evaluation import task_names
-from rankwise.evaluation.text import Text, open_own_text, open_text
+from rankwise.evaluation.text import EvalText, open_given_text, open_validation_text
 from rankwise.store.run import RunFolder
 from rankwise.store.scores import Evaluated, Score
 
 if TYPE_CHECKING:
+    from rankwise.evaluation.tasks import Suite
     from rankwise.model.load import LoadedModel
 
-LONGEST_WINDOW = 2048  # unless asked for: published models state contexts that few GPUs could hold
-LEAST = {"step": 1, "seq_len": 1, "max_tokens": 0, "fewshot": 0, "limit": 1, "batch": 1}
+MAX_DEFAULT_WINDOW = 2048  # published models state contexts that few GPUs could hold
+MIN_VALUES = {"step": 1, "seq_len": 1, "max_tokens": 0, "fewshot": 0, "limit": 1, "batch": 1}
+MAX_VALUE = 2**53 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalRequest:
+    """The arguments of `api.evaluate`."""
+
     model: str
     data: str | None
     tasks: list[str]
@@ -35,18 +39,20 @@ class EvalRequest:
     tokenizer: str | None
     device: str
 
+    @property
+    def gives_standard_scores(self) -> bool:
+        """Whether the scores can be compared with the others in a run's scores.jsonl."""
+        return self.limit is None and self.fewshot is None and self.seq_len is None
+
 
 def evaluate(request: EvalRequest) -> Evaluated:
-    _check(request)
+    """Measure the loss and the scores that the request asks for."""
+    _check_values(request)
+    _refuse_unused_flags(request)
     run = RunFolder(files.user_path(request.model))
     config = run.manifest().config if run.is_training_run() else None
-    text = _text(request, run)
-    suites = []
-    if request.tasks:
-        entries = task_names.resolve(request.tasks)
-        from rankwise.evaluation.tasks import Suite
-
-        suites = [Suite(entry, request.limit, request.fewshot) for entry in entries]
+    text = _open_text(request, run)
+    suites = _load_suites(request)
 
     from rankwise.evaluation import loss
     from rankwise.evaluation.likelihood import Likelihood
@@ -56,53 +62,71 @@ def evaluate(request: EvalRequest) -> Evaluated:
     if request.seq_len:
         loaded = _with_context(loaded, request.seq_len)
     if text:
-        loss.check_fit(loaded, text)
+        loss.check_tokens(loaded, text)
     if suites:
-        loaded.needed_tokenizer()
+        loaded.needed_tokenizer()  # this raises if there is none, before any time is spent on the loss
     likelihood = Likelihood(loaded, request.batch)
 
-    found = Evaluated(step=loaded.checkpoint.step if loaded.checkpoint else None)
+    result = Evaluated(step=loaded.checkpoint.step if loaded.checkpoint else None)
     if text:
-        window = request.seq_len or (config.data.seq_len if config else min(loaded.context, LONGEST_WINDOW))
-        most = (config.eval if config else EvalConfig()).tokens if request.max_tokens is None else request.max_tokens
-        found = replace(found, **asdict(loss.measure(likelihood, text, window, most)))
+        window = _choose_window(request, config, loaded)
+        measured = loss.measure(likelihood, text, window, _choose_max_tokens(request, config))
+        result = replace(result, **asdict(measured))
+    all_scores = []
     for suite in suites:
         scores = suite.score(likelihood)
-        found = replace(found, scores=(*found.scores, *scores))
-        if (request.limit, request.fewshot, request.seq_len) == (None, None, None):  # so that all rows compare
-            record(run, loaded, suite.entry, scores)
-    return found
+        all_scores += scores
+        if request.gives_standard_scores:
+            record_scores(run, loaded, suite.entry, scores)
+    return replace(result, scores=tuple(all_scores))
 
 
-def record(run: RunFolder, loaded: "LoadedModel", entry: str, scores: list[Score]) -> None:
+def record_scores(run: RunFolder, loaded: "LoadedModel", entry: str, scores: list[Score]) -> None:
+    """Add scores to the run's scores.jsonl, if the model is a checkpoint that the run has not rolled back."""
     try:
         if loaded.checkpoint and not run.checkpoints.was_undone(loaded.checkpoint):
             run.scores.add(loaded.checkpoint.step, entry, scores)
-    except OSError as error:  # somebody else's run, say
-        log.warning(f"The scores are not recorded in the run ({files.explain(error)}).")
+    except OSError as error:  # for example, the run belongs to another user
+        log.warning(f"The scores were not saved in the run ({files.explain(error)}).")
 
 
-def _check(request: EvalRequest) -> None:
-    def flag(name: str) -> str:
-        return f"--{name.replace('_', '-')} {getattr(request, name)}"
+def _format_flag(request: EvalRequest, name: str) -> str:
+    """Write a field of the request as the user typed it, as in "--seq-len 0"."""
+    return f"--{name.replace('_', '-')} {getattr(request, name)}"
 
-    for name, least in LEAST.items():
+
+def _check_values(request: EvalRequest) -> None:
+    for name, minimum in MIN_VALUES.items():
         value = getattr(request, name)
-        if value is not None and not (isinstance(value, int) and least <= value < 2**53):
-            raise UserError(f"{flag(name)} should be a whole number, {least} or more.")
+        if value is None:
+            continue
+        if not isinstance(value, int) or not minimum <= value <= MAX_VALUE:
+            raise UserError(f"{_format_flag(request, name)} should be a whole number, {minimum} or more.")
     if request.dtype not in (None, *DTYPES):
-        raise UserError(f"{flag('dtype')} is unknown. Choose from: {', '.join(DTYPES)}.")
-    idle = {} if request.tasks else dict.fromkeys(("fewshot", "limit"), "--tasks")
-    if request.data is None:
-        idle |= dict.fromkeys(("dtype", "max_tokens") if request.tasks else ("dtype",), "--data")
-    for name, needed in idle.items():
+        raise UserError(f"--dtype {request.dtype} is unknown. Choose from: {', '.join(DTYPES)}.")
+
+
+def _refuse_unused_flags(request: EvalRequest) -> None:
+    """Refuse a flag that has no effect because another flag is missing."""
+
+    def refuse(name: str, missing: str) -> None:
         if getattr(request, name) is not None:
-            raise UserError(f"{flag(name)} does nothing without {needed}. Add that, or leave it out.")
+            flag = _format_flag(request, name)
+            raise UserError(f"{flag} does nothing without {missing}. Add {missing}, or leave it out.")
+
+    if not request.tasks:
+        refuse("fewshot", missing="--tasks")
+        refuse("limit", missing="--tasks")
+    if request.data is None:
+        refuse("dtype", missing="--data")
+        if request.tasks:
+            refuse("max_tokens", missing="--data")
 
 
-def _text(request: EvalRequest, run: RunFolder) -> Text | None:
+def _open_text(request: EvalRequest, run: RunFolder) -> EvalText | None:
+    """Open the tokens to measure the loss on. Return None if the request has only tasks."""
     if request.data is not None:
-        return open_text(request.data, request.dtype)
+        return open_given_text(request.data, request.dtype)
     if request.tasks:
         return None
     if not run.is_training_run():
@@ -110,12 +134,39 @@ def _text(request: EvalRequest, run: RunFolder) -> Text | None:
             f"{request.model} is not a run, so it has no validation data of its own. "
             "Check the path, or give --data or --tasks."
         )
-    return open_own_text(request.model, run.manifest())
+    return open_validation_text(request.model, run.manifest())
+
+
+def _load_suites(request: EvalRequest) -> list["Suite"]:
+    if not request.tasks:
+        return []
+    entries = task_names.resolve(request.tasks)  # before the slow import of lm-eval, which may also be missing
+
+    from rankwise.evaluation.tasks import Suite
+
+    return [Suite(entry, request.limit, request.fewshot) for entry in entries]
+
+
+def _choose_window(request: EvalRequest, config: Config | None, loaded: "LoadedModel") -> int:
+    if request.seq_len:
+        return request.seq_len
+    if config:
+        return config.data.seq_len
+    return min(loaded.context, MAX_DEFAULT_WINDOW)
+
+
+def _choose_max_tokens(request: EvalRequest, config: Config | None) -> int:
+    if request.max_tokens is not None:
+        return request.max_tokens
+    if config:
+        return config.eval.tokens
+    return EvalConfig().tokens
 
 
 def _with_context(loaded: "LoadedModel", length: int) -> "LoadedModel":
+    """Return the model with another context length. Only a model with rotary positions can go beyond its own."""
     if length > loaded.context:
         if not getattr(loaded.model.config, "rope_parameters", None):
             raise UserError(f"--seq-len {length} is beyond the {loaded.context} positions of {loaded.name}. Lower it.")
-        log.warning(f"--seq-len {length} is beyond the {loaded.context} that {loaded.name} was trained for.")
+        log.warning(f"--seq-len {length} is beyond the {loaded.context} tokens that {loaded.name} was trained for.")
     return replace(loaded, context=length)

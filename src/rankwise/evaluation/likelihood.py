@@ -1,7 +1,7 @@
-"""The log-probabilities of given tokens.
+"""Computing the log-probabilities that a model gives to some tokens.
 
-The output layer is applied only where a token is scored, and to a chunk of those at a time: all the logits of 16,384
-tokens and a vocabulary of 128k would be 8 GB.
+The output layer is applied only at the positions that are scored, and to one chunk of them at a time. All the logits
+of 16,384 tokens with a vocabulary of 128k would take 8 GB.
 """
 
 from collections.abc import Callable
@@ -16,47 +16,69 @@ from rankwise.core import device as devices
 from rankwise.model.load import LoadedModel
 
 CHUNK_LOGITS = 2**26
-BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # by type of device
+PROBE_TOKENS = 4
+
 Ids = NDArray[np.int64]
+TensorFunction = Callable[[Tensor], Tensor]
 
 
 class LogProbs(NamedTuple):
-    log_probs: NDArray[np.float64]
-    likeliest: NDArray[np.bool_]
+    values: NDArray[np.float64]
+    is_most_likely: NDArray[np.bool_]  # whether greedy decoding would pick the token
 
 
 class Likelihood:
+    """Scores tokens with one model."""
+
     def __init__(self, loaded: LoadedModel, batch: int | None = None) -> None:
-        self.loaded, self._batch = loaded, batch
-        self._body, self._head = _split(loaded)
+        self.loaded = loaded
+        self._batch = batch
+        self._body, self._head = _split_model(loaded)
 
-    def batch_for(self, length: int) -> int:
-        """How many sequences of that length go through the model at a time."""
-        return self._batch or max(1, BATCH_TOKENS[self.loaded.device.type] // length)
+    def batch_size(self, length: int) -> int:
+        """Return how many sequences of this length go through the model at once."""
+        if self._batch:
+            return self._batch
+        return max(1, BATCH_TOKENS[self.loaded.device.type] // length)
 
-    def judge(self, inputs: Ids, rows: Ids, places: Ids, targets: Ids) -> LogProbs:
-        """Of each target, as the token after that row and place of inputs [batch, length]. Pad those on the right."""
-        loaded, size = self.loaded, max(1, CHUNK_LOGITS // self.loaded.vocab)
-        ids, wanted = devices.upload(inputs, loaded.device), devices.upload(targets, loaded.device)
-        at = devices.upload(rows * inputs.shape[1] + places, loaded.device)
-        log_probs, likeliest = [], []
+    def log_probs(self, inputs: Ids, rows: Ids, positions: Ids, targets: Ids) -> LogProbs:
+        """Return log P(targets[i] given inputs[rows[i], : positions[i] + 1]) for each i.
+
+        `inputs` has the shape [batch, length], and must be padded on the right.
+        """
+        loaded = self.loaded
+        chunk_size = max(1, CHUNK_LOGITS // loaded.vocab)
+        input_ids = devices.upload(inputs, loaded.device)
+        target_ids = devices.upload(targets, loaded.device)
+        flat_positions = devices.upload(rows * inputs.shape[1] + positions, loaded.device)
+
+        values = []
+        is_most_likely = []
         with loaded.running():
-            features = self._body(ids).flatten(0, 1)
-            for where, target in zip(at.split(size), wanted.split(size), strict=True):
-                logits = self._head(features[where]).float()
-                log_probs.append(logits.gather(1, target[:, None])[:, 0] - logits.logsumexp(1))
-                likeliest.append(logits.argmax(1) == target)
-        judged = LogProbs(torch.cat(log_probs).double().cpu().numpy(), torch.cat(likeliest).cpu().numpy())
-        if not np.isfinite(judged.log_probs).all():
+            features = self._body(input_ids).flatten(0, 1)  # [batch * length, width]
+            for chunk, chunk_targets in zip(
+                flat_positions.split(chunk_size), target_ids.split(chunk_size), strict=True
+            ):
+                logits = self._head(features[chunk]).float()
+                target_logits = logits.gather(1, chunk_targets[:, None])[:, 0]
+                values.append(target_logits - logits.logsumexp(1))
+                is_most_likely.append(logits.argmax(1) == chunk_targets)
+
+        result = LogProbs(torch.cat(values).double().cpu().numpy(), torch.cat(is_most_likely).cpu().numpy())
+        if not np.isfinite(result.values).all():
             raise loaded.diverged()
-        return judged
+        return result
 
 
-def _split(loaded: LoadedModel) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
-    """The model as a body and a head. Some families cap or scale their logits afterwards, and are left whole."""
+def _split_model(loaded: LoadedModel) -> tuple[TensorFunction, TensorFunction]:
+    """Split the model into a body and an output layer, if a short probe shows that the logits stay the same.
+
+    Some model families cap or scale their logits after the output layer. For those, the body is the full model.
+    """
     model = loaded.model
 
-    def whole(ids: Tensor) -> Tensor:
+    def full_model(ids: Tensor) -> Tensor:
         return model(ids, use_cache=False).logits
 
     def body(ids: Tensor) -> Tensor:
@@ -65,8 +87,9 @@ def _split(loaded: LoadedModel) -> tuple[Callable[[Tensor], Tensor], Callable[[T
     head = model.get_output_embeddings()
     if head is not None and model.base_model is not model:
         with loaded.running():
-            probe = torch.arange(min(4, loaded.context, loaded.vocab), device=loaded.device)[None]
+            probe = torch.arange(min(PROBE_TOKENS, loaded.context, loaded.vocab), device=loaded.device)[None]
             features = body(probe)
-            if features.shape[-1] == head.weight.shape[1] and torch.equal(head(features).float(), whole(probe).float()):
+            widths_match = features.shape[-1] == head.weight.shape[1]
+            if widths_match and torch.equal(head(features).float(), full_model(probe).float()):
                 return body, head
-    return whole, torch.nn.Identity()
+    return full_model, torch.nn.Identity()

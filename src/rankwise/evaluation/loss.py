@@ -1,4 +1,4 @@
-"""Loss, perplexity and bits per byte, over the windows that validation during training takes."""
+"""Measuring loss, perplexity and bits per byte, on the same windows that validation during training uses."""
 
 import math
 from dataclasses import dataclass
@@ -9,13 +9,17 @@ from rankwise.core.console import Progress, format_count, log
 from rankwise.data.batches import PADDING, Batches
 from rankwise.errors import UserError
 from rankwise.evaluation.likelihood import Likelihood
-from rankwise.evaluation.text import Text
-from rankwise.evaluation.token_bytes import spelling_of
+from rankwise.evaluation.text import EvalText
+from rankwise.evaluation.token_bytes import TokenBytes, measure_token_bytes
 from rankwise.model.load import LoadedModel
+
+MAX_EXPONENT = 700  # math.exp overflows a little above this
 
 
 @dataclass(frozen=True)
-class Loss:
+class MeasuredLoss:
+    """These fields have the same names in `Evaluated`."""
+
     loss: float
     perplexity: float
     bits_per_byte: float | None
@@ -23,55 +27,79 @@ class Loss:
     bytes: int | None
 
 
-def check_fit(loaded: LoadedModel, text: Text) -> None:
+def check_tokens(loaded: LoadedModel, text: EvalText) -> None:
+    """Refuse tokens that were not made with the model's tokenizer, as far as that can be known."""
     corpus = text.corpus
     if loaded.tokenizer and corpus.tokenizer and loaded.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
-        right = loaded.tokenizer.name if loaded.checkpoint else loaded.name
+        right_tokenizer = loaded.tokenizer.name if loaded.checkpoint else loaded.name
         raise UserError(
-            f"{text.name} was made with the tokenizer {corpus.tokenizer.name}, whose ids mean something else to "
-            f"{loaded.name}. Tokenize the text again, with --tokenizer {right}."
+            f"{text.name} was made with the tokenizer {corpus.tokenizer.name}, but {loaded.name} uses another one. "
+            f"Tokenize the text again, with --tokenizer {right_tokenizer}."
         )
     if corpus.max_id >= loaded.vocab:
         raise UserError(
-            f"The token id {corpus.max_id} in {corpus.max_id_place} is beyond the {loaded.vocab} that {loaded.name} "
-            "knows. Check that its tokenizer made these tokens, and --dtype."
+            f"The token id {corpus.max_id} in {corpus.max_id_place} is too large for {loaded.name}, which has "
+            f"{loaded.vocab} ids. Check that the model's tokenizer made these tokens, and check --dtype."
         )
-    if not text.is_own and not (loaded.tokenizer and corpus.tokenizer):
-        log.info(f"Taking the ids in {text.name} to be those of {loaded.name}, as one of them names no tokenizer.")
+    both_name_a_tokenizer = loaded.tokenizer is not None and corpus.tokenizer is not None
+    if not both_name_a_tokenizer and not text.belongs_to_run:
+        log.info(f"Assuming that {text.name} and {loaded.name} use the same tokenizer. One of them does not name it.")
 
 
-def measure(likelihood: Likelihood, text: Text, seq_len: int, max_tokens: int) -> Loss:
-    """`max_tokens` of 0 takes all."""
-    loaded, stream = likelihood.loaded, text.stream
-    tokenizer = text.corpus.tokenizer or loaded.tokenizer  # the folder knows which id ends its documents
-    spelling = spelling_of(tokenizer, loaded.vocab) if tokenizer else None
-    available = len(stream) - 1
-    wanted = min(available, -(-(max_tokens or available) // seq_len) * seq_len)
-    share = "all" if wanted == available else f"{format_count(wanted)} (see --max-tokens) of the"
-    kind = "validation tokens" if text.corpus.val else "tokens"
-    log.info(f"Scoring {share} {format_count(available)} {kind} of {text.name}, in windows of {seq_len}.")
+def measure(likelihood: Likelihood, text: EvalText, seq_len: int, max_tokens: int) -> MeasuredLoss:
+    """Measure the loss on `max_tokens` tokens, rounded up to full windows. 0 means all tokens."""
+    vocab = likelihood.loaded.vocab
+    token_bytes = _find_token_bytes(likelihood.loaded, text)
+    available = len(text.stream) - 1  # the first token is not predicted
+    windows = math.ceil(min(max_tokens or available, available) / seq_len)
+    wanted = min(available, windows * seq_len)
+    _announce(text, wanted, available, seq_len)
 
-    size = min(likelihood.batch_for(seq_len), -(-wanted // seq_len))
-    nats, tokens, size_in_bytes = 0.0, 0, 0
+    batch_size = min(likelihood.batch_size(seq_len), windows)
+    batches = Batches(seq_len, batch_size, batch_size, vocab, 0, 1)  # as rank 0 of 1
+    nats = 0.0
+    tokens = 0
+    byte_count = 0
     with Progress(wanted) as progress:
-        for batch in Batches(seq_len, size, size, loaded.vocab, 0, 1).validation(stream, wanted):
-            rows, places = np.nonzero(batch[:, 1:] != PADDING)
-            inputs, targets = batch[: rows[-1] + 1, : places.max() + 1].clip(min=0), batch[rows, places + 1]
-            nats -= float(likelihood.judge(inputs, rows, places, targets).log_probs.sum())
+        for batch in batches.validation(text.stream, wanted):
+            rows, positions = np.nonzero(batch[:, 1:] != PADDING)
+            # Cut off the rows and columns that are only padding, and give the remaining padding a valid id.
+            inputs = batch[: rows[-1] + 1, : positions.max() + 1].clip(min=0)
+            targets = batch[rows, positions + 1]
+            nats -= float(likelihood.log_probs(inputs, rows, positions, targets).values.sum())
             tokens += len(targets)
-            size_in_bytes += spelling.count(batch[rows, places], targets) if spelling else 0
-            progress.update(
-                tokens, f"{format_count(tokens)} of {format_count(wanted)} tokens, loss {nats / tokens:.4f}"
-            )
+            if token_bytes:
+                byte_count += token_bytes.count(batch[rows, positions], targets)
+            line = f"{format_count(tokens)} of {format_count(wanted)} tokens, loss {nats / tokens:.4f}"
+            progress.update(tokens, line)
 
-    if spelling is None:
-        why = "This tokenizer does not keep the text" if tokenizer else "Without --tokenizer the text is unknown"
-        log.info(f"{why}, so there are no bits per byte.")
     loss = nats / tokens
-    return Loss(
+    return MeasuredLoss(
         loss=loss,
-        perplexity=math.exp(loss) if loss < 700 else math.inf,
-        bits_per_byte=nats / math.log(2) / size_in_bytes if size_in_bytes else None,
+        perplexity=math.exp(loss) if loss < MAX_EXPONENT else math.inf,
+        bits_per_byte=nats / math.log(2) / byte_count if byte_count else None,
         tokens=tokens,
-        bytes=size_in_bytes if spelling else None,
+        bytes=byte_count if token_bytes else None,
     )
+
+
+def _find_token_bytes(loaded: LoadedModel, text: EvalText) -> TokenBytes | None:
+    """Return the size of each token in bytes. If that cannot be known, tell the user why and return None."""
+    # The corpus's tokenizer comes first, because it knows which id ends the corpus's documents.
+    tokenizer = text.corpus.tokenizer or loaded.tokenizer
+    if tokenizer is None:
+        log.info("Bits per byte cannot be computed without the tokenizer. Give --tokenizer to get them.")
+        return None
+    token_bytes = measure_token_bytes(tokenizer, loaded.vocab)
+    if token_bytes is None:
+        log.info("Bits per byte cannot be computed, because this tokenizer does not keep the exact text.")
+    return token_bytes
+
+
+def _announce(text: EvalText, wanted: int, available: int, seq_len: int) -> None:
+    if wanted == available:
+        amount = f"all {format_count(available)}"
+    else:
+        amount = f"{format_count(wanted)} (see --max-tokens) of the {format_count(available)}"
+    kind = "validation tokens" if text.corpus.val else "tokens"
+    log.info(f"Scoring {amount} {kind} of {text.name}, in windows of {seq_len}.")

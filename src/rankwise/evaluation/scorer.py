@@ -1,6 +1,6 @@
-"""The task that scores a run's checkpoints on its eval.tasks: the newest first, until none lacks a score.
+"""The task that scores a run's checkpoints on its eval.tasks. It takes the newest first, until all have a score.
 
-It takes no lock and only reads the run, which may prune a checkpoint or go back past it at any moment.
+It takes no lock on the run. The run may delete a checkpoint, or roll back past it, at any moment.
 """
 
 import os
@@ -20,53 +20,58 @@ if TYPE_CHECKING:
     from rankwise.evaluation.tasks import Suite
 
 NICENESS = 5
+MAX_OOM_SCORE = 1000
 
 
 def run_task(task: Task) -> None:
     """Score the checkpoints that lack a score. Each is tried once."""
-    _give_way()
+    _lower_priority()
     run = RunFolder(task.job_path)
-    tried: set[int] = set()
+    tried_steps: set[int] = set()
     while True:
-        due = [(step, entry) for step, entry in run.unscored() if step not in tried]
-        if not due:
+        pending = [(step, entry) for step, entry in run.unscored() if step not in tried_steps]
+        if not pending:
             return
-        newest, _ = due[0]
-        tried.add(newest)
-        failures = _score(run, newest, [entry for step, entry in due if step == newest])
+        newest_step, _ = pending[0]
+        tried_steps.add(newest_step)
+        entries = [entry for step, entry in pending if step == newest_step]
+        failures = _score_checkpoint(run, newest_step, entries)
         if not failures:
-            task.saved(len(tried))
-        elif newest in run.checkpoints.steps():  # otherwise it was pruned, perhaps before it could be read
-            for why in failures:
-                run.scores.add_failure(newest, why)
+            task.saved(len(tried_steps))
+        elif newest_step in run.checkpoints.steps():  # otherwise it was deleted, perhaps before it could be read
+            for message in failures:
+                run.scores.add_failure(newest_step, message)
 
 
-def _score(run: RunFolder, step: int, entries: list[str]) -> list[str]:
-    """Returns what failed. One task's failure does not keep the others from their scores."""
-    from rankwise.evaluation.evaluate import record
+def _score_checkpoint(run: RunFolder, step: int, entries: list[str]) -> list[str]:
+    """Score one checkpoint, and return a message for each failure. If one entry fails, the others are still scored."""
+    from rankwise.evaluation.evaluate import record_scores
     from rankwise.evaluation.likelihood import Likelihood
     from rankwise.model.load import load_model
 
     failures: list[str] = []
-    with _caught(failures):
+    with _collect_failure(failures):
         device = "cpu" if run.manifest().config.train.device == "cpu" else "auto"
-        likelihood = Likelihood(load_model(str(run.path), step=step, device=device))
+        loaded = load_model(str(run.path), step=step, device=device)
+        likelihood = Likelihood(loaded)
         for entry in entries:
             log.info(f"Scoring step {step} on {entry}.")
-            with _caught(failures):
-                record(run, likelihood.loaded, entry, _suite(entry).score(likelihood))
+            with _collect_failure(failures):
+                scores = _load_suite(entry).score(likelihood)
+                record_scores(run, loaded, entry, scores)
     return failures
 
 
 @cache
-def _suite(entry: str) -> "Suite":
+def _load_suite(entry: str) -> "Suite":
     from rankwise.evaluation.tasks import Suite
 
     return Suite(entry)
 
 
 @contextmanager
-def _caught(failures: list[str]) -> Iterator[None]:
+def _collect_failure(failures: list[str]) -> Iterator[None]:
+    """Catch any error of the block, log it, and add a short message about it to `failures`."""
     try:
         yield
     except UserError as error:
@@ -77,8 +82,8 @@ def _caught(failures: list[str]) -> Iterator[None]:
         failures.append(f"{type(error).__name__}: {first_line(error)}")
 
 
-def _give_way() -> None:
-    """To the ranks, when cores are short and when the kernel must kill something."""
+def _lower_priority() -> None:
+    """Let the training ranks have the cores first, and make the kernel kill this process first if memory runs out."""
     with ignore(OSError):
         os.nice(NICENESS)
-        Path("/proc/self/oom_score_adj").write_text("1000")
+        Path("/proc/self/oom_score_adj").write_text(str(MAX_OOM_SCORE))

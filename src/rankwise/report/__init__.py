@@ -1,1 +1,1 @@
-"""Views of runs, for people."""
+"""Showing runs to people: as text in a terminal, and as an HTML page."""

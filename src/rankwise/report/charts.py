@@ -1,18 +1,21 @@
-"""Curves, as the shapes that the page's template draws. Positions are percentages, from the top left."""
+"""Turning curves into the shapes that the page's template draws. Positions are percentages, from the top left."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from rankwise.report import axis
-from rankwise.report.axis import Axis, Spelling
-from rankwise.report.series import Floats, settled, thin
+from rankwise.report.axis import Axis, Formatter
+from rankwise.report.series import Floats, after_start, downsample, finite
 
-POINTS, CHART_POINTS = 500, 3000  # at most, for one curve and for all of a chart's
-MOST_DOTS = 40  # a curve of more points has none
-TIPS = 50
-COLOURS = 10
+MAX_CURVE_POINTS = 500
+MAX_CHART_POINTS = 3000  # over all curves of a chart
+MAX_DOTS = 40  # a curve with more points is drawn without dots
+TOOLTIPS = 50  # along a curve without dots
+MAX_CURVES_WITH_TOOLTIPS = 2
+COLOURS = 10  # style.css has the classes c0 to c9
 
 
 @dataclass(frozen=True)
@@ -21,16 +24,38 @@ class Curve:
     steps: Floats
     values: Floats
     colour: int = 0
-    sets_scale: bool = True
+    sets_scale: bool = True  # False lets the curve run off the chart
+
+
+class Dot(NamedTuple):
+    left: float
+    top: float
+    text: str
+
+
+class Tooltip(NamedTuple):
+    """A vertical strip of a chart, and the text that appears when the pointer is over it."""
+
+    left: float
+    width: float
+    text: str
+
+
+class Marker(NamedTuple):
+    """A vertical line at the step where something happened."""
+
+    left: float
+    kind: Literal["restart", "skip"]
+    text: str
 
 
 @dataclass(frozen=True)
-class Line:
+class DrawnCurve:
     name: str
-    style: str
-    points: str
-    band: str  # the outline of the extremes, where points were thinned
-    dots: list[tuple[float, float, str]]
+    style: str  # CSS classes
+    points: str  # of an SVG polyline
+    band: str  # an SVG polygon around the extremes; empty unless the curve was downsampled
+    dots: list[Dot]
 
 
 @dataclass
@@ -38,67 +63,91 @@ class Chart:
     title: str
     x: Axis
     y: Axis
-    lines: list[Line]
-    note: str = ""
-    tips: list[tuple[float, float, str]] = field(default_factory=list)  # left edge, width, text
-    marks: list[tuple[float, str, str]] = field(default_factory=list)  # position, kind, text
+    curves: list[DrawnCurve]
+    caption: str = ""
+    tooltips: list[Tooltip] = field(default_factory=list)
+    markers: list[Marker] = field(default_factory=list)
 
 
-def over_steps(
+def chart_over_steps(
     title: str,
     curves: Sequence[Curve],
     last_step: float,
-    spell: Spelling = axis.number,
+    formatter: Formatter = axis.format_number,
     *,
     from_zero: bool = False,
     skip_start: bool = False,
 ) -> Chart | None:
-    """None if there is nothing to draw. With `skip_start`, the first steps may run off the top."""
+    """Draw curves against the step. Return None if they have no finite value.
+
+    With `skip_start`, the first steps do not count for the scale, so they may run off the top.
+    """
     curves = [curve for curve in curves if np.isfinite(curve.values).any()]
     if not curves:
         return None
-    scaling = [curve for curve in curves if curve.sets_scale] or curves
-    values = np.concatenate([settled(each.steps, each.values) if skip_start else each.values for each in scaling])
-    x, y = axis.of_steps(last_step), axis.around(values[np.isfinite(values)], spell, from_zero=from_zero)
-    lines = [line(curve, x, y, min(POINTS, CHART_POINTS // len(curves))) for curve in curves]
-    return Chart(title, x, y, lines, tips=_tips(curves[0], x, y) if len(curves) <= 2 else [])
+    x = axis.for_steps(last_step)
+    y = axis.for_values(_values_for_scale(curves, skip_start), formatter, from_zero=from_zero)
+    max_points = min(MAX_CURVE_POINTS, MAX_CHART_POINTS // len(curves))
+    chart = Chart(title, x, y, [draw_curve(curve, x, y, max_points) for curve in curves])
+    if len(curves) <= MAX_CURVES_WITH_TOOLTIPS:
+        chart.tooltips = _make_tooltips(curves[0], x, y)
+    return chart
 
 
-def style(colour: int) -> str:
-    """As classes of the page. When the colours run out they come again, dashed."""
-    return f"c{colour % COLOURS}" + " dashed" * (colour >= COLOURS)
+def style_for(colour: int) -> str:
+    """Return the CSS classes of a curve. When the colours run out, they are used again with dashes."""
+    if colour < COLOURS:
+        return f"c{colour}"
+    return f"c{colour % COLOURS} dashed"
 
 
-def line(curve: Curve, x: Axis, y: Axis, most: int = POINTS) -> Line:
-    thinned = thin(curve.steps, curve.values, most)
-    across = x.place(thinned.x)
-    mean, low, high = ((100 - y.place(values)).round(2) for values in thinned[1:])
-    band = "" if np.array_equal(low, high) else f"{_points(across, high)} {_points(across[::-1], low[::-1])}"
-    dots = [
-        (float(left), float(top), f"{curve.name}, step {step:,.0f}: {y.spell(value)}")
-        for left, top, step, value in zip(across, mean, thinned.x, thinned.mean, strict=True)
-        if len(across) <= MOST_DOTS and 0 <= top <= 100
-    ]
-    return Line(curve.name, style(curve.colour), _points(across, mean), band, dots)
+def draw_curve(curve: Curve, x: Axis, y: Axis, max_points: int = MAX_CURVE_POINTS) -> DrawnCurve:
+    """Place a curve on two axes."""
+
+    def from_top(values: Floats) -> Floats:
+        return (100 - y.positions(values)).round(2)
+
+    points = downsample(curve.steps, curve.values, max_points)
+    lefts = x.positions(points.x)
+    tops = from_top(points.mean)
+
+    band = ""
+    upper_edge = from_top(points.high)
+    lower_edge = from_top(points.low)
+    if not np.array_equal(upper_edge, lower_edge):
+        band = f"{_format_points(lefts, upper_edge)} {_format_points(lefts[::-1], lower_edge[::-1])}"
+
+    dots = []
+    if len(lefts) <= MAX_DOTS:
+        for left, top, step, value in zip(lefts, tops, points.x, points.mean, strict=True):
+            if 0 <= top <= 100:
+                dots.append(Dot(float(left), float(top), f"{curve.name}, step {step:,.0f}: {y.format(value)}"))
+    return DrawnCurve(curve.name, style_for(curve.colour), _format_points(lefts, tops), band, dots)
 
 
-def _points(across: Floats, down: Floats) -> str:
-    return " ".join(f"{left:g},{top:g}" for left, top in zip(across, down, strict=True))
+def _values_for_scale(curves: list[Curve], skip_start: bool) -> Floats:
+    """Return the values that the y axis must hold."""
+    scaling_curves = [curve for curve in curves if curve.sets_scale] or curves
+    if skip_start:
+        return np.concatenate([after_start(curve.steps, curve.values) for curve in scaling_curves])
+    return np.concatenate([finite(curve.values) for curve in scaling_curves])
 
 
-def _tips(curve: Curve, x: Axis, y: Axis) -> list[tuple[float, float, str]]:
-    """What the pointer finds on a dense curve, stretch by stretch."""
-    if np.isfinite(curve.values).sum() <= MOST_DOTS:
+def _format_points(lefts: Floats, tops: Floats) -> str:
+    return " ".join(f"{left:g},{top:g}" for left, top in zip(lefts, tops, strict=True))
+
+
+def _make_tooltips(curve: Curve, x: Axis, y: Axis) -> list[Tooltip]:
+    """Divide a dense curve into strips with a tooltip each. A curve with dots needs none."""
+    if len(finite(curve.values)) <= MAX_DOTS:
         return []
-    thinned = thin(curve.steps, curve.values, TIPS)
-    middles = x.place(thinned.x)
-    edges = np.concatenate([[0], (middles[1:] + middles[:-1]) / 2, x.place(curve.steps[-1:])])
-    return [
-        (
-            round(left, 2),
-            round(width, 2),
-            f"{curve.name}, near step {step:,.0f}: {y.spell(mean)}"
-            + f" ({y.spell(low)} to {y.spell(high)})" * bool(low != high),
-        )
-        for left, width, step, mean, low, high in zip(edges[:-1], np.diff(edges), *thinned, strict=True)
-    ]
+    points = downsample(curve.steps, curve.values, TOOLTIPS)
+    middles = x.positions(points.x)
+    edges = np.concatenate([[0], (middles[1:] + middles[:-1]) / 2, x.positions(curve.steps[-1:])])
+    tooltips = []
+    for left, width, step, mean, low, high in zip(edges[:-1], np.diff(edges), *points, strict=True):
+        text = f"{curve.name}, near step {step:,.0f}: {y.format(mean)}"
+        if low != high:
+            text += f" ({y.format(low)} to {y.format(high)})"
+        tooltips.append(Tooltip(round(left, 2), round(width, 2), text))
+    return tooltips

@@ -1,8 +1,9 @@
-"""What the page shows of a sweep, or of any several runs."""
+"""The content of the page about a sweep, or about any several runs."""
 
 import json
+import math
 import os
-from dataclasses import replace
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -10,132 +11,219 @@ import numpy as np
 
 from rankwise.jobs.states import Ranking, Status, Trial
 from rankwise.report import axis
-from rankwise.report.charts import COLOURS, Chart, Curve, Line, line, over_steps, style
-from rankwise.report.run_page import verdict_of
-from rankwise.report.scores import MOST_CHARTS, read_scores
+from rankwise.report.axis import Axis
+from rankwise.report.charts import COLOURS, Chart, Curve, Dot, DrawnCurve, chart_over_steps, draw_curve, style_for
+from rankwise.report.run_page import find_verdict
+from rankwise.report.scores import MAX_SCORE_CHARTS, ScoreHistory, TaskMetric, read_scores
 from rankwise.report.series import read_metrics
 from rankwise.store.run import RunFolder
 from rankwise.sweep.ranking import rank_trials
-from rankwise.verdict import CauseId
+from rankwise.verdict import CauseId, Verdict
 
-MOST_CURVES = 2 * COLOURS
-MOST_VERDICTS, MOST_SWEPT, MOST_VALUE_LABELS, MOST_SCORE_COLUMNS = 10, 8, 8, 6
-CURVES = {"val_loss": "Validation loss", "loss": "Training loss", "grad_norm": "Gradient norm"}
-FROM_ZERO = {"lr": "Learning rate", "tokens_per_s": "Tokens a second"}
+MAX_CURVES = 2 * COLOURS  # each colour once solid, and once dashed
+MAX_VERDICTS = 10
+MAX_SETTING_CHARTS = 8
+MAX_SCORE_COLUMNS = 6
+MAX_LABEL_LENGTH = 24
+MIN_LABEL_DISTANCE = 10  # in percent of the axis
+MIN_SETTING_LOG_RATIO = 3  # swept values usually grow by a factor, so their axis becomes logarithmic early
+
+CHART_TITLES = {
+    "val_loss": "Validation loss",
+    "loss": "Training loss",
+    "grad_norm": "Gradient norm",
+    "lr": "Learning rate",
+    "tokens_per_s": "Tokens per second",
+}
+LOSSES = ("val_loss", "loss")
+CHARTED_FROM_ZERO = ("lr", "tokens_per_s")
+BEST_LINE_NAME = "The best mean over seeds"
 
 
 def rank_runs(runs: list[Status]) -> Ranking:
-    """As if they were a sweep over the settings in which they differ."""
-    settings = [_settings(run.path) for run in runs]
-    trained = [each for each in settings if each]
-    differing = [key for key in next(iter(trained), {}) if any(each[key] != trained[0][key] for each in trained)]
+    """Rank any runs as if they were a sweep over the settings in which they differ."""
+    all_settings = [_read_settings(run.path) for run in runs]
+    differing_keys = _find_differing_keys([settings for settings in all_settings if settings])
     paths = [Path(os.path.abspath(run.path)) for run in runs]  # noqa: PTH100 (a link keeps the name it was given)
-    common = os.path.commonpath([path.parent for path in paths])
-    return rank_trials(
-        [
-            Trial(**vars(run), name=str(path.relative_to(common)), values={key: each.get(key) for key in differing})
-            for run, path, each in zip(runs, paths, settings, strict=True)
-        ]
-    )
+    common_folder = os.path.commonpath([path.parent for path in paths])
+    trials = []
+    for run, path, settings in zip(runs, paths, all_settings, strict=True):
+        values = {key: settings.get(key) for key in differing_keys}
+        trials.append(Trial(**vars(run), name=str(path.relative_to(common_folder)), values=values))
+    return rank_trials(trials)
 
 
-def compare(ranking: Ranking) -> dict[str, Any]:
-    """The variables of runs.html."""
+def describe_ranking(ranking: Ranking) -> dict[str, Any]:
+    """Return the variables of the template runs.html."""
     trials = ranking.trials
-    drawn = [trial for trial in trials if trial.step][:MOST_CURVES]
-    swept = list(trials[0].values)
-    scores = {trial.name: read_scores(RunFolder(trial.path)) for trial in trials}
-    measures = sorted({measure for each in scores.values() for measure in each.by_measure})
+    swept_keys = list(trials[0].values)
+    started = [trial for trial in trials if trial.step]
+    drawn = started[:MAX_CURVES]
     last_step = max((trial.step or 1 for trial in drawn), default=1)
-    score_charts = [
-        over_steps(
-            ", ".join(measure),
-            [scores[trial.name].curve(measure, trial.name, colour) for colour, trial in enumerate(drawn)],
-            last_step,
-        )
-        for measure in measures[:MOST_CHARTS]
-    ]
-    troubled = [trial for trial in trials if trial.state == "failed" or (trial.state == "running" and trial.reason)]
-    shared: dict[str, dict[str, Any]] = {}
-    for key, value in next(filter(None, (_settings(trial.path) for trial in trials)), {}).items():
-        if key not in swept and value is not None:
-            shared.setdefault(key.partition(".")[0], {})[key.partition(".")[2]] = value
+    scores = {trial.name: read_scores(RunFolder(trial.path)) for trial in trials}
+    task_metrics = sorted({metric for history in scores.values() for metric in history.points})
+    setting_charts = [_chart_against_setting(key, ranking) for key in swept_keys[:MAX_SETTING_CHARTS]]
     return {
         "ranking": ranking,
-        "swept": swept,
-        "styles": {trial.name: style(colour) for colour, trial in enumerate(drawn)},
-        "undrawn": sum(bool(trial.step) for trial in trials) - len(drawn),
-        "verdicts": [(trial, found) for trial in troubled[:MOST_VERDICTS] if (found := verdict_of(trial))],
-        "charts": _overlays(drawn, last_step),
-        "against": [chart for key in swept[:MOST_SWEPT] if (chart := _against(key, ranking))],
-        "score_charts": [chart for chart in score_charts if chart],
-        "measures": measures[:MOST_SCORE_COLUMNS],
+        "swept_keys": swept_keys,
+        "styles": {trial.name: style_for(colour) for colour, trial in enumerate(drawn)},
+        "undrawn_count": len(started) - len(drawn),
+        "verdicts": _find_verdicts(trials),
+        "charts": _overlay_charts(drawn, last_step),
+        "setting_charts": [chart for chart in setting_charts if chart],
+        "score_charts": _score_charts(drawn, scores, task_metrics[:MAX_SCORE_CHARTS], last_step),
+        "task_metrics": task_metrics[:MAX_SCORE_COLUMNS],
         "scores": scores,
-        "settings": shared,
+        "settings": _shared_settings(trials, swept_keys),
     }
 
 
-def spell_setting(value: Any) -> str:
-    """As it is typed on the command line."""
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def format_setting(value: Any) -> str:
+    """Write a setting's value as it is typed on the command line."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    return RunFolder(path).manifest().config.flat() if RunFolder(path).is_training_run() else {}
+def _read_settings(path: Path) -> dict[str, Any]:
+    """Return a run's settings by their dotted key. A third-party job has none."""
+    run = RunFolder(path)
+    if not run.is_training_run():
+        return {}
+    return run.manifest().config.flat()
 
 
-def _overlays(trials: list[Trial], last_step: float) -> list[Chart]:
-    keys = CURVES | FROM_ZERO
-    read = [read_metrics(RunFolder(trial.path).metrics_file, ("step", *keys)) for trial in trials]
+def _find_differing_keys(all_settings: list[dict[str, Any]]) -> list[str]:
+    if not all_settings:
+        return []
+    first = all_settings[0]
+    return [key for key in first if any(settings[key] != first[key] for settings in all_settings)]
+
+
+def _shared_settings(trials: list[Trial], swept_keys: list[str]) -> dict[str, dict[str, Any]]:
+    """Return the settings that were not swept, by section. They are read from the first trial that has settings."""
+    settings: dict[str, Any] = {}
+    for trial in trials:
+        settings = _read_settings(trial.path)
+        if settings:
+            break
+    sections: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in settings.items():
+        if key not in swept_keys and value is not None:
+            section, _, name = key.partition(".")
+            sections[section][name] = value
+    return sections
+
+
+def _find_verdicts(trials: list[Trial]) -> list[tuple[Trial, Verdict]]:
+    """Diagnose the first trials that have failed or seem to hang."""
+    troubled = [trial for trial in trials if trial.state == "failed" or (trial.state == "running" and trial.reason)]
+    verdicts = []
+    for trial in troubled[:MAX_VERDICTS]:
+        verdict = find_verdict(trial)
+        if verdict:
+            verdicts.append((trial, verdict))
+    return verdicts
+
+
+def _overlay_charts(trials: list[Trial], last_step: float) -> list[Chart]:
+    """Return a chart for each metric, with a curve for each trial."""
+    all_metrics = [read_metrics(RunFolder(trial.path).metrics_file, ("step", *CHART_TITLES)) for trial in trials]
     charts = []
-    for key, title in keys.items():
-        curves = [
-            Curve(trial.name, metrics["step"], metrics[key], colour, sets_scale=trial.reason != CauseId.LOSS_DIVERGED)
-            for colour, (trial, metrics) in enumerate(zip(trials, read, strict=True))
-        ]
-        chart = over_steps(title, curves[::-1], last_step, from_zero=key in FROM_ZERO, skip_start="loss" in key)
-        charts += [replace(chart, tips=[])] if chart else []
+    for key, title in CHART_TITLES.items():
+        curves = []
+        for colour, (trial, metrics) in enumerate(zip(trials, all_metrics, strict=True)):
+            has_diverged = trial.reason == CauseId.LOSS_DIVERGED
+            curves.append(Curve(trial.name, metrics["step"], metrics[key], colour, sets_scale=not has_diverged))
+        curves.reverse()  # the best trial is drawn last, on top
+        chart = chart_over_steps(title, curves, last_step, from_zero=key in CHARTED_FROM_ZERO, skip_start=key in LOSSES)
+        if chart:
+            chart.tooltips = []  # they would describe only one trial
+            charts.append(chart)
     return charts
 
 
-def _against(key: str, ranking: Ranking) -> Chart | None:
-    """A dot for each finished trial, since losses compare only at the end, and a line through each value's best."""
-    done = [trial for trial in ranking.trials if trial.state == "finished" and _final(trial) is not None]
-    values = list({spell_setting(trial.values[key]): trial.values[key] for trial in ranking.trials}.values())
-    values = [value for value in values if value is not None]
-    done = [trial for trial in done if trial.values[key] is not None]
-    if not done or len(values) < 2:
+def _score_charts(
+    trials: list[Trial], scores: dict[str, ScoreHistory], task_metrics: list[TaskMetric], last_step: float
+) -> list[Chart]:
+    """Return a chart for each metric of each task, with a curve for each trial."""
+    charts = []
+    for metric in task_metrics:
+        curves = [scores[trial.name].curve(metric, trial.name, colour) for colour, trial in enumerate(trials)]
+        chart = chart_over_steps(metric.title, curves, last_step)
+        if chart:
+            charts.append(chart)
+    return charts
+
+
+def _chart_against_setting(key: str, ranking: Ranking) -> Chart | None:
+    """Draw the final loss against one swept setting. Return None if there is nothing to compare.
+
+    Only finished trials get a dot, because losses can be compared only at the end. If the setting is a number, a line
+    joins the best result for each value.
+    """
+    trials = [trial for trial in ranking.trials if trial.values[key] is not None]
+    values = {format_setting(trial.values[key]): trial.values[key] for trial in trials}
+    results = _list_final_losses(trials)
+    if not results or len(values) < 2:
         return None
-    is_numeric = all(type(value) in (int, float) for value in values)
-    values.sort(key=None if is_numeric else spell_setting)
-    at = {spell_setting(value): float(value if is_numeric else index) for index, value in enumerate(values)}
-    names = {position: axis.number(position) if is_numeric else name[-24:] for name, position in at.items()}
-    x = axis.around(np.array(list(names)), log_ratio=3) if is_numeric else axis.Axis(-0.5, len(values) - 0.5)
-    x = replace(x, spell=names.__getitem__, marked=_apart(list(names), x))
-    y = axis.around(np.array([_final(trial) for trial in done]))
+
+    is_numeric = all(type(value) in (int, float) for value in values.values())  # a bool is not a number here
+    if is_numeric:
+        x, x_values = _numeric_axis(values)
+    else:
+        x, x_values = _categorical_axis(sorted(values))
+    y = axis.for_values(np.array([loss for _, loss in results]))
+
+    dots = []
+    for trial, loss in results:
+        x_value = x_values[format_setting(trial.values[key])]
+        dots.append(Dot(x.position(x_value), 100 - y.position(loss), f"{trial.name}: {loss:.4f}"))
+    line = ""
+    if is_numeric:
+        line = draw_curve(_best_means(key, ranking, x_values), x, y).points
+    chart = Chart(f"Final loss against {key}", x, y, [DrawnCurve(BEST_LINE_NAME, style_for(0), line, "", dots)])
+
+    missing = len(ranking.trials) - len(results)
+    if missing:
+        chart.caption = f"Only finished runs have a dot. {missing} of {len(ranking.trials)} have none."
+    return chart
+
+
+def _list_final_losses(trials: list[Trial]) -> list[tuple[Trial, float]]:
+    """Pair each finished trial with its validation loss, or with its training loss if it has none."""
+    results = []
+    for trial in trials:
+        loss = trial.loss if trial.val_loss is None else trial.val_loss
+        if trial.state == "finished" and loss is not None:
+            results.append((trial, loss))
+    return results
+
+
+def _numeric_axis(values: dict[str, float]) -> tuple[Axis, dict[str, float]]:
+    """Return an axis for numbers, and the x value of each formatted setting."""
+    x_values = {text: float(value) for text, value in values.items()}
+    labels = {value: axis.format_number(value) for value in sorted(x_values.values())}
+    x = axis.for_values(np.array(list(labels)), log_ratio=MIN_SETTING_LOG_RATIO)
+    return axis.with_labels(x, labels, MIN_LABEL_DISTANCE), x_values
+
+
+def _categorical_axis(texts: list[str]) -> tuple[Axis, dict[str, float]]:
+    """Return an axis with evenly spaced values, and the x value of each formatted setting."""
+    x_values = {text: float(index) for index, text in enumerate(texts)}
+    labels = {value: text[-MAX_LABEL_LENGTH:] for text, value in x_values.items()}
+    x = Axis(-0.5, len(texts) - 0.5)
+    return axis.with_labels(x, labels, MIN_LABEL_DISTANCE), x_values
+
+
+def _best_means(key: str, ranking: Ranking, x_values: dict[str, float]) -> Curve:
+    """Return the lowest mean loss over seeds for each value of a setting."""
     best: dict[float, float] = {}
     for candidate in ranking.candidates:
-        if candidate.mean is not None and (value := spell_setting(candidate.values.get(key))) in at:
-            best[at[value]] = min(best.get(at[value], np.inf), candidate.mean)
-    through = Curve("The best mean over seeds", *np.array(sorted(best.items())).reshape(-1, 2).T)
-    dots = [
-        (float(x.place(at[spell_setting(trial.values[key])])), 100 - float(y.place(loss)), f"{trial.name}: {loss:.4f}")
-        for trial in done
-        if (loss := _final(trial)) is not None
-    ]
-    left_out = len(ranking.trials) - len(done)
-    note = f"{left_out} of {len(ranking.trials)} did not finish or have yet to, and have no dot." * bool(left_out)
-    drawn = Line(through.name, style(0), line(through, x, y).points if is_numeric else "", "", dots)
-    return Chart(f"Final loss against {key}", x, y, [drawn], note)
-
-
-def _final(trial: Trial) -> float | None:
-    return trial.loss if trial.val_loss is None else trial.val_loss
-
-
-def _apart(values: list[float], x: axis.Axis) -> list[float]:
-    kept = values[:1]
-    for value in values[1:]:
-        if x.place(value) - x.place(kept[-1]) >= 80 / MOST_VALUE_LABELS:
-            kept.append(value)
-    return kept
+        x_value = x_values.get(format_setting(candidate.values.get(key)))
+        if x_value is not None and candidate.mean is not None:
+            best[x_value] = min(best.get(x_value, math.inf), candidate.mean)
+    ascending = sorted(best)
+    return Curve(BEST_LINE_NAME, np.array(ascending), np.array([best[x_value] for x_value in ascending]))

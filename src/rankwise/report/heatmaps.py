@@ -1,170 +1,201 @@
-"""Heat maps of ranks by time. Each is one small picture, and says in words which rank stands out."""
+"""Heat maps of ranks against time. Each is one small picture, with a sentence that names a rank that stands out."""
 
 import base64
 import struct
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.core.console import format_bytes
 from rankwise.report import axis
-from rankwise.report.axis import Axis, Spelling, percent
-from rankwise.report.series import Floats
-from rankwise.report.telemetry import Readings, RunningTime, pace
+from rankwise.report.axis import Axis, Tick
+from rankwise.report.measures import Measure, list_measures
+from rankwise.report.series import Columns, Floats
+from rankwise.report.telemetry import RankReadings, TimeGrid
 
-# Lightness falls steadily, so the order survives grey print and colour blindness.
+# Each shade is darker than the one before, so the order is also visible in grey print and with colour blindness.
 SHADES = [(253, 243, 208), (250, 190, 104), (232, 110, 72), (160, 44, 96), (48, 16, 72)]
-LEVELS = 63  # and 0 for no reading
-LEAST_SPAN = 0.25  # of the highest value, or noise would look like news
-NOTABLE = 0.08  # a rank's distance from the median rank, as a part of that or, for a share, of the whole
-MOST_TIPS = 512
-Values = dict[str, Floats]
-
-
-@dataclass(frozen=True)
-class Measure:
-    title: str
-    of: Callable[[Values], Floats]
-    spell: Spelling
-    peaks: bool = False  # a cell shows its highest reading rather than the mean
-    share: bool = False  # the scale is 0 to 100%
-    low_is_bad: bool = False
-    only_if_seen: bool = False  # left out while it is all zero
+LEVELS = 63  # level 0 means that there is no reading
+MIN_SCALE_SPAN = 0.25  # as a share of the highest value; on a narrower scale, noise would look important
+OUTLIER_DISTANCE = 0.08  # from the median rank: a share of the median, or of 100% if the measure is a share
+MAX_TOOLTIPS = 512
+MAX_ROW_LABELS = 8
+TARGET_HEIGHT_PIXELS = 256
+MAX_ROW_PIXELS = 20
 
 
 @dataclass(frozen=True)
 class HeatMap:
+    """What the template needs for one map. Positions are percentages, from the top left."""
+
     title: str
     picture: str  # a data URL
+    height: int  # in pixels
+    rows: int
     x: Axis
     restarts: list[float]
-    labels: list[tuple[float, str]]  # of some rows
-    tips: list[str]  # one for each row, unless there are too many
-    rows: int
-    low: str
+    row_labels: list[Tick]
+    tooltips: list[str]  # one for each row, or none if there are too many rows
+    low: str  # the ends of the colour scale
     high: str
     finding: str
     outlier: float | None  # the position of the row that `finding` names
 
 
-def _seconds(value: float) -> str:
-    return f"{value:.3g} s" if value >= 0.9995 else f"{1000 * value:.3g} ms"
-
-
-def _share(value: float) -> str:
-    return f"{value:.0%}"
-
-
-MEASURES = [
-    Measure("Waiting for other ranks", lambda v: v["waiting"], _share, share=True, low_is_bad=True, only_if_seen=True),
-    Measure("Waiting for the DataLoader", lambda v: v["loading"], _share, share=True, only_if_seen=True),
-    Measure("Host memory, with loader workers", lambda v: v["memory"] + v["worker_memory"], format_bytes, peaks=True),
-    Measure("Its node's memory against the limit", lambda v: v["job_memory"] / v["memory_limit"], percent, True, True),
-    Measure("CPU cores in use", lambda v: v["cpu"], "{:.2g}".format),
-    Measure("GPU utilisation", lambda v: v["gpu_utilisation"] / 100, _share, share=True, low_is_bad=True),
-    Measure("GPU memory", lambda v: v["gpu_memory"] / v["gpu_memory_total"], _share, peaks=True, share=True),
-    Measure("GPU power", lambda v: v["gpu_power"], "{:.0f} W".format, low_is_bad=True),
-    Measure("GPU temperature", lambda v: v["gpu_temperature"], "{:.0f} °C".format, peaks=True),
-    Measure("GPU throttled", lambda v: v["gpu_slowed"], _share, share=True, only_if_seen=True),
-    Measure("Uncorrected ECC errors", lambda v: v["gpu_ecc_uncorrected"], "{:.0f}".format, True, only_if_seen=True),
-]
-
-
-def step_time(ranks: list[Readings], metrics: Values | None) -> Measure:
-    """Ranks wait for each other at every step, so only the time that a rank does not wait tells them apart."""
-    timed = np.isfinite(metrics["tokens_per_s"] * metrics["time"]) if metrics else np.array([])
-    if metrics and timed.any():
-        times, seconds = metrics["time"][timed], (metrics["tokens"] / metrics["step"] / metrics["tokens_per_s"])[timed]
-
-        def whole(values: Values) -> Floats:
-            row = np.minimum(times.searchsorted(values["time"]), len(times) - 1)
-            return np.where(values["time"] < times[0], np.nan, seconds[row])
-
-        title = "Step time"
-    else:
-        counter = "batches" if any((each.values["batches"] > 0).any() for each in ranks) else "collectives"
-
-        def whole(values: Values) -> Floats:
-            return pace(values["time"], values[counter])
-
-        title = "Time for a batch" if counter == "batches" else "Time between collectives"
-    return Measure(f"{title}, without waiting for others", lambda v: whole(v) * (1 - v["waiting"]), _seconds)
-
-
-def heat_maps(ranks: list[Readings], clock: RunningTime, metrics: Values | None) -> list[HeatMap]:
+def make_heat_maps(ranks: list[RankReadings], time_grid: TimeGrid, metrics: Columns) -> list[HeatMap]:
+    """Make a heat map for each measure that has readings."""
     with np.errstate(all="ignore"):
-        measures = [step_time(ranks, metrics), *MEASURES]
-        peaks, rows = np.array([[measure.peaks] for measure in measures]), []
-        for each in ranks:
-            values = np.stack([measure.of(each.values) for measure in measures])
-            values[~np.isfinite(values)] = np.nan
-            highest, mean = (clock.cells(each.values["time"], values, peaks=flag) for flag in (True, False))
-            rows.append(np.where(peaks, highest, mean))
-    return [
-        _heat_map(measure, grid, ranks, clock)
-        for measure, grid in zip(measures, np.stack(rows, axis=1), strict=True)
-        if (grid > 0 if measure.only_if_seen else np.isfinite(grid)).any()
-    ]
+        measures = list_measures(ranks, metrics)
+        rows = [_resample_rank(rank, measures, time_grid) for rank in ranks]
+    grids = np.stack(rows, axis=1)  # [measure, rank, column]
+
+    heat_maps = []
+    for measure, grid in zip(measures, grids, strict=True):
+        is_shown = (grid > 0).any() if measure.hide_if_zero else np.isfinite(grid).any()
+        if is_shown:
+            heat_maps.append(_make_heat_map(measure, grid, ranks, time_grid))
+    return heat_maps
 
 
-def _heat_map(measure: Measure, grid: Floats, ranks: list[Readings], clock: RunningTime) -> HeatMap:
-    known = np.ma.masked_invalid(grid)
-    typical = (known.max(axis=1) if measure.peaks else known.mean(axis=1)).filled(np.nan)
-    low, high = (0.0, 1.0) if measure.share else _range(known.compressed(), typical)
+def _resample_rank(rank: RankReadings, measures: list[Measure], time_grid: TimeGrid) -> Floats:
+    """Return one rank's row of each heat map, as [measure, column]."""
+    values = np.stack([measure.compute(rank.values) for measure in measures])
+    values[~np.isfinite(values)] = np.nan
+    peaks = time_grid.resample(rank.values["time"], values, use_peaks=True)
+    means = time_grid.resample(rank.values["time"], values, use_peaks=False)
+    use_peaks = np.array([[measure.use_peaks] for measure in measures])
+    return np.where(use_peaks, peaks, means)
+
+
+def _make_heat_map(measure: Measure, grid: Floats, ranks: list[RankReadings], time_grid: TimeGrid) -> HeatMap:
+    """Make the map of one measure from its `grid` [rank, column]."""
+    by_rank = _summarise_rows(measure, grid)
+    low, high = _choose_scale(measure, grid, by_rank)
     levels = 1 + np.clip((grid - low) / (high - low), 0, 1) * (LEVELS - 1)
-    names = [f"rank {each.rank} on {each.host}" for each in ranks]
-    word = "peak" if measure.peaks else "mean"
-    odd = int(np.nanargmin(typical) if measure.low_is_bad else np.nanargmax(typical))
-    usual = float(np.nanmedian(typical))
-    extreme, median = measure.spell(typical[odd]), measure.spell(usual)
-    finding = f"{word.capitalize()}: {extreme if measure.peaks else median}."
-    if stands_out := extreme != median and abs(typical[odd] - usual) > NOTABLE * (1 if measure.share else usual):
-        side = "Lowest" if measure.low_is_bad else "Highest"
-        finding = f"{side} {word}: {names[odd]}, {extreme}. The median rank's: {median}."
-    x, middles = axis.of_seconds(clock.length), (np.arange(len(ranks)) + 0.5) * 100 / len(ranks)
-    stride = 2 ** max(0, (len(ranks) - 1).bit_length() - 3)
+    high_label = measure.format(high)
+    if np.nanmax(grid) > high:
+        high_label += " or more"
+
+    row_middles = ((np.arange(len(ranks)) + 0.5) * 100 / len(ranks)).round(2).tolist()
+    outlier = _find_outlier(measure, by_rank)
     return HeatMap(
         title=measure.title,
-        picture=_picture(np.nan_to_num(levels).round()),
-        x=Axis(0, clock.length, x.spell, marked=x.marked),
-        restarts=(100 * clock.offsets[1:] / clock.length).round(2).tolist(),
-        labels=[(round(middles[row], 2), str(ranks[row].rank)) for row in range(0, len(ranks), stride)],
-        tips=[
-            f"{name}: {word} {measure.spell(value)}" if np.isfinite(value) else name
-            for name, value in zip(names, typical, strict=True)
-            if len(ranks) <= MOST_TIPS
-        ],
+        picture=_encode_png(np.nan_to_num(levels).round()),
+        height=len(ranks) * _row_pixels(len(ranks)),
         rows=len(ranks),
-        low=measure.spell(low),
-        high=measure.spell(high) + " or more" * bool(np.nanmax(grid) > high),
-        finding=finding,
-        outlier=round(middles[odd], 2) if stands_out else None,
+        x=axis.for_seconds(time_grid.length),
+        restarts=(100 * time_grid.offsets[1:] / time_grid.length).round(2).tolist(),
+        row_labels=_label_rows(ranks, row_middles),
+        tooltips=_make_tooltips(measure, ranks, by_rank),
+        low=measure.format(low),
+        high=high_label,
+        finding=_describe_finding(measure, ranks, by_rank, outlier),
+        outlier=None if outlier is None else row_middles[outlier],
     )
 
 
-def _range(cells: Floats, typical: Floats) -> tuple[float, float]:
-    """One slow start must not take the whole scale, but one slow rank of 256 must lie within it."""
-    low, high = np.percentile(cells, [2, 98])
-    low, high = min(low, np.nanmin(typical)), max(high, np.nanmax(typical)) or 1
-    return float(min(low, (1 - LEAST_SPAN) * high)), float(high)
+def _summarise_rows(measure: Measure, grid: Floats) -> Floats:
+    """Return each rank's peak or mean, or NaN for a rank without readings."""
+    readings = np.ma.masked_invalid(grid)
+    if measure.use_peaks:
+        return readings.max(axis=1).filled(np.nan)
+    return readings.mean(axis=1).filled(np.nan)
 
 
-def _picture(levels: Floats) -> str:
-    """A PNG with a palette, whose first colour is transparent."""
+def _choose_scale(measure: Measure, grid: Floats, by_rank: Floats) -> tuple[float, float]:
+    """Return the ends of the colour scale.
 
-    def chunk(kind: bytes, content: bytes) -> bytes:
-        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+    One slow start must not take up the whole scale, so the extreme cells are left out. But one slow rank among 256
+    must lie within the scale, so every rank's summary is included.
+    """
+    if measure.is_share:
+        return 0.0, 1.0
+    low, high = np.percentile(grid[np.isfinite(grid)], [2, 98])
+    high = max(high, np.nanmax(by_rank)) or 1
+    low = min(low, np.nanmin(by_rank), (1 - MIN_SCALE_SPAN) * high)
+    return float(low), float(high)
 
-    at = np.linspace(0, len(SHADES) - 1, LEVELS)
-    palette = np.stack([np.interp(at, range(len(SHADES)), channel) for channel in zip(*SHADES, strict=True)], axis=1)
-    rows = np.pad(levels.astype(np.uint8), ((0, 0), (1, 0)))  # each begins with its filter, none
-    chunks = [
-        chunk(b"IHDR", struct.pack(">IIBBBBB", levels.shape[1], levels.shape[0], 8, 3, 0, 0, 0)),
-        chunk(b"PLTE", bytes(3) + palette.astype(np.uint8).tobytes()),
-        chunk(b"tRNS", b"\0"),
-        chunk(b"IDAT", zlib.compress(rows.tobytes())),
-        chunk(b"IEND", b""),
+
+def _worst_row(measure: Measure, by_rank: Floats) -> int:
+    if measure.low_is_bad:
+        return int(np.nanargmin(by_rank))
+    return int(np.nanargmax(by_rank))
+
+
+def _find_outlier(measure: Measure, by_rank: Floats) -> int | None:
+    """Return the row of the worst rank, if it differs clearly from the median rank."""
+    row = _worst_row(measure, by_rank)
+    median = float(np.nanmedian(by_rank))
+    min_distance = OUTLIER_DISTANCE if measure.is_share else OUTLIER_DISTANCE * median
+    prints_differently = measure.format(by_rank[row]) != measure.format(median)
+    if prints_differently and abs(by_rank[row] - median) > min_distance:
+        return row
+    return None
+
+
+def _describe_finding(measure: Measure, ranks: list[RankReadings], by_rank: Floats, outlier: int | None) -> str:
+    worst = measure.format(by_rank[_worst_row(measure, by_rank)])
+    median = measure.format(float(np.nanmedian(by_rank)))
+    if outlier is not None:
+        side = "Lowest" if measure.low_is_bad else "Highest"
+        return f"{side} {_summary_name(measure)}: {_rank_name(ranks[outlier])}, {worst}. Median rank: {median}."
+    if measure.use_peaks:
+        return f"Peak: {worst}."
+    return f"Mean: {median}."
+
+
+def _make_tooltips(measure: Measure, ranks: list[RankReadings], by_rank: Floats) -> list[str]:
+    if len(ranks) > MAX_TOOLTIPS:
+        return []
+    tooltips = []
+    for rank, value in zip(ranks, by_rank, strict=True):
+        text = _rank_name(rank)
+        if np.isfinite(value):
+            text += f": {_summary_name(measure)} {measure.format(value)}"
+        tooltips.append(text)
+    return tooltips
+
+
+def _label_rows(ranks: list[RankReadings], row_middles: list[float]) -> list[Tick]:
+    """Label every row, or every second, fourth, eighth... row."""
+    stride = 1
+    while len(ranks) > stride * MAX_ROW_LABELS:
+        stride *= 2
+    return [Tick(row_middles[row], str(ranks[row].rank)) for row in range(0, len(ranks), stride)]
+
+
+def _row_pixels(rows: int) -> int:
+    """Return the height of one row."""
+    if rows > TARGET_HEIGHT_PIXELS:
+        return 1
+    return min(max(TARGET_HEIGHT_PIXELS // rows, 2), MAX_ROW_PIXELS)
+
+
+def _rank_name(rank: RankReadings) -> str:
+    return f"rank {rank.rank} on {rank.host}"
+
+
+def _summary_name(measure: Measure) -> str:
+    return "peak" if measure.use_peaks else "mean"
+
+
+def _encode_png(levels: Floats) -> str:
+    """Return a data URL of a PNG with one pixel for each cell. Its palette has a transparent colour for level 0."""
+    positions = np.linspace(0, len(SHADES) - 1, LEVELS)
+    channels = [np.interp(positions, range(len(SHADES)), channel) for channel in zip(*SHADES, strict=True)]
+    palette = np.stack(channels, axis=1).astype(np.uint8)
+    height, width = levels.shape
+    scanlines = np.pad(levels.astype(np.uint8), ((0, 0), (1, 0)))  # each line begins with 0, for "no filter"
+    parts = [
+        b"\x89PNG\r\n\x1a\n",
+        _png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 3, 0, 0, 0)),  # 8 bits, with a palette
+        _png_chunk(b"PLTE", bytes(3) + palette.tobytes()),
+        _png_chunk(b"tRNS", b"\0"),
+        _png_chunk(b"IDAT", zlib.compress(scanlines.tobytes())),
+        _png_chunk(b"IEND", b""),
     ]
-    return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(chunks)).decode()
+    return "data:image/png;base64," + base64.b64encode(b"".join(parts)).decode()
+
+
+def _png_chunk(kind: bytes, content: bytes) -> bytes:
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))

@@ -1,6 +1,6 @@
-"""The HTML report. It has no script and loads nothing, so it can be mailed, and opened anywhere.
+"""Writing the HTML report. The page has no script and loads nothing, so it can be mailed and opened anywhere.
 
-Every value passes one gate on its way into a template, which takes out secrets; Jinja then escapes it.
+Every string that a template prints first goes through `_Sanitizer.clean`, which removes secrets. Jinja then escapes it.
 """
 
 import time
@@ -16,37 +16,30 @@ from rankwise.core import files, redact
 from rankwise.core.console import format_clock, printable
 from rankwise.doctor.logs.read import ESCAPES
 from rankwise.errors import UserError
-from rankwise.jobs.states import Status
+from rankwise.jobs.states import ACTIVE, Status
 from rankwise.jobs.status import statuses
 from rankwise.report import axis, heatmaps
-from rankwise.report.compare_page import compare, rank_runs, spell_setting
-from rankwise.report.run_page import describe
-from rankwise.report.timeline import MEANINGS
+from rankwise.report.compare_page import describe_ranking, format_setting, rank_runs
+from rankwise.report.run_page import describe_run
+from rankwise.report.terminal import format_state
+from rankwise.report.timeline import Activity
 from rankwise.store.run import RunFolder
 from rankwise.store.sweep import SweepManifest
 from rankwise.sweep.ranking import rank
+from rankwise.verdict import CauseId
 
-NAME = "report.html"
-MOST_RUNS = 1000
-LONGEST_TEXT = 2000
+DEFAULT_NAME = "report.html"
+MAX_RUNS = 1000
+MAX_TEXT_LENGTH = 2000
+FOLDER_HINT = "Give the --out folder of train, sweep or watch."
 
 
 def write_report(folders: Sequence[Path], out: Path | None) -> Path:
-    if not folders:
-        raise UserError("The list of runs is empty. Give one or more.")
-    runs = list({run.path.resolve(): run for folder in folders for run in _runs_in(folder)}.values())
-    if len(runs) > MOST_RUNS:
-        raise UserError(f"That is {len(runs):,} runs, and a report takes {MOST_RUNS:,}. Give fewer folders.")
-    out = out or (folders[0] if len(folders) == 1 else Path())
-    out = out / NAME if out.is_dir() else out
+    """Write one page about all the runs in these folders, and return its path."""
+    runs = _find_runs(folders)
+    out = _choose_path(folders, out)
     files.check_page(out, "--out")
-    title = folders[0].resolve().name if len(folders) == 1 else f"{len(runs)} runs"
-    if len(folders) == 1 and SweepManifest.read(folders[0]):
-        page = _render("runs.html", title=title, **compare(rank(folders[0])))
-    elif len(runs) == 1:
-        page = _render("run.html", title=runs[0].path.resolve().name, **describe(runs[0]))
-    else:
-        page = _render("runs.html", title=title, **compare(rank_runs(runs)))
+    page = _render_page(folders, runs)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         files.write_atomic(out, page)
@@ -55,36 +48,93 @@ def write_report(folders: Sequence[Path], out: Path | None) -> Path:
     return out
 
 
-def _runs_in(folder: Path) -> list[Status]:
+def _find_runs(folders: Sequence[Path]) -> list[Status]:
+    """Return the status of each run in these folders. A run that is found twice is listed once."""
+    if not folders:
+        raise UserError("The list of runs is empty. Give one or more.")
+    runs = {}
+    for folder in folders:
+        for run in _find_runs_in(folder):
+            runs[run.path.resolve()] = run
+    if len(runs) > MAX_RUNS:
+        raise UserError(f"There are {len(runs):,} runs, but a report takes at most {MAX_RUNS:,}. Give fewer folders.")
+    return list(runs.values())
+
+
+def _find_runs_in(folder: Path) -> list[Status]:
+    if folder.is_file():
+        raise UserError(f"{folder} is a file, not a folder. To diagnose a log, use `rankwise doctor`.")
     if not folder.is_dir():
-        hint = "`rankwise doctor` reads a log." if folder.is_file() else "Give the --out of train, sweep or watch."
-        raise UserError(f"There is no folder {folder}. {hint}")
-    if not (found := [run for run in statuses(folder) if RunFolder(run.path).is_job()]):
-        raise UserError(f"There is no run in {folder}, or three folders down. Give the --out of train, sweep or watch.")
-    return found
+        raise UserError(f"There is no folder {folder}. {FOLDER_HINT}")
+    runs = [status for status in statuses(folder) if RunFolder(status.path).is_job()]
+    if not runs:
+        raise UserError(f"There is no run in {folder}, or up to three folders below it. {FOLDER_HINT}")
+    return runs
 
 
-def _render(template: str, **variables: Any) -> str:
-    secrets = list(redact.in_environment().values())
+def _choose_path(folders: Sequence[Path], out: Path | None) -> Path:
+    if out is None:
+        out = folders[0] if len(folders) == 1 else Path()
+    if out.is_dir():
+        return out / DEFAULT_NAME
+    return out
 
-    def gate(value: Any) -> Any:
+
+def _render_page(folders: Sequence[Path], runs: list[Status]) -> str:
+    """Render the page about a sweep, about one run, or about several runs."""
+    title = f"{len(runs)} runs"
+    if len(folders) == 1:
+        title = folders[0].resolve().name
+        if SweepManifest.read(folders[0]):
+            return _render("runs.html", title, describe_ranking(rank(folders[0])))
+    if len(runs) == 1:
+        return _render("run.html", runs[0].path.resolve().name, describe_run(runs[0]))
+    return _render("runs.html", title, describe_ranking(rank_runs(runs)))
+
+
+class _Sanitizer:
+    """Removes secrets and control characters from the text of a page."""
+
+    def __init__(self) -> None:
+        self._secrets = list(redact.in_environment().values())
+
+    def clean(self, value: Any) -> Any:
+        """Clean a string, and cut it if it is long. Numbers, and markup from our own templates, stay as they are."""
         if isinstance(value, Markup) or not isinstance(value, str):
             return value
-        text = redact.without(printable(value[: 2 * LONGEST_TEXT]), secrets)
-        return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"
+        # Redact more than is kept, so that the cut cannot leave the first half of a secret.
+        text = redact.without(printable(value[: 2 * MAX_TEXT_LENGTH]), self._secrets)
+        if len(text) > MAX_TEXT_LENGTH:
+            return f"{text[:MAX_TEXT_LENGTH]}…"
+        return text
 
-    def quoted(text: str) -> str:
-        return redact.without_random(gate(ESCAPES.sub("", text)))
+    def clean_job_output(self, text: str) -> str:
+        """Clean text that a job printed. This also hides words that look random, since they may be unknown secrets."""
+        return redact.without_random(self.clean(ESCAPES.sub("", text)))
 
+
+def _render(template: str, title: str, variables: dict[str, Any]) -> str:
+    sanitizer = _Sanitizer()
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rankwise.report"),
         autoescape=True,
-        finalize=gate,
+        finalize=sanitizer.clean,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"quoted": quoted, "clock": format_clock, "number": axis.number, "setting": spell_setting}
-    environment.globals |= {"meanings": MEANINGS, "shades": ", ".join(f"rgb{shade}" for shade in heatmaps.SHADES)}
-    written = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
-    return environment.get_template(template).render(version=__version__, written=written, **variables)
+    environment.filters |= {
+        "job_output": sanitizer.clean_job_output,
+        "clock": format_clock,
+        "loss": axis.format_loss,
+        "setting": format_setting,
+        "state": format_state,
+    }
+    environment.globals |= {"ACTIVE": ACTIVE, "Activity": Activity, "CauseId": CauseId}
+    return environment.get_template(template).render(
+        title=title,
+        version=__version__,
+        written=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
+        shades=", ".join(f"rgb{shade}" for shade in heatmaps.SHADES),
+        **variables,
+    )

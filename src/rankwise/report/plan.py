@@ -1,59 +1,96 @@
-"""A plan as text."""
+"""A plan as text, for `rankwise plan`."""
 
 import textwrap
 
-from rankwise.core.console import format_bytes, format_count, printable
+from rankwise.core.console import format_bytes, format_count, plural
 from rankwise.plan.results import Plan, Scale
-from rankwise.report.terminal import table
+from rankwise.report.tables import Row, align_columns, format_cell, format_table
 
 GIB = 2**30
+ADVICE_WIDTH = 110
+PLAN_FOOTNOTE = "These are estimates. Headroom is 2 GiB for CUDA and NCCL, and a tenth for fragmentation."
+SCALING_FOOTNOTE = (
+    "These are estimates for the same batch, not measurements. They assume ring collectives that overlap with compute."
+)
 
 
-def plan_text(plan: Plan) -> str:
-    parts = ", ".join(f"{name} {size:.1f}" for name, size in plan.memory_parts_gib.items())
-    epochs = "" if plan.epochs is None else f", {format_count(plan.epochs)} epochs"
-    requeues = "" if plan.requeues is None else f", {plan.requeues} requeue{'s' * (plan.requeues != 1)}"
-    cost = "" if plan.cost is None else f", costing {plan.cost:,.0f}"
-    lines = {
-        "Model": f"{format_count(plan.parameters)} parameters, in {plan.precision}",
-        "Length": f"{plan.steps:,} steps, {format_count(plan.tokens)} tokens, "
-        f"{format_count(plan.tokens_per_parameter)} a parameter{epochs}",
-        "GPUs": f"{plan.ranks} x {plan.gpu} on {plan.nodes} node{'s' * (plan.nodes > 1)}",
-        "Settings": plan.settings,
-        "GPU memory": f"{plan.gpu_memory_gib:.1f} of {plan.gpu_capacity_gib:.1f} GiB{', too much' * (not plan.fits)}",
-        "": parts,
-        "A node needs": f"{plan.cpus} CPUs and {plan.host_memory_gib} GiB of host memory",
-        "Checkpoints": f"{format_bytes(plan.checkpoint_gib * GIB)} each, {format_bytes(plan.disk_gib * GIB)} at most",
-        "Speed": f"{format_count(plan.tokens_per_s)} tokens/s at an MFU of {plan.mfu:.0%} "
-        f"({printable(plan.mfu_source)})",
-        "Time": f"{_hours(plan.hours)} hours{requeues}; {_hours(plan.gpu_hours)} GPU-hours{cost}",
-    }
+def format_plan(plan: Plan) -> str:
+    """Write the plan's figures, followed by its advice."""
+    memory_parts = ", ".join(f"{name} {size:.1f}" for name, size in plan.memory_parts_gib.items())
+    checkpoint_size = format_bytes(plan.checkpoint_gib * GIB)
+    rows = [
+        ("Model", f"{format_count(plan.parameters)} parameters, in {plan.precision}"),
+        ("Length", _describe_length(plan)),
+        ("GPUs", f"{plan.ranks} x {plan.gpu} on {plural(plan.nodes, 'node')}"),
+        ("Settings", plan.settings),
+        ("GPU memory", _describe_gpu_memory(plan)),
+        ("", memory_parts),
+        ("A node needs", f"{plan.cpus} CPUs and {plan.host_memory_gib} GiB of host memory"),
+        ("Checkpoints", f"{checkpoint_size} each, {format_bytes(plan.disk_gib * GIB)} at most"),
+    ]
+    if plan.fits:
+        speed = f"{format_count(plan.tokens_per_s)} tokens/s at an MFU of {plan.mfu:.0%} ({plan.mfu_source})"
+        rows.append(("Speed", speed))
+        rows.append(("Time", _describe_time(plan)))
+    advice = [textwrap.fill(text, ADVICE_WIDTH, initial_indent="- ", subsequent_indent="  ") for text in plan.advice]
+    return "\n".join([align_columns(rows), "", *advice, "", PLAN_FOOTNOTE])
+
+
+def format_scaling(plan: Plan) -> str:
+    """Write a table with one row for each number of GPUs."""
+    table = format_table([_scale_row(scale) for scale in plan.scaling])
+    return f"{table}\n{SCALING_FOOTNOTE}"
+
+
+def _describe_length(plan: Plan) -> str:
+    text = f"{plan.steps:,} steps, {format_count(plan.tokens)} tokens"
+    text += f", {format_count(plan.tokens_per_parameter)} per parameter"
+    if plan.epochs is not None:
+        text += f", {format_count(plan.epochs)} epochs"
+    return text
+
+
+def _describe_gpu_memory(plan: Plan) -> str:
+    text = f"{plan.gpu_memory_gib:.1f} of {plan.gpu_capacity_gib:.1f} GiB"
     if not plan.fits:
-        del lines["Speed"], lines["Time"]
-    advice = [textwrap.fill(text, 110, initial_indent="- ", subsequent_indent="  ") for text in plan.advice]
-    closing = "These are estimates. Headroom is 2 GiB for CUDA and NCCL, and a tenth for fragmentation."
-    return "\n".join([*(f"{name:<14}{text}" for name, text in lines.items()), "", *advice, "", closing])
+        text += ", too much"
+    return text
 
 
-def scaling_text(plan: Plan) -> str:
-    model = "Estimated, for the same batch, from ring collectives that overlap with computing; nothing was measured."
-    return f"{table([_scale_row(scale) for scale in plan.scaling])}\n{model}"
+def _describe_time(plan: Plan) -> str:
+    text = f"{_format_hours(plan.hours)} hours"
+    if plan.requeues is not None:
+        text += f", {plural(plan.requeues, 'requeue')}"
+    text += f"; {_format_hours(plan.gpu_hours)} GPU-hours"
+    if plan.cost is not None:
+        text += f", costing {plan.cost:,.0f}"
+    return text
 
 
-def _scale_row(scale: Scale) -> dict[str, str]:
+def _scale_row(scale: Scale) -> Row:
+    layout = scale.parallel
+    if scale.activation_checkpointing:
+        layout += ", checkpointing"
     row = {
-        "LAYOUT": scale.parallel + ", checkpointing" * scale.activation_checkpointing,
+        "GPUS": str(scale.ranks),
+        "LAYOUT": layout,
         "MICRO-BATCH": str(scale.micro_batch),
         "GIB": f"{scale.gpu_memory_gib:.1f}",
         "MFU": f"{scale.mfu:.0%}",
         "TOKENS/S": format_count(scale.tokens_per_s),
-        "HOURS": _hours(scale.hours),
-        "GPU-HOURS": _hours(scale.gpu_hours),
-        "COST": "" if scale.cost is None else f"{scale.cost:,.0f}",
+        "HOURS": _format_hours(scale.hours),
+        "GPU-HOURS": _format_hours(scale.gpu_hours),
+        "COST": format_cell(scale.cost, "{:,.0f}".format),
     }
-    unfit = dict.fromkeys(row, "") | {"LAYOUT": "does not fit", "GIB": row["GIB"]}
-    return {"GPUS": str(scale.ranks)} | (row if scale.fits else unfit)
+    if scale.fits:
+        return row
+    empty_row = dict.fromkeys(row, "")
+    return empty_row | {"GPUS": row["GPUS"], "LAYOUT": "does not fit", "GIB": row["GIB"]}
 
 
-def _hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.1f}" if hours >= 1 else f"{hours:.2f}"
+def _format_hours(hours: float) -> str:
+    if hours >= 100:
+        return f"{hours:,.0f}"
+    if hours >= 1:
+        return f"{hours:.1f}"
+    return f"{hours:.2f}"

@@ -1,212 +1,256 @@
-"""What the page shows of one run, or of a job that was only watched."""
+"""The content of the page about one run, or about a third-party job that was watched."""
 
 import time
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from rankwise.core import files
 from rankwise.core.console import format_clock, format_count
 from rankwise.doctor.job_folder import diagnose_job_folder
 from rankwise.errors import ignore
-from rankwise.jobs.states import Status
+from rankwise.jobs.states import ACTIVE, Status
 from rankwise.report import axis
-from rankwise.report.charts import Chart, Curve, over_steps
-from rankwise.report.heatmaps import Values, heat_maps
-from rankwise.report.scores import MOST_CHARTS, read_scores
-from rankwise.report.series import read_metrics
-from rankwise.report.telemetry import RunningTime, read_ranks
-from rankwise.report.timeline import Timeline, timeline, when
+from rankwise.report.attempts import EXPLANATION_HEADING, draw_timeline, list_attempts, list_hosts
+from rankwise.report.charts import Chart, Curve, Marker, chart_over_steps
+from rankwise.report.heatmaps import make_heat_maps
+from rankwise.report.scores import MAX_SCORE_CHARTS, ScoreHistory, read_scores
+from rankwise.report.series import Columns, finite, read_metrics
+from rankwise.report.tables import used_headings
+from rankwise.report.telemetry import TimeGrid, read_ranks
+from rankwise.report.timeline import Activity, Timeline, build_timeline
 from rankwise.store.events import ReadyEvent, StartEvent
 from rankwise.store.history import Attempt, History
 from rankwise.store.run import RunFolder
 from rankwise.verdict import CauseId, Verdict
 
-LOG_LINES, LOG_BYTES = 40, 2**14
-MOST_ATTEMPTS, MOST_WARNINGS = 200, 20
+LOG_TAIL_LINES = 40
+LOG_TAIL_BYTES = 2**14
+MAX_WARNINGS = 20
+MAX_SKIPPED_STEPS = 5000  # that are considered for a marker
+MAX_MARKERS_PER_PERCENT = 2
+MIN_LEGEND_SHARE = 0.005  # a smaller share of the time would be shown as 0%
 
 
 @dataclass(frozen=True)
-class Plotted:
+class MetricChart:
     title: str
-    spell: axis.Spelling = axis.number
+    formatter: axis.Formatter = axis.format_number
     from_zero: bool = False
 
 
-PLOTTED = {
-    "grad_norm": Plotted("Gradient norm"),
-    "lr": Plotted("Learning rate", from_zero=True),
-    "tokens_per_s": Plotted("Tokens a second", from_zero=True),
-    "mfu": Plotted("MFU", axis.percent, from_zero=True),
+SMALL_CHARTS = {
+    "grad_norm": MetricChart("Gradient norm"),
+    "lr": MetricChart("Learning rate", from_zero=True),
+    "tokens_per_s": MetricChart("Tokens per second", from_zero=True),
+    "mfu": MetricChart("MFU", axis.format_percent, from_zero=True),
 }
 
 
-def describe(status: Status) -> dict[str, Any]:
-    """The variables of run.html."""
+class TimeSpent(NamedTuple):
+    activity: Activity
+    seconds: float
+    share: float
+
+
+def describe_run(status: Status) -> dict[str, Any]:
+    """Return the variables of the template run.html."""
     run = RunFolder(status.path)
-    history, trained = run.history(), run.is_training_run()
-    settings = run.manifest().config.model_dump(exclude_none=True) if trained else {}
-    metrics, ranks, scores = read_metrics(run.metrics_file), read_ranks(run), read_scores(run)
-    signs_of_life = np.concatenate([metrics["time"], *(each.values["time"] for each in ranks)])
-    times = timeline(history, status.state, signs_of_life, time.time(), trained=trained)
-    spent = times.seconds(_seconds_in_steps(metrics))
+    is_training = run.is_training_run()
+    history = run.history()
+    metrics = read_metrics(run.metrics_file)
+    ranks = read_ranks(run)
+    scores = read_scores(run)
     last_step = metrics["step"].max(initial=1)
+
+    record_times = np.concatenate([metrics["time"], *(rank.values["time"] for rank in ranks)])
+    timeline = build_timeline(history, status.state, record_times, time.time(), is_training=is_training)
+    seconds = timeline.seconds_by_activity(_seconds_in_steps(metrics))
+    attempts = list_attempts(history, timeline, status.attempts)
+
+    settings = {}
+    if is_training:
+        settings = run.manifest().config.model_dump(exclude_none=True)
+    heat_maps = []
+    if ranks and timeline.attempt_spans:
+        heat_maps = make_heat_maps(ranks, TimeGrid(timeline.attempt_spans), metrics)
+    log_lines = []
+    if status.state == "failed" or not is_training:
+        log_lines = _read_log_tail(run, history)
+    warnings = [text for attempt in history.attempts for text in attempt.warnings]
+
     return {
         "status": status,
-        "verdict": verdict_of(status),
-        "warnings": [text for attempt in history.attempts for text in attempt.warnings][-MOST_WARNINGS:],
-        "figures": _figures(status, metrics, times, spent),
-        "charts": _charts(metrics, history, last_step),
+        "verdict": find_verdict(status),
+        "warnings": warnings[-MAX_WARNINGS:],
+        "figures": _training_figures(status, metrics) | _time_figures(status, timeline, seconds),
+        "charts": _metric_charts(metrics, history, last_step),
         "scores": scores,
-        "score_charts": [
-            over_steps(", ".join(measure), [scores.curve(measure, measure[1])], last_step)
-            for measure in [measure for measure, each in scores.by_measure.items() if len(each) > 1][:MOST_CHARTS]
-        ],
-        "timeline": _bar(times, history) if times.stretches else None,
-        "spent": [(kind, value, value / times.length) for kind, value in spent.items() if value],
-        "attempts": [
-            _attempt_row(number, *each)
-            for number, each in enumerate(zip(history.attempts, times.spans, status.attempts, strict=False), 1)
-        ][-MOST_ATTEMPTS:],
-        "heat_maps": heat_maps(ranks, RunningTime(times.spans), metrics) if ranks and times.spans else [],
-        "sampled": any(each.sampled for each in ranks),
-        "log": _log_tail(run, history) if status.state == "failed" or not trained else [],
+        "score_charts": _score_charts(scores, last_step),
+        "timeline": draw_timeline(timeline, history),
+        "time_spent": _list_time_spent(timeline, seconds),
+        "attempts": attempts,
+        "attempt_headings": used_headings(attempts),
+        "explanation_heading": EXPLANATION_HEADING,
+        "heat_maps": heat_maps,
+        "is_sampled": any(rank.is_sampled for rank in ranks),
+        "log": log_lines,
         "settings": settings,
-        "provenance": _provenance(run, history),
+        "provenance": _describe_provenance(run, history),
     }
 
 
-def verdict_of(status: Status) -> Verdict | None:
-    """For a run that has failed, seems to hang, or was stopped by something other than its user."""
-    if status.state != "failed" and (not status.reason or status.state not in ("running", "stopped")):
-        return None
-    found = diagnose_job_folder(RunFolder(status.path))
-    return found if status.state == "failed" or found.cause not in (CauseId.HEALTHY, CauseId.UNKNOWN) else None
+def find_verdict(status: Status) -> Verdict | None:
+    """Diagnose a run that has failed, seems to hang, or was stopped by something other than its user."""
+    run = RunFolder(status.path)
+    if status.state == "failed":
+        return diagnose_job_folder(run)
+    if status.state in ("running", "stopped") and status.reason:
+        verdict = diagnose_job_folder(run)
+        if verdict.cause not in (CauseId.HEALTHY, CauseId.UNKNOWN):
+            return verdict
+    return None
 
 
-def _seconds_in_steps(metrics: Values) -> float:
+def _seconds_in_steps(metrics: Columns) -> float:
+    """Return the time that the logged steps took, without validating and saving."""
     with np.errstate(all="ignore"):
         seconds = np.diff(metrics["tokens"], prepend=0) / metrics["tokens_per_s"]
-    return float(seconds[np.isfinite(seconds)].sum())
+    return float(finite(seconds).sum())
 
 
-def _figures(status: Status, metrics: Values, times: Timeline, spent: dict[str, float]) -> dict[str, str]:
+def _training_figures(status: Status, metrics: Columns) -> dict[str, str]:
+    """Return the headline figures about progress and speed, by their label."""
     figures = {}
     if status.step is not None:
-        figures["Step"] = f"{status.step:,}" + (f" of {status.steps:,}" if status.steps else "")
-    for name, loss in (("Loss", status.loss), ("Validation loss", status.val_loss)):
-        if loss is not None:
-            figures[name] = f"{loss:.3f}" if loss < 1000 else axis.number(loss)
-    for name, key, pick, spell in (
-        ("Tokens", "tokens", np.max, format_count),
-        ("Tokens a second", "tokens_per_s", np.median, format_count),
-        ("MFU", "mfu", np.median, "{:.0%}".format),
-    ):
-        if len(known := metrics[key][np.isfinite(metrics[key])]):
-            figures[name] = spell(float(pick(known)))
-    if times.stretches:
-        kind = "running" if status.step is None else "training"
-        figures |= {"Wall time": format_clock(times.length), f"Spent {kind}": f"{spent[kind] / times.length:.0%}"}
-    if status.seconds_left and status.state in ("queued", "running"):
+        figures["Step"] = f"{status.step:,}"
+        if status.steps:
+            figures["Step"] += f" of {status.steps:,}"
+    if status.loss is not None:
+        figures["Loss"] = axis.format_loss(status.loss, decimals=3)
+    if status.val_loss is not None:
+        figures["Validation loss"] = axis.format_loss(status.val_loss, decimals=3)
+
+    tokens = finite(metrics["tokens"])
+    if len(tokens):
+        figures["Tokens"] = format_count(tokens.max())
+    speeds = finite(metrics["tokens_per_s"])
+    if len(speeds):
+        figures["Tokens per second"] = format_count(float(np.median(speeds)))
+    mfus = finite(metrics["mfu"])
+    if len(mfus):
+        figures["MFU"] = f"{np.median(mfus):.0%}"
+    return figures
+
+
+def _time_figures(status: Status, timeline: Timeline, seconds: dict[Activity, float]) -> dict[str, str]:
+    """Return the headline figures about time, by their label."""
+    figures = {}
+    if timeline.periods:
+        activity = Activity.RUNNING if status.step is None else Activity.TRAINING
+        figures["Wall time"] = format_clock(timeline.length)
+        figures[f"Spent {activity.label}"] = f"{seconds[activity] / timeline.length:.0%}"
+    if status.seconds_left and status.state in ACTIVE:
         figures["Training left"] = format_clock(status.seconds_left)
     return figures
 
 
-def _charts(metrics: Values, history: History, last_step: float) -> list[Chart]:
-    steps = metrics["step"]
-    curves = [Curve("training", steps, metrics["loss"]), Curve("validation", steps, metrics["val_loss"], 1)]
-    loss = over_steps("Loss", curves, last_step, skip_start=True)
-    if loss:
-        resumed = {step for attempt in history.attempts[1:] if attempt.start and (step := attempt.start.step)}
-        marks = [(step, "restart", f"resumed from step {step:,}") for step in sorted(resumed)]
-        marks += [(step, "skip", f"step {step:,.0f} was not finite") for step in steps[metrics["skipped"] == 1]]
-        apart = {(round(2 * float(loss.x.place(step))), kind): (step, kind, text) for step, kind, text in marks[-5000:]}
-        loss.marks = [(float(loss.x.place(step)), kind, text) for step, kind, text in apart.values()]
-        if metrics["loss"][0] > loss.y.high:
-            loss.note = f"It began at {metrics['loss'][0]:.3f}, above the chart."
-    others = [
-        over_steps(
-            each.title, [Curve(each.title, steps, metrics[key])], last_step, each.spell, from_zero=each.from_zero
-        )
-        for key, each in PLOTTED.items()
+def _list_time_spent(timeline: Timeline, seconds: dict[Activity, float]) -> list[TimeSpent]:
+    """Return the entries of the timeline's legend."""
+    if not timeline.periods:
+        return []
+    entries = [TimeSpent(activity, total, total / timeline.length) for activity, total in seconds.items()]
+    return [entry for entry in entries if entry.share >= MIN_LEGEND_SHARE]
+
+
+def _metric_charts(metrics: Columns, history: History, last_step: float) -> list[Chart]:
+    """Return the chart of the loss, followed by the charts of the other metrics that were logged."""
+    charts = [_loss_chart(metrics, history, last_step)]
+    for key, spec in SMALL_CHARTS.items():
+        curve = Curve(spec.title, metrics["step"], metrics[key])
+        charts.append(chart_over_steps(spec.title, [curve], last_step, spec.formatter, from_zero=spec.from_zero))
+    return [chart for chart in charts if chart]
+
+
+def _loss_chart(metrics: Columns, history: History, last_step: float) -> Chart | None:
+    curves = [
+        Curve("training", metrics["step"], metrics["loss"]),
+        Curve("validation", metrics["step"], metrics["val_loss"], colour=1),
     ]
-    return [chart for chart in (loss, *others) if chart]
+    chart = chart_over_steps("Loss", curves, last_step, skip_start=True)
+    if chart is None:
+        return None
+    chart.markers = _make_markers(metrics, history, chart.x)
+    first_loss = metrics["loss"][0]
+    if first_loss > chart.y.high:
+        chart.caption = f"The loss began at {first_loss:.3f}, above the chart."
+    return chart
 
 
-def _bar(times: Timeline, history: History) -> dict[str, Any]:
-    marks = axis.of_seconds(times.length)
-    x = axis.Axis(0, times.length, marks.spell, marked=marks.marked)
+def _make_markers(metrics: Columns, history: History, x: axis.Axis) -> list[Marker]:
+    """Mark the steps that the run resumed from, and the steps that it skipped."""
+    markers = {}  # of several that would be drawn in the same place, only the last is kept
 
-    def place(moment: float) -> float:
-        return min(100.0, float(x.place(moment - times.start)))
+    def add(step: float, kind: Literal["restart", "skip"], text: str) -> None:
+        left = x.position(step)
+        markers[round(MAX_MARKERS_PER_PERCENT * left), kind] = Marker(left, kind, text)
 
-    saves = [event for attempt in history.attempts for event in attempt.checkpoints]
-    apart = {round(4 * place(when(event))): event for event in saves}
-    return {
-        "x": x,
-        "stretches": [
-            (place(each.start), round(place(each.end) - place(each.start), 2), each.kind, each.end - each.start)
-            for each in times.stretches
-        ],
-        "checkpoints": [(place(when(event)), event.step) for event in apart.values()],
-        "endings": [
-            (place(end), number, attempt.cause)
-            for number, (attempt, (_, end)) in enumerate(zip(history.attempts, times.spans, strict=True), 1)
-            if attempt.cause
-        ],
-    }
+    resumed_steps = {attempt.start.step for attempt in history.attempts[1:] if attempt.start and attempt.start.step}
+    for step in sorted(resumed_steps):
+        add(step, "restart", f"resumed from step {step:,}")
+    skipped_steps = metrics["step"][metrics["skipped"] == 1]
+    for step in skipped_steps[-MAX_SKIPPED_STEPS:]:
+        add(step, "skip", f"step {step:,.0f} was not finite")
+    return list(markers.values())
 
 
-def _attempt_row(number: int, attempt: Attempt, span: tuple[float, float], ending: str) -> dict[str, str]:
-    start = attempt.start or StartEvent()
-    first, layout = start.step, start.layout
-    last = attempt.checkpoints[-1].step if attempt.checkpoints else None
-    if attempt.end and attempt.end.step is not None:
-        last = attempt.end.step
-    hosts = (attempt.ready or ReadyEvent()).hosts or [start.host or ""]
-    return {
-        "#": str(number),
-        "Began (UTC)": time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(span[0])),
-        "Lasted": format_clock(span[1] - span[0]),
-        "Job": attempt.job_id or "",
-        "Ranks": f"{layout['ranks']}" + f", {layout['parallel']}" * (layout["ranks"] > 1) if layout else "",
-        "Hosts": ", ".join(hosts) if len(hosts) <= 4 else f"{hosts[0]} and {len(hosts) - 1} more",
-        "Steps saved": "" if first is None or last in (None, first) else f"{first + 1:,} to {last:,}",
-        "Ending": ending,
-        "Why, and what followed": " ".join(
-            filter(
-                None,
-                [
-                    attempt.verdict.summary if attempt.verdict else "",
-                    attempt.recovery.message if attempt.recovery else "",
-                ],
-            )
-        ),
-    }
+def _score_charts(scores: ScoreHistory, last_step: float) -> list[Chart]:
+    """Return a chart for each metric that was scored at more than one step."""
+    metrics = [metric for metric, points in scores.points.items() if len(points) > 1]
+    charts = []
+    for metric in metrics[:MAX_SCORE_CHARTS]:
+        chart = chart_over_steps(metric.title, [scores.curve(metric, metric.metric)], last_step)
+        if chart:
+            charts.append(chart)
+    return charts
 
 
-def _log_tail(run: RunFolder, history: History) -> list[str]:
-    start = history.last.start if history.last and history.last.start else StartEvent()
-    paths = [run.slurm_log(history.job_id)] if history.job_id else []
-    paths += [run.logs / (start.log or "train.log").rpartition("/")[2]]
+def _read_log_tail(run: RunFolder, history: History) -> list[str]:
+    """Return the last lines of the job's Slurm log, or else of the last attempt's own log."""
+    paths = []
+    if history.job_id:
+        paths.append(run.slurm_log(history.job_id))
+    log_name = "train.log"
+    if history.last and history.last.start and history.last.start.log:
+        log_name = Path(history.last.start.log).name  # only the name, so that a report shows no file outside logs/
+    paths.append(run.logs / log_name)
+
     for path in paths:
-        with ignore(OSError), path.open("rb") as file:
-            is_cut = file.seek(max(0, path.stat().st_size - LOG_BYTES)) > 0
-            lines = file.read(LOG_BYTES).decode(errors="replace").rstrip().split("\n")[is_cut:]
-            return [line.rstrip().rpartition("\r")[2] for line in lines[-LOG_LINES:] if line]
+        with ignore(OSError):
+            is_cut = path.stat().st_size > LOG_TAIL_BYTES
+            lines = files.read_tail(path, LOG_TAIL_BYTES).rstrip().split("\n")
+            if is_cut:
+                lines = lines[1:]
+            # A progress bar redraws its line after a carriage return. Keep only its last state.
+            return [line.rstrip().rpartition("\r")[2] for line in lines[-LOG_TAIL_LINES:] if line]
     return []
 
 
-def _provenance(run: RunFolder, history: History) -> dict[str, Any]:
-    last = next((attempt for attempt in history.attempts[::-1] if attempt.start), Attempt(None))
-    start, ready = last.start or StartEvent(), last.ready or ReadyEvent()
+def _describe_provenance(run: RunFolder, history: History) -> dict[str, Any]:
+    """Return where and with what software the last attempt ran, by label."""
+    started = [attempt for attempt in history.attempts if attempt.start]
+    attempt = started[-1] if started else Attempt(job_id=None)
+    start = attempt.start or StartEvent()
+    ready = attempt.ready or ReadyEvent()
     facts = {
         "folder": str(run.path.resolve()),
         "program": None if run.is_training_run() else run.program(),
         "device": ready.device,
         "precision": ready.dtype,
         "compiled": ready.compiled,
-        "hosts": ", ".join(ready.hosts) or start.host,
+        "hosts": ", ".join(list_hosts(attempt)) or None,
         "git commit": start.git_commit,
         **(start.versions or {}),
     }

@@ -1,4 +1,4 @@
-"""Numbers over time: read from JSON Lines into columns, and thinned for drawing."""
+"""Series of numbers: reading them from JSON Lines into columns, and downsampling them for a chart."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -11,13 +11,17 @@ from numpy.typing import NDArray
 from rankwise.core import files
 
 Floats = NDArray[np.float64]
+Columns = dict[str, Floats]  # arrays of equal length, by their key in the rows
+
 METRICS = ("step", "loss", "val_loss", "lr", "grad_norm", "tokens", "tokens_per_s", "mfu", "time", "skipped")
-LARGEST = 1e30  # beyond it a value is as good as infinite, and would overflow an axis
-ROWS_AT_ONCE = 4096
+MAX_VALUE = 1e30  # a larger value is treated as infinite, because it would overflow an axis
+CHUNK_ROWS = 4096
+START_FRACTION = 50  # the start of a run is its first fiftieth
+MIN_POINTS_TO_SKIP_START = 11
 
 
-class Thinned(NamedTuple):
-    """For each stretch of x, the mean and the extremes. The extremes are what keeps a spike of one step in sight."""
+class Downsampled(NamedTuple):
+    """The mean and the extremes in each interval of x. The extremes keep a spike of a single step visible."""
 
     x: Floats
     mean: Floats
@@ -25,42 +29,59 @@ class Thinned(NamedTuple):
     high: Floats
 
 
-def columns(rows: Iterable[dict[str, Any]], keys: Sequence[str]) -> dict[str, Floats]:
-    """NaN stands for what is absent, or is not a finite number."""
-    rows, parts = iter(rows), [np.empty((len(keys), 0))]
-    while some := list(islice(rows, ROWS_AT_ONCE)):
-        parts.append(np.stack([_numbers([row.get(key, np.nan) for row in some]) for key in keys]))
+def to_columns(rows: Iterable[dict[str, Any]], keys: Sequence[str]) -> Columns:
+    """Collect the rows' values for each key. A value that is missing or is not a finite number becomes NaN."""
+    rows = iter(rows)
+    parts = [np.empty((len(keys), 0))]
+    while chunk := list(islice(rows, CHUNK_ROWS)):
+        parts.append(np.stack([_read_column(chunk, key) for key in keys]))
     table = np.concatenate(parts, axis=1)
-    table[np.abs(table) > LARGEST] = np.nan
+    table[np.abs(table) > MAX_VALUE] = np.nan
     return dict(zip(keys, table, strict=True))
 
 
-def read_metrics(path: Path, keys: Sequence[str] = METRICS) -> dict[str, Floats]:
-    found = columns(files.read_jsonl(path), keys)
-    _, order = np.unique(found["step"], return_index=True)
-    order = order[np.isfinite(found["step"][order])]
-    return {key: values[order] for key, values in found.items()}
+def read_metrics(path: Path, keys: Sequence[str] = METRICS) -> Columns:
+    """Read a metrics.jsonl, with one row for each step, in the order of the steps."""
+    columns = to_columns(files.read_jsonl(path), keys)
+    steps, order = np.unique(columns["step"], return_index=True)
+    order = order[np.isfinite(steps)]
+    return {key: values[order] for key, values in columns.items()}
 
 
-def thin(x: Floats, y: Floats, most: int) -> Thinned:
-    """At most `most` points, over equal stretches of an x that ascends. Values that are not finite are left out."""
-    x, y = x[np.isfinite(y)], y[np.isfinite(y)]
-    if len(x) <= most:
-        return Thinned(x, y, y, y)
-    starts = np.unique(x.searchsorted(np.linspace(x[0], x[-1], most, endpoint=False)))
+def finite(values: Floats) -> Floats:
+    """Return the values that are neither NaN nor infinite."""
+    return values[np.isfinite(values)]
+
+
+def downsample(x: Floats, y: Floats, max_points: int) -> Downsampled:
+    """Summarise a curve in equal intervals of x, which must ascend. Values that are not finite are left out."""
+    x = x[np.isfinite(y)]
+    y = finite(y)
+    if len(x) <= max_points:
+        return Downsampled(x, y, y, y)
+    left_edges = np.linspace(x[0], x[-1], max_points, endpoint=False)
+    starts = np.unique(x.searchsorted(left_edges))
     counts = np.diff(starts, append=len(x))
-    middle, mean = (np.add.reduceat(values, starts) / counts for values in (x, y))
-    return Thinned(middle, mean, np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts))
+    return Downsampled(
+        x=np.add.reduceat(x, starts) / counts,
+        mean=np.add.reduceat(y, starts) / counts,
+        low=np.minimum.reduceat(y, starts),
+        high=np.maximum.reduceat(y, starts),
+    )
 
 
-def settled(x: Floats, y: Floats) -> Floats:
-    """The values after the first fiftieth of a run. A loss begins so high that it would flatten all the rest."""
-    x, y = x[np.isfinite(y)], y[np.isfinite(y)]
-    return y[x > x[-1] / 50] if len(x) > 10 else y
+def after_start(steps: Floats, values: Floats) -> Floats:
+    """Return the finite values after the start of a run. A loss begins so high that it would flatten the chart."""
+    steps = steps[np.isfinite(values)]
+    values = finite(values)
+    if len(steps) < MIN_POINTS_TO_SKIP_START:
+        return values
+    return values[steps > steps[-1] / START_FRACTION]
 
 
-def _numbers(values: list[Any]) -> Floats:
+def _read_column(rows: list[dict[str, Any]], key: str) -> Floats:
+    values = [row.get(key, np.nan) for row in rows]
     try:
         return np.fromiter(values, float, len(values))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError):  # some value is not a number, so check each of them, which is slower
         return np.array([value if isinstance(value, int | float) else np.nan for value in values], float)

@@ -5,42 +5,80 @@ import io
 from typing import Any
 
 from rankwise.core.console import printable
-from rankwise.jobs.states import Ranking
-from rankwise.report.terminal import runs_table, table
+from rankwise.jobs.states import ACTIVE, Candidate, Ranking, Trial
+from rankwise.report.tables import Row, format_cell, format_table
+from rankwise.report.terminal import format_runs_table
+
+FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def ranking_text(ranking: Ranking) -> str:
+def format_ranking(ranking: Ranking) -> str:
+    """Write the table of trials, the means over seeds if seeds were swept, and the best trial."""
     if not ranking.trials:
-        return "No trial's folder is there."
-    parts = [runs_table(ranking.trials)]
-    if ranking.best and len(ranking.candidates) < len(ranking.trials):
-        rows = [
-            {key: str(value) for key, value in each.values.items()}
-            | {"MEAN": f"{each.mean:.4f}", "SPREAD": "" if each.spread is None else f"{each.spread:.4f}"}
-            | {"SEEDS": f"{each.finished} of {len(each.trials)}"}
-            for each in ranking.candidates
-            if each.mean is not None
-        ]
-        parts.append(table(rows))
-    so_far = " so far" * (ranking.state in ("queued", "running"))
-    best = f"Best{so_far}: {ranking.best}" if ranking.best else "No trial has finished."
-    return "\n\n".join([*parts, "\n".join(map(printable, [best, *ranking.warnings]))])
+        return "None of the sweep's trials has a folder."
+    parts = [format_runs_table(ranking.trials)]
+    has_several_seeds = len(ranking.candidates) < len(ranking.trials)
+    if ranking.best and has_several_seeds:
+        rows = [_candidate_row(candidate) for candidate in ranking.candidates if candidate.mean is not None]
+        parts.append(format_table(rows))
+    closing_lines = [_describe_best(ranking), *ranking.warnings]
+    parts.append("\n".join(printable(line) for line in closing_lines))
+    return "\n\n".join(parts)
 
 
 def ranking_csv(ranking: Ranking) -> str:
-    candidates = {name: each for each in ranking.candidates for name in each.trials}
-    rows = [
-        {"trial": trial.name, **trial.values}
-        | {key: getattr(trial, key) for key in ("state", "reason", "step", "loss", "val_loss")}
-        | {"mean": candidates[trial.name].mean, "spread": candidates[trial.name].spread}
-        for trial in ranking.trials
-    ]
+    """Write one CSV row for each trial, below a header."""
+    candidates = {}
+    for candidate in ranking.candidates:
+        for name in candidate.trials:
+            candidates[name] = candidate
+    rows = [_csv_row(trial, candidates[trial.name]) for trial in ranking.trials]
+    if not rows:
+        return ""
+
     text = io.StringIO()
-    csv.writer(text).writerows([list(rows[0]), *(map(_cell, row.values()) for row in rows)] if rows else [])
+    writer = csv.writer(text)
+    writer.writerow(rows[0].keys())
+    for row in rows:
+        writer.writerow(_escape_cell(value) for value in row.values())
     return text.getvalue()
 
 
-def _cell(value: Any) -> Any:
-    """A spreadsheet would take text that begins like a formula for one."""
-    text = printable(value) if isinstance(value, str) else ""
-    return f"'{text}" if text.lstrip()[:1] in ("=", "+", "-", "@") else text or value
+def _describe_best(ranking: Ranking) -> str:
+    if not ranking.best:
+        return "No trial has finished."
+    if ranking.state in ACTIVE:
+        return f"Best so far: {ranking.best}"
+    return f"Best: {ranking.best}"
+
+
+def _candidate_row(candidate: Candidate) -> Row:
+    row = {key: str(value) for key, value in candidate.values.items()}
+    row["MEAN"] = f"{candidate.mean:.4f}"
+    row["SPREAD"] = format_cell(candidate.spread, "{:.4f}".format)
+    row["SEEDS"] = f"{candidate.finished} of {len(candidate.trials)}"
+    return row
+
+
+def _csv_row(trial: Trial, candidate: Candidate) -> dict[str, Any]:
+    return {
+        "trial": trial.name,
+        **trial.values,
+        "state": trial.state,
+        "reason": trial.reason,
+        "step": trial.step,
+        "loss": trial.loss,
+        "val_loss": trial.val_loss,
+        "mean": candidate.mean,
+        "spread": candidate.spread,
+    }
+
+
+def _escape_cell(value: Any) -> Any:
+    """Put a quote before text that a spreadsheet would otherwise run as a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    if text.lstrip().startswith(FORMULA_STARTS):
+        return f"'{text}"
+    return text

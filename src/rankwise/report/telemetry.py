@@ -1,89 +1,129 @@
-"""The ranks' readings as grids of ranks by time.
+"""Reading the ranks' telemetry, and putting it on a grid of time.
 
-A week on 256 ranks is gigabytes, so beyond a budget each file is read in evenly spaced pieces, which include its end.
+A week on 256 ranks gives gigabytes of telemetry. Beyond a budget, each file is therefore read in evenly spaced pieces,
+which include its end.
 """
 
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
 from rankwise.core import files
-from rankwise.report.series import Floats, columns
+from rankwise.report.series import Columns, Floats, to_columns
+from rankwise.report.timeline import Span
 from rankwise.store.run import RunFolder
 
-BUDGET = 2**26  # bytes, over all ranks
-MOST_COLUMNS = 160
-OWN = ("time", "collectives", "batches", "waiting", "loading", "cpu")
-MEMORY = ("memory", "worker_memory", "job_memory", "memory_limit")
-GPU = ("utilisation", "memory", "memory_total", "power", "temperature", "ecc_uncorrected")
+MAX_BYTES = 2**26  # over all ranks
+MAX_COLUMNS = 160
+RANK_KEYS = ("time", "collectives", "batches", "waiting", "loading", "cpu")
+MEMORY_KEYS = ("memory", "worker_memory", "job_memory", "memory_limit")
+GPU_KEYS = ("utilisation", "memory", "memory_total", "power", "temperature", "ecc_uncorrected")
+EPSILON_SECONDS = 1e-3
 
 
 @dataclass(frozen=True)
-class Readings:
+class RankReadings:
     rank: int
-    host: str  # its last
-    values: dict[str, Floats]  # in the order of time; a GPU's keys begin with "gpu_"
-    sampled: bool
+    host: str  # the last one that the rank ran on
+    values: Columns  # in the order of time; the keys of the GPU's values begin with "gpu_"
+    is_sampled: bool  # only a part of the file was read
 
 
-def read_ranks(run: RunFolder) -> list[Readings]:
+def read_ranks(run: RunFolder) -> list[RankReadings]:
+    """Read the telemetry of every rank that has some."""
     paths = run.telemetry_files()
-    share = BUDGET // max(1, len(paths))
-    found = []
+    bytes_per_rank = MAX_BYTES // max(1, len(paths))
+    ranks = []
     for rank, path in sorted(paths.items()):
-        rows = [row for row in files.sample_jsonl(path, share, MOST_COLUMNS) if "event" not in row and "time" in row]
-        gpus = [row.get("gpu") or {} for row in rows]
-        values = columns(rows, OWN + MEMORY) | {f"gpu_{key}": each for key, each in columns(gpus, GPU).items()}
-        # Reaching the power cap is usual at full load.
-        values["gpu_slowed"] = np.array([_is_slowed(gpu.get("throttled")) for gpu in gpus], float)
-        if rows:
-            order = values["time"].argsort(kind="stable")
-            values = {key: each[order] for key, each in values.items()}
-            found.append(Readings(rank, str(rows[-1].get("host", "")), values, path.stat().st_size > share))
-    return found
+        readings = _read_rank(rank, path, bytes_per_rank)
+        if readings:
+            ranks.append(readings)
+    return ranks
 
 
-def _is_slowed(reasons: list[str] | None) -> float:
-    return np.nan if reasons is None else reasons not in ([], ["power-cap"])
+def _read_rank(rank: int, path: Path, max_bytes: int) -> RankReadings | None:
+    rows = [row for row in files.sample_jsonl(path, max_bytes, MAX_COLUMNS) if "event" not in row and "time" in row]
+    if not rows:
+        return None
+    values = to_columns(rows, RANK_KEYS + MEMORY_KEYS)
+    gpu_rows = [row.get("gpu") or {} for row in rows]
+    for key, column in to_columns(gpu_rows, GPU_KEYS).items():
+        values[f"gpu_{key}"] = column
+    values["gpu_throttled"] = np.array([_to_throttled_flag(row.get("throttled")) for row in gpu_rows])
+
+    order = values["time"].argsort(kind="stable")
+    return RankReadings(
+        rank=rank,
+        host=str(rows[-1].get("host", "")),
+        values={key: column[order] for key, column in values.items()},
+        is_sampled=path.stat().st_size > max_bytes,
+    )
 
 
-def pace(times: Floats, counts: Floats) -> Floats:
-    """At each reading, the seconds that one count took. A counter that has stopped gives the time since it moved."""
+def _to_throttled_flag(reasons: list[str] | None) -> float:
+    """Return 1 if the GPU was throttled, 0 if not, and NaN if unknown. The power cap is normal at full load."""
+    if reasons is None:
+        return np.nan
+    if reasons in ([], ["power-cap"]):
+        return 0.0
+    return 1.0
+
+
+def seconds_per_count(times: Floats, counts: Floats) -> Floats:
+    """Return, for each reading of a counter, how long one count took at that time.
+
+    After the counter has stopped, that is at least the time since it last rose. A counter that falls was restarted.
+    """
     seconds = np.full(len(times), np.nan)
     restarts = np.flatnonzero(np.diff(counts) < 0) + 1
     for first, end in pairwise([0, *restarts, len(times)]):
-        moved = first + 1 + np.flatnonzero(np.diff(counts[first:end]) > 0)
-        if len(moved) > 1:
-            each = np.diff(times[moved]) / np.diff(counts[moved])
-            seconds[moved[0] + 1 : moved[-1] + 1] = each.repeat(np.diff(moved))
-            seconds[moved[-1] + 1 : end] = np.maximum(each[-1], times[moved[-1] + 1 : end] - times[moved[-1]])
+        rises = first + 1 + np.flatnonzero(np.diff(counts[first:end]) > 0)
+        if len(rises) < 2:
+            continue
+        between_rises = np.diff(times[rises]) / np.diff(counts[rises])
+        last_rise = rises[-1]
+        seconds[rises[0] + 1 : last_rise + 1] = between_rises.repeat(np.diff(rises))
+        since_last_rise = times[last_rise + 1 : end] - times[last_rise]
+        seconds[last_rise + 1 : end] = np.maximum(between_rises[-1], since_last_rise)
     return seconds
 
 
-class RunningTime:
-    """The attempts laid end to end, since days in the queue would leave no room for the hours of work."""
+class TimeGrid:
+    """Columns of equal duration over all attempts, laid end to end.
 
-    def __init__(self, spans: list[tuple[float, float]]) -> None:
-        self._starts = np.array([start for start, _ in spans])
-        self._lengths = np.array([max(end - start, 1) for start, end in spans])
-        self.offsets = self._lengths.cumsum() - self._lengths
+    The time between attempts is left out, because days in the queue would leave no room for the hours of work.
+    """
+
+    def __init__(self, spans: list[Span]) -> None:
+        self._starts = np.array([span.start for span in spans])
+        self._lengths = np.array([max(span.end - span.start, 1) for span in spans])
+        self.offsets = self._lengths.cumsum() - self._lengths  # where each attempt begins, in seconds
         self.length = float(self._lengths.sum())
-        self.columns = int(min(MOST_COLUMNS, self.length))
-        self._middles = (np.arange(self.columns) + 0.5) * self.length / self.columns
+        self._columns = int(min(MAX_COLUMNS, self.length))
+        self._middles = (np.arange(self._columns) + 0.5) * self.length / self._columns
 
-    def cells(self, times: Floats, values: Floats, *, peaks: bool) -> Floats:
-        """A row for each row of `values`: in each column the highest reading or the mean, else the next reading."""
-        attempt = np.maximum(self._starts.searchsorted(times, "right") - 1, 0)
-        at = self.offsets[attempt] + np.clip(times - self._starts[attempt], 0, self._lengths[attempt] - 1e-3)
-        column = (at / self.length * self.columns).astype(int)
-        following = np.minimum(at.searchsorted(self._middles), len(at) - 1)
-        between = (at[following] >= self._middles) & (following > 0) & (attempt[following] == attempt[following - 1])
-        grid = np.where(between, values[:, following], np.nan)
-        filled, starts = np.unique(column, return_index=True)
-        if peaks:
-            grid[:, filled] = np.fmax.reduceat(values, starts, axis=1)
+    def resample(self, times: Floats, values: Floats, *, use_peaks: bool) -> Floats:
+        """Turn `values` [measures, readings] into [measures, columns], by the peak or the mean of each column.
+
+        A column without a reading gets the next reading, if it lies between two readings of the same attempt.
+        """
+        attempts = np.maximum(self._starts.searchsorted(times, "right") - 1, 0)
+        into_attempt = np.clip(times - self._starts[attempts], 0, self._lengths[attempts] - EPSILON_SECONDS)
+        offsets = self.offsets[attempts] + into_attempt
+
+        following = np.minimum(offsets.searchsorted(self._middles), len(offsets) - 1)
+        has_reading_after = offsets[following] >= self._middles
+        has_reading_before = (following > 0) & (attempts[following] == attempts[following - 1])
+        grid = np.where(has_reading_after & has_reading_before, values[:, following], np.nan)
+
+        columns = (offsets / self.length * self._columns).astype(int)
+        filled_columns, first_readings = np.unique(columns, return_index=True)
+        if use_peaks:
+            grid[:, filled_columns] = np.fmax.reduceat(values, first_readings, axis=1)
         else:
-            counts = np.add.reduceat(np.isfinite(values), starts, axis=1, dtype=float)
-            grid[:, filled] = np.add.reduceat(np.nan_to_num(values), starts, axis=1) / np.where(counts, counts, np.nan)
+            counts = np.add.reduceat(np.isfinite(values), first_readings, axis=1, dtype=float)
+            sums = np.add.reduceat(np.nan_to_num(values), first_readings, axis=1)
+            grid[:, filled_columns] = sums / np.where(counts, counts, np.nan)
         return grid
