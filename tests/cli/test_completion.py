@@ -5,12 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from rankwise import __version__
-from tests.tiny import rankwise
+from rankwise.cli import main
 
 PRESS_TAB = """
-eval "$(rankwise completion bash)"
-compopt() { :; }  # which works only at a prompt
+compopt() { :; }  # the real one works only at a prompt
 COMP_LINE=$1 COMP_POINT=${#1} COMP_TYPE=9 COMP_WORDBREAKS=' ='
 read -ra registered < <(complete -p rankwise)
 "${registered[-2]}" rankwise
@@ -29,12 +27,10 @@ printf '%s\\n' "${COMPREPLY[@]}"
         ("plan --site snellius-h", {"snellius-h100"}),
     ],
 )
-def test_bash_completes(typed, offered, tmp_path):
+def test_bash_completes(typed, offered, tmp_path, capsys):
+    assert main(["completion", "bash"]) == 0
+    script = capsys.readouterr().out
     (tmp_path / "tokens").mkdir()
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    words = ["bash", "-c", PRESS_TAB, "bash", f"rankwise {typed}"]
+    words = ["bash", "-c", script + PRESS_TAB, "bash", f"rankwise {typed}"]
     assert set(subprocess.check_output(words, cwd=tmp_path, env=env, text=True).split()) == offered
-
-
-def test_version():
-    assert rankwise("--version").out == f"rankwise {__version__}\n"

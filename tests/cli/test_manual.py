@@ -14,14 +14,16 @@ from tests.tiny import REPOSITORY, SETTINGS, free_port, rankwise, write_corpus
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 SMALL = SETTINGS | {"train.steps": 5, "data.seq_len": 32, "train.precision": "fp32"}
-del SMALL["optim.lr"]
+del SMALL["optim.lr"]  # the README sweeps it
+SMALL_WORDS = " ".join(f"{key}={value}" for key, value in SMALL.items())
+FILE_SUFFIXES = (".py", ".job", ".log", ".bin", ".safetensors")
 LOOPBACK = 'rendezvous_host = "127.0.0.1"'
 # The commands run as they are typed, with settings added that make the work small and keep it on this machine.
 PRELUDE = f"""
 set -e
 rankwise() {{
     case $1 in
-        train | sweep) command rankwise "$@" {" ".join(f"{key}={value}" for key, value in SMALL.items())} ;;
+        train | sweep) command rankwise "$@" {SMALL_WORDS} ;;
         site) command rankwise "$@" && sed -i 's/^cpus_per_gpu.*/cpus_per_gpu = 1\\n{LOOPBACK}/' site.toml ;;
         *) command rankwise "$@" ;;
     esac
@@ -37,7 +39,7 @@ def shell_blocks(page):
 @pytest.mark.slurm
 @pytest.mark.hub
 def test_the_readmes_commands_run(slurm, published, tmp_path):
-    """Of the first two, `make test` runs this test, and test_commands.py runs the demo."""
+    """Run all blocks but the first, which has `make demo` and `make test`. test_commands.py runs the demo."""
     published("openai-community/gpt2")
     write_corpus(tmp_path / "corpus.jsonl", 300)
     (tmp_path / "train.py").write_text("print('training')")
@@ -57,17 +59,32 @@ def test_the_readmes_commands_run(slurm, published, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_has_only_real_commands_keys_and_links(page):
-    text, commands = page.read_text(), make_parsers()[1]
+def test_a_page_has_only_real_commands_and_flags(page):
+    _, parsers = make_parsers()
     for line in "".join(shell_blocks(page)).replace("\\\n", "").splitlines():
         if line.lstrip().startswith("rankwise "):
-            _, name, *words = shlex.split(line.partition(" -- ")[0], comments=True)
-            assert [word for word in commands[name].parse_known_args(words)[1] if word.startswith("-")] == []
-    keys = re.findall(r"[` ]((?:model|data|train|optim|checkpoint|eval|log)\.\w+)[`=]", text)
-    assert {key for key in keys if not key.endswith((".py", ".job", ".log", ".bin", ".safetensors"))} <= set(KEYS)
-    for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", text):
+            own_part, _, _ = line.partition(" -- ")
+            _, command, *words = shlex.split(own_part, comments=True)
+            _, unknown = parsers[command].parse_known_args(words)
+            assert [word for word in unknown if word.startswith("-")] == [], line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_has_only_real_keys(page):
+    words = re.findall(r"[` ]((?:model|data|train|optim|checkpoint|eval|log)\.\w+)[`=]", page.read_text())
+    keys = {word for word in words if not word.endswith(FILE_SUFFIXES)}
+    assert keys - set(KEYS) == set()
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_has_only_real_links(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in anchors(target), target

@@ -13,42 +13,69 @@ from rankwise.store.run import RunFolder
 from tests.evaluation.conftest import RECORDS
 from tests.report.runs import write_rows
 
-EOS, CONTEXT = 256, 16
+EOS = 256
+CONTEXT = 16
 
 
 def log_prob(model, context, text):
-    """By the training model, in windows as lm-eval rolls them."""
-    ids, total = [*context, *text.encode()], 0.0
+    """Compute the log-probability of a text with the training model, in the rolling windows that lm-eval uses."""
+    ids = [*context, *text.encode()]
+    total = 0.0
     for first in range(len(context), len(ids), CONTEXT):
-        stop = min(first + CONTEXT, len(ids))
-        rows = model.logits(torch.tensor([ids[: stop - 1][-CONTEXT:]]))[0].log_softmax(1)[first - stop :]
-        total += rows[range(stop - first), ids[first:stop]].sum().item()
+        end = min(first + CONTEXT, len(ids))
+        inputs = ids[: end - 1][-CONTEXT:]
+        targets = ids[first:end]
+        log_probs = model.logits(torch.tensor([inputs]))[0].log_softmax(1)[-len(targets) :]
+        total += log_probs[range(len(targets)), targets].sum().item()
     return total
 
 
-def test_each_kind_of_task_gets_the_score_that_the_model_earns(seeded_run, tasks, tmp_path, capsys):
-    run, model = shutil.copytree(seeded_run, tmp_path / "run"), open_run(seeded_run).model
-    picked = [max(each["ends"], key=lambda end: log_prob(model, each["start"].encode(), end)) for each in RECORDS]
-    written = [api.generate(run, each["start"], max_tokens=4, temperature=0).partition(" ")[0] for each in RECORDS]
-    assert len(set(written)) > 3
-    assert min(map(len, written)) < max(map(len, written))  # some stop early, at a space
-    tasks = shutil.copytree(tasks, tmp_path / "tasks")
-    (tasks / "write.yaml").write_text((tasks / "write.yaml").read_text().replace("target: text", "target: answer"))
-    records = [each | {"answer": written[at] + "?" * (at < 2)} for at, each in enumerate(RECORDS)]
-    write_rows(tasks / "words.jsonl", records)
-    right = [each["ends"][0] for each in RECORDS]
-    nats = -sum(log_prob(model, [EOS], each["text"]) for each in RECORDS)
-    expected = {
-        "pick": {"acc": sum(map(str.__eq__, picked, right)) / len(right)},
-        "read": {"bits_per_byte": nats / math.log(2) / sum(len(each["text"].encode()) for each in RECORDS)},
-        "write": {"exact_match": 1 - 2 / len(RECORDS)},
-    }
-    found = api.evaluate(run, tasks=[tasks])
-    assert {score.task: pytest.approx(score.metrics) for score in found.scores} == expected
+def expected_accuracy(model):
+    correct = 0
+    for record in RECORDS:
+        log_probs = [log_prob(model, record["start"].encode(), end) for end in record["ends"]]
+        if log_probs[0] == max(log_probs):
+            correct += 1
+    return correct / len(RECORDS)
 
+
+def expected_bits_per_byte(model):
+    nats = -sum(log_prob(model, [EOS], record["text"]) for record in RECORDS)
+    size = sum(len(record["text"].encode()) for record in RECORDS)
+    return nats / math.log(2) / size
+
+
+def expect_own_answers_but_two(run, tasks):
+    """Change the task `write`, so that the model's greedy answers are correct except for the first two."""
+    texts = [api.generate(run, record["start"], max_tokens=4, temperature=0) for record in RECORDS]
+    answers = [text.partition(" ")[0] for text in texts]
+    assert len(set(answers)) > 3
+    assert min(map(len, answers)) < max(map(len, answers))  # some stop early, at a space
+    answers[0] += "?"
+    answers[1] += "?"
+    records = [record | {"answer": answer} for record, answer in zip(RECORDS, answers, strict=True)]
+    write_rows(tasks / "words.jsonl", records)
+    definition = tasks / "write.yaml"
+    definition.write_text(definition.read_text().replace("target: text", "target: answer"))
+
+
+def test_each_kind_of_task_gets_the_correct_score(seeded_run, tasks, tmp_path, capsys):
+    run = shutil.copytree(seeded_run, tmp_path / "run")
+    tasks = shutil.copytree(tasks, tmp_path / "tasks")
+    model = open_run(seeded_run).model
+    expect_own_answers_but_two(run, tasks)
+
+    scores = {score.task: score.metrics for score in api.evaluate(run, tasks=[tasks]).scores}
+    assert scores.keys() == {"pick", "read", "write"}
+    assert scores["pick"] == pytest.approx({"acc": expected_accuracy(model)})
+    assert scores["read"] == pytest.approx({"bits_per_byte": expected_bits_per_byte(model)})
+    assert scores["write"] == pytest.approx({"exact_match": 1 - 2 / len(RECORDS)})
+
+    # A score with --limit is printed, but not saved.
     assert main(["eval", str(run), "--tasks", str(tasks / "pick.yaml"), "--limit", "2", "--fewshot", "1"]) == 0
     assert capsys.readouterr().out.endswith("2 examples\n")
-    assert [(row["step"], row["task"]) for row in RunFolder(run).scores.rows()] == [(1, name) for name in expected]
+    saved = [(row["step"], row["task"]) for row in RunFolder(run).scores.rows()]
+    assert saved == [(1, "pick"), (1, "read"), (1, "write")]
 
 
 def test_a_group_gives_its_average(exported, tasks, tmp_path):
@@ -57,7 +84,8 @@ def test_a_group_gives_its_average(exported, tasks, tmp_path):
     (folder / "both.yaml").write_text("group: both\ntask: [pick, again]\naggregate_metric_list: [{metric: acc}]")
     alone = api.evaluate(exported, tasks=[folder / "pick.yaml", folder / "again.yaml"]).scores
     (both,) = api.evaluate(exported, tasks=[folder / "both.yaml"]).scores
-    assert (both.task, both.metrics) == ("both", pytest.approx({"acc": sum(s.metrics["acc"] for s in alone) / 2}))
+    assert both.task == "both"
+    assert both.metrics == pytest.approx({"acc": sum(score.metrics["acc"] for score in alone) / 2})
 
 
 @pytest.mark.parametrize(
@@ -71,7 +99,7 @@ def test_a_broken_task_is_named(exported, text, message, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_names_of_tasks_groups_and_tags_are_known_and_a_slip_is_caught():
+def test_the_names_of_tasks_groups_and_tags_are_known_and_a_typo_is_caught():
     assert task_names.resolve(["hellaswag", "mmlu", "ai2_arc", "mmlu"]) == ["hellaswag", "mmlu", "ai2_arc"]
     with pytest.raises(UserError, match="Did you mean hellaswag"):
         task_names.resolve(["helaswag"])
@@ -80,6 +108,7 @@ def test_the_names_of_tasks_groups_and_tags_are_known_and_a_slip_is_caught():
 @pytest.mark.gpu
 def test_a_gpu_gives_the_scores_that_the_cpu_does(seeded_run, tokens, tasks, tmp_path):
     model = api.export(seeded_run, out=tmp_path)
-    cpu, gpu = (api.evaluate(model, data=tokens, tasks=[tasks], device=device) for device in ("cpu", "cuda"))
+    cpu = api.evaluate(model, data=tokens, tasks=[tasks], device="cpu")
+    gpu = api.evaluate(model, data=tokens, tasks=[tasks], device="cuda")
     assert gpu.loss == pytest.approx(cpu.loss, abs=1e-3)
     assert [score.metrics for score in gpu.scores] == [pytest.approx(score.metrics, abs=1e-3) for score in cpu.scores]

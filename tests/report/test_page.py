@@ -14,30 +14,31 @@ from rankwise import api
 from rankwise.cli import main
 from rankwise.core import lock
 from rankwise.store.run import RunFolder
-from tests.report.runs import empty_run, long_run, note, write_rows
+from tests.report.runs import QUEUE_SECONDS, START_SECONDS, STEP_SECONDS, empty_run, long_run, note, write_rows
 from tests.tiny import rankwise
-
-pytestmark = pytest.mark.browser
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;{{ 7*7 }}"
 
 
 @pytest.fixture
 def view(browser, tmp_path):
-    """Opens the report of some runs, and sees that the page asks for nothing and fits its window."""
+    """Open the report of some runs, and check that the page loads nothing and fits its window."""
 
     @contextmanager
     def view(*runs, width=1200):
-        path, asked, complaints = api.report(runs, out=tmp_path / "report.html"), [], []
+        path = api.report(runs, out=tmp_path / "report.html")
+        urls = []
+        console_messages = []
         with browser.new_page() as page:
             page.set_viewport_size({"width": width, "height": 800})
-            page.on("request", lambda request: asked.append(request.url))
-            page.on("console", lambda message: complaints.append(message.text))
+            page.on("request", lambda request: urls.append(request.url))
+            page.on("console", lambda message: console_messages.append(message.text))
             page.goto(path.as_uri())
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert page.locator("script, img, iframe, link").count() == 0
             yield page
-        assert ([url for url in asked if not url.startswith("data:")], complaints) == ([path.as_uri()], [])
+        assert [url for url in urls if not url.startswith("data:")] == [path.as_uri()]
+        assert console_messages == []
 
     return view
 
@@ -51,38 +52,48 @@ def titles(page):
 
 
 def figures(page):
-    return dict(zip(*(page.locator(f".figures {tag}").all_inner_texts() for tag in ("dt", "dd")), strict=True))
+    labels = page.locator(".figures dt").all_inner_texts()
+    values = page.locator(".figures dd").all_inner_texts()
+    return dict(zip(labels, values, strict=True))
 
 
+@pytest.mark.browser
 def test_a_real_run_shows_its_curves_attempts_ranks_and_settings(view, finished_run):
     with view(finished_run, width=400) as page:
         assert page.inner_text("header .state") == "finished"
-        assert titles(page) >= {"Loss", "Learning rate", "Gradient norm", "Tokens a second", "MFU"}
+        assert titles(page) >= {"Loss", "Learning rate", "Gradient norm", "Tokens per second", "MFU"}
         assert figures(page)["Validation loss"] == f"{RunFolder(finished_run).metrics()[-1]['val_loss']:.3f}"
         assert page.locator("#timeline line.save").count() > 0
         assert re.search(r"muon_lr\s+0.002", page.inner_text("#settings"))
 
 
+@pytest.mark.browser
+@pytest.mark.slow
 def test_a_long_run_on_256_ranks_is_small_and_keeps_its_spike_and_its_straggler(view, tmp_path):
     run = long_run(tmp_path / "run", 44_000, 256, reading_seconds=240, spike=33_333, slow=201)
     with view(run.path) as page:
         assert (tmp_path / "report.html").stat().st_size < 10**6
-        assert figures(page)["Spent training"] == f"{44_000 * 0.6 / (44_000 * 0.6 + 3660 + 7260):.0%}"
+        training_seconds = 44_000 * STEP_SECONDS
+        all_seconds = training_seconds + sum(QUEUE_SECONDS) + 2 * START_SECONDS
+        assert figures(page)["Spent training"] == f"{training_seconds / all_seconds:.0%}"
         assert "preempted" in page.inner_text("#attempts")
 
         band = figure(page, "Loss").locator("polygon").first.get_attribute("points")
         points = np.array(re.findall(r"-?[\d.]+", band), float).reshape(-1, 2)
-        later = points[points[:, 0] > 20]
-        assert later[later[:, 1].argmin(), 0] == pytest.approx(100 * 33_333 / 44_000, abs=0.5)
+        lefts, tops = points[points[:, 0] > 20].T  # without the high losses at the start
+        assert lefts[tops.argmin()] == pytest.approx(100 * 33_333 / 44_000, abs=0.5)
 
-        hot = page.locator("figure.heat", has_text="temperature")
-        assert "201" in hot.locator("p").inner_text()
-        assert hot.locator("image").bounding_box()["height"] >= 2 * 256
-        picture = Image.open(io.BytesIO(base64.b64decode(hot.locator("image").get_attribute("href").split(",")[1])))
+        heat_map = page.locator("figure.heat", has_text="temperature")
+        assert "201" in heat_map.locator("p").inner_text()
+        assert heat_map.locator("image").bounding_box()["height"] >= 2 * 256
+        _, _, encoded = heat_map.locator("image").get_attribute("href").partition(",")
+        picture = Image.open(io.BytesIO(base64.b64decode(encoded)))
         rows = np.asarray(picture.convert("RGB"), float).mean(axis=(1, 2))
-        assert (len(rows), np.abs(rows - np.median(rows)).argmax()) == (256, 201)
+        assert len(rows) == 256
+        assert np.abs(rows - np.median(rows)).argmax() == 201
 
 
+@pytest.mark.browser
 def test_a_watched_job_that_failed_has_its_cause_on_top_its_text_as_text_and_no_secret(view, tmp_path, monkeypatch):
     secrets = {"WANDB_API_KEY": "0f" * 20, "DB_PASSWORD": "correct-horse", "ONLY_THE_JOBS_TOKEN": "a1B2c3D4" * 4}
     script = tmp_path / "job.py"
@@ -92,10 +103,11 @@ def test_a_watched_job_that_failed_has_its_cause_on_top_its_text_as_text_and_no_
     )
     run = tmp_path / MARKUP
     rankwise("watch", "--out", run, "--", sys.executable, script, env=secrets, status=1)
-    for name in list(secrets)[:2]:
+    for name in ("WANDB_API_KEY", "DB_PASSWORD"):
         monkeypatch.setenv(name, secrets[name])
     with view(run) as page:
-        assert (page.inner_text("h1"), page.inner_text("header .state")) == (MARKUP, "failed (disk-full)")
+        assert page.inner_text("h1") == MARKUP
+        assert page.inner_text("header .state") == "failed (disk-full)"
         assert api.doctor(run).fix in page.inner_text(".verdict")
         assert page.locator(".verdict").bounding_box()["y"] < 150
         assert MARKUP in page.inner_text("#log")
@@ -103,6 +115,7 @@ def test_a_watched_job_that_failed_has_its_cause_on_top_its_text_as_text_and_no_
         assert not any(value in page.content() for value in secrets.values())
 
 
+@pytest.mark.browser
 def test_a_run_that_is_running_is_shown_up_to_its_torn_last_line(view, tmp_path):
     run = empty_run(tmp_path / "run", train={"steps": 100})
     note(run, "start", 0, step=0, host=os.uname().nodename)
@@ -110,20 +123,22 @@ def test_a_run_that_is_running_is_shown_up_to_its_torn_last_line(view, tmp_path)
     with run.metrics_file.open("a") as file:
         file.write('{"step": 4, "lo')
     with lock.claim(run.path), view(run.path) as page:
-        assert (page.inner_text("header .state"), figures(page)["Step"]) == ("running", "3 of 100")
+        assert page.inner_text("header .state") == "running"
+        assert figures(page)["Step"] == "3 of 100"
         assert titles(page) == {"Loss"}
 
 
+@pytest.mark.browser
 def test_several_runs_are_overlaid_ranked_and_set_against_the_value_they_differ_in(view, tmp_path):
     floors = {1e-3: 2.9, 2e-3: 2.6, 4e-3: 3.1}
     runs = [long_run(tmp_path / f"{MARKUP}{lr}", 400, 1, lr=lr, floor=floor).path for lr, floor in floors.items()]
     with view(*runs) as page:
-        assert page.locator("#ranking td.long").all_inner_texts() == [runs[at].name for at in (1, 0, 2)]
+        assert page.locator("#ranking td.long").all_inner_texts() == [runs[1].name, runs[0].name, runs[2].name]
         assert page.inner_text("#best") == runs[1].name
         assert figure(page, "Validation loss").locator("polyline").count() == 3
         dots = [dot.bounding_box() for dot in figure(page, "Final loss against optim.lr").locator("circle").all()]
         first, best, worst = (dot["y"] for dot in sorted(dots, key=lambda dot: dot["x"]))
-        assert best > first > worst
+        assert best > first > worst  # y is measured from the top
 
 
 def test_the_command_says_where_the_page_is_and_overwrites_only_a_page(finished_run, tmp_path, capsys):

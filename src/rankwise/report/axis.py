@@ -18,6 +18,7 @@ MIN_LOG_RATIO = 8  # an axis is logarithmic if its highest value is at least thi
 MARGIN = 0.06  # at each end, as a share of the values' range
 MIN_MARGIN = 0.001  # as a share of the highest value
 MAX_POSITION = 1000  # in percent; browsers do not draw shapes that reach much further outside
+MIN_MAGNITUDE = 1e-100  # a smaller value counts as zero, because the arithmetic of an axis would underflow
 TINY = 1e-300  # stands in for zero and negative values on a logarithmic axis
 TIME_UNITS = {"d": 86400, "h": 3600, "min": 60}
 
@@ -105,6 +106,7 @@ def for_values(
     values: Floats, formatter: Formatter = format_number, *, from_zero: bool = False, log_ratio: float = MIN_LOG_RATIO
 ) -> Axis:
     """Return an axis that holds these finite values, with a margin."""
+    values = np.where(np.abs(values) < MIN_MAGNITUDE, 0, values)
     low = float(values.min())
     high = float(values.max())
     if from_zero:
