@@ -31,7 +31,7 @@ class CheckpointMark(NamedTuple):
 
 class EndingMark(NamedTuple):
     left: float
-    attempt_number: int
+    number: int  # of the attempt
     cause: CauseId
 
 
