@@ -10,6 +10,13 @@ from rankwise.watch.options import NODES_VARIABLE, STALL_SECONDS
 SITE_HELP = "a site file, or one of the built-in sites snellius-h100 and snellius-a100"
 
 
+class _Suggestions(list[str]):
+    """Choices that Tab completion offers. argparse also accepts any other value, which is checked later."""
+
+    def __contains__(self, value: object) -> bool:
+        return True
+
+
 def add_settings(parser: ArgumentParser, details: str) -> None:
     """Add the recipe and its overrides. `details` is the command's own part of the help text."""
     recipes = "a TOML file, or one of the recipes tiny, fineweb-135m, llama3-1b, olmo2-1b and olmo2-7b"
@@ -31,7 +38,12 @@ def add_model(parser: ArgumentParser) -> None:
     """Add the arguments that choose a model and the device that it runs on."""
     parser.add_argument("model", metavar="MODEL", help="a run, a Hugging Face folder or a hub name")
     add_checkpoint(parser)
-    parser.add_argument("--device", help="cpu, cuda, cuda:N, or auto to use a GPU if there is one (default: auto)")
+    parser.add_argument(
+        "--device",
+        choices=_Suggestions(["auto", "cpu", "cuda"]),
+        metavar="DEVICE",
+        help="cpu, cuda, cuda:N, or auto to use a GPU if there is one (default: auto)",
+    )
 
 
 def add_checkpoint(parser: ArgumentParser) -> None:
