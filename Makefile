@@ -8,7 +8,7 @@ USED_UNSEEN = activation_memory_budget,argument_default,encode_special_tokens,fi
 USED_UNSEEN := $(USED_UNSEEN),generate_until,loglikelihood_rolling
 USED_UNSEEN := $(USED_UNSEEN),fill_uninitialized_memory,recompile_limit,post_processor,readable,readinto
 USED_UNSEEN := $(USED_UNSEEN),gradients,leaving,machine,model_logits,modified_ns
-USED_UNSEEN := $(USED_UNSEEN),filters,globals,outlier,picture,tips
+USED_UNSEEN := $(USED_UNSEEN),caption,filters,globals,picture,row_labels,style
 
 .PHONY: demo test test-torch test-null-gpu quick lint bench gpu-check gpu-wheels
 

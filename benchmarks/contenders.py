@@ -65,7 +65,7 @@ def rankwise_step(config: Config, shape: Shape, device: torch.device) -> Step:
     dist.init_process_group(devices.backend(), store=dist.HashStore(), rank=0, world_size=1)
     trainer = Trainer(config, shape, choose_layout(config, shape, find_hardware(device.type, 1)), device)
     weights.initialise(trainer.weights(), seed=1)
-    trainer.warm_up()
+    trainer.make_bf16_copies()
     return lambda ids: trainer.step(1, ids)[0]
 
 

@@ -23,6 +23,7 @@ from rankwise.config import Config, split_list
 from rankwise.core import device as devices
 from rankwise.core import gpus
 from rankwise.errors import UserError
+from rankwise.model.load import pick_device
 from rankwise.model.shape import Shape, resolve_shape
 from rankwise.recipe import load_config, parse_overrides
 
@@ -88,7 +89,7 @@ def choose_peers(names: list[str]) -> list[str]:
 
 def choose_config(args: argparse.Namespace) -> Config:
     overrides = parse_overrides(args.settings)
-    device = devices.choose(overrides.pop("train.device", None) or "auto")
+    device = pick_device(overrides.pop("train.device", None) or "auto")
     recipe = load_config(args.recipe)
     settings = {
         "model.vocab": recipe.model.vocab or VOCAB,

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from rankwise.watch.telemetry import LONGEST_SECONDS
+from rankwise.watch.telemetry import MAX_INTERVAL_SECONDS
 
 RANKS, TURN_SECONDS, WARM_UP_TURNS = min(os.cpu_count() or 1, 4), 2, 10
 
@@ -89,7 +89,7 @@ def main(rounds: int) -> None:
     print(f"{RANKS} ranks, {statistics.mean(speed for speed, _ in speeds):.0f} steps/s without watch")
     print(f"watched / plain: mean {statistics.mean(ratios):.3f} +- {error:.3f}, median {statistics.median(ratios):.3f}")
     print(f"the watcher's own process: {own / everyone:.2%} of the job's CPU time")
-    print(f"telemetry: {row} bytes a row, {row * 7 * 86400 / LONGEST_SECONDS / 1e6:.0f} MB a rank in a week")
+    print(f"telemetry: {row} bytes a row, {row * 7 * 86400 / MAX_INTERVAL_SECONDS / 1e6:.0f} MB a rank in a week")
 
 
 if __name__ == "__main__":

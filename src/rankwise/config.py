@@ -65,8 +65,8 @@ def _parse_list(value: Any) -> Any:
     return value
 
 
-Whole = Annotated[int, Field(ge=0, lt=2**53), BeforeValidator(_parse_integer)]
-Count = Annotated[Whole, Field(gt=0)]
+NonNegativeInt = Annotated[int, Field(ge=0, lt=2**53), BeforeValidator(_parse_integer)]
+Count = Annotated[NonNegativeInt, Field(gt=0)]
 Size = Annotated[Count, Field(le=2**24)]
 Real = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_refuse_boolean)]
 Positive = Annotated[Real, Field(gt=0)]
@@ -150,7 +150,7 @@ class TrainConfig(Section):
     """The number of sequences per step, over all ranks."""
     micro_batch: Size | Literal["auto"] = "auto"
     """The largest number of sequences in one rank's forward pass. "auto" takes as many as fit."""
-    seed: Whole = 1
+    seed: NonNegativeInt = 1
     """The seed of the initial weights and of the data order."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to train. "auto" takes a GPU if torch sees one."""
@@ -203,7 +203,7 @@ class OptimConfig(Section):
     """The largest gradient norm. 0 turns clipping off."""
     z_loss: Real = 0.0
     """The weight of the squared log-sum-exp of the logits. The logged loss leaves this term out."""
-    warmup: Whole = 100
+    warmup: NonNegativeInt = 100
     """The number of steps of linear warm-up."""
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"
     """The learning rate after the warm-up. "wsd" is constant at first, and then decays linearly."""
@@ -225,7 +225,7 @@ class CheckpointConfig(Section):
 class EvalConfig(Section):
     """Evaluation during training."""
 
-    every: Whole = 1000
+    every: NonNegativeInt = 1000
     """The number of steps between validations. The last step is validated too. 0 turns validation off."""
     tokens: Count = 1_000_000
     """The largest number of validation tokens to score."""

@@ -28,26 +28,26 @@ def variables_for(folder):
 
 
 def test_the_caches_are_private_and_the_next_job_finds_them(tmp_path):
-    assert caches.on_this_node() == variables_for(tmp_path / NAME)
+    assert caches.cache_variables() == variables_for(tmp_path / NAME)
     assert stat.S_IMODE((tmp_path / NAME).stat().st_mode) == 0o700
-    assert caches.on_this_node() == variables_for(tmp_path / NAME)
+    assert caches.cache_variables() == variables_for(tmp_path / NAME)
 
 
 def test_nodes_that_share_the_sites_scratch_do_not_share_a_cache(tmp_path, monkeypatch):
     monkeypatch.setenv(caches.SCRATCH, str(tmp_path / "new/scratch"))
     monkeypatch.setattr(socket, "gethostname", lambda: "n2")
-    assert caches.on_this_node() == variables_for(tmp_path / f"new/scratch/rankwise-cache-{os.getuid()}-n2")
+    assert caches.cache_variables() == variables_for(tmp_path / f"new/scratch/rankwise-cache-{os.getuid()}-n2")
 
 
 def test_a_users_own_setting_wins(tmp_path, monkeypatch):
     monkeypatch.setenv(TRITON, "/mine")
-    assert caches.on_this_node() == {INDUCTOR: str(tmp_path / NAME / "inductor")}
+    assert caches.cache_variables() == {INDUCTOR: str(tmp_path / NAME / "inductor")}
 
 
 def test_a_script_of_the_first_release_gets_a_folder_for_each_node_too(tmp_path, monkeypatch):
     for name, value in variables_for(tmp_path / "scratch/rankwise-cache").items():
         monkeypatch.setenv(name, value)
-    assert caches.on_this_node() == variables_for(tmp_path / "scratch" / NAME)
+    assert caches.cache_variables() == variables_for(tmp_path / "scratch" / NAME)
 
 
 @pytest.mark.parametrize("taken_by", ["a link", "a file", "an open folder", "another user"])
@@ -63,7 +63,7 @@ def test_a_name_that_is_not_ours_alone_is_avoided(taken_by, tmp_path, monkeypatc
     else:
         taken.mkdir()
         taken.chmod(0o777 if taken_by == "an open folder" else 0o700)
-    folder = Path(caches.on_this_node()[TRITON]).parent
+    folder = Path(caches.cache_variables()[TRITON]).parent
     assert folder != taken
     assert folder.parent == tmp_path
     assert stat.S_IMODE(folder.lstat().st_mode) == 0o700
@@ -72,10 +72,10 @@ def test_a_name_that_is_not_ours_alone_is_avoided(taken_by, tmp_path, monkeypatc
 def test_nothing_is_set_outside_a_job_or_where_no_folder_can_be_made(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv(caches.SCRATCH, str(tmp_path / "file/scratch"))
-    assert caches.on_this_node() == {}
+    assert caches.cache_variables() == {}
     monkeypatch.delenv(caches.SCRATCH)
     monkeypatch.delenv("SLURM_JOB_ID")
-    assert caches.on_this_node() == {}
+    assert caches.cache_variables() == {}
 
 
 @pytest.mark.slow

@@ -21,12 +21,12 @@ node_names = st.builds(
 @given(st.lists(node_names, min_size=1, max_size=12))
 def test_expand_undoes_slurms_own_compression(slurm_cluster, names):
     node_list = slurm_cluster.run("scontrol", "show", "hostlist", ",".join(names))
-    assert parse.expand(node_list) == names
+    assert parse.expand_node_list(node_list) == names
 
 
 def test_expand_takes_several_brackets():
-    assert parse.expand("r[1-2]n[09-10],x") == ["r1n09", "r1n10", "r2n09", "r2n10", "x"]
-    assert parse.expand("") == []
+    assert parse.expand_node_list("r[1-2]n[09-10],x") == ["r1n09", "r1n10", "r2n09", "r2n10", "x"]
+    assert parse.expand_node_list("") == []
 
 
 @pytest.mark.parametrize(

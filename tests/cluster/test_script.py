@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from rankwise.errors import UserError
 from rankwise.slurm import client
-from rankwise.slurm.script import CHOSEN, TASK_INDEX, SbatchArray, SbatchSpec, place, render
+from rankwise.slurm.script import TASK_FOLDER, TASK_INDEX, SbatchArray, SbatchSpec, place_ranks, render
 from rankwise.slurm.site import Site, load_site
 
 SNELLIUS = r"""#!/bin/bash
@@ -68,13 +68,13 @@ def test_64_nodes_of_snellius(monkeypatch):
 
 
 def test_ranks_fill_whole_nodes():
-    assert [place(site(), ranks) for ranks in (1, 3, 4, 8)] == [(1, 1), (1, 3), (1, 4), (2, 4)]
-    assert place(site(gpus_per_node=0), 6) == (1, 6)
-    assert place(site(gpus_per_node=0, ranks_per_node=2), 6) == (3, 2)
+    assert [place_ranks(site(), ranks) for ranks in (1, 3, 4, 8)] == [(1, 1), (1, 3), (1, 4), (2, 4)]
+    assert place_ranks(site(gpus_per_node=0), 6) == (1, 6)
+    assert place_ranks(site(gpus_per_node=0, ranks_per_node=2), 6) == (3, 2)
     with pytest.raises(UserError, match="Give --ranks 8 or 12"):
-        place(site(), 10)
+        place_ranks(site(), 10)
     with pytest.raises(UserError, match="1 or more"):
-        place(site(), 0)
+        place_ranks(site(), 0)
 
 
 def test_time_and_warning_stay_within_the_limit():
@@ -95,7 +95,7 @@ def test_cpu_work_asks_for_no_gpu():
 
 def test_each_task_of_an_array_gets_its_own_folder():
     array = SbatchArray(2, max_parallel=1, folders=[Path("/my runs/a"), Path("/my runs/b $c")])
-    script = render(site(), spec(Path("/"), command=["echo", TASK_INDEX, CHOSEN], array=array))
+    script = render(site(), spec(Path("/"), command=["echo", TASK_INDEX, TASK_FOLDER], array=array))
     assert "#SBATCH --array=0-1%1\n" in script
     output = subprocess.check_output(["bash", "-c", script], env=os.environ | {"SLURM_ARRAY_TASK_ID": "1"}, text=True)
     assert output == "1 /my runs/b $c\n"

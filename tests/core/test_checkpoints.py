@@ -81,5 +81,5 @@ def test_pruning_a_linked_checkpoint_leaves_its_target(store, tmp_path):
 def test_a_part_that_rank_0_cannot_see_is_not_committed(tmp_path):
     Checkpoints(tmp_path).partial(5).mkdir()
     with pytest.raises(FileNotFoundError):
-        Checkpoints(tmp_path).commit(5, [checkpoints.Part("rank-00001.safetensors", 1, "", {})])
+        Checkpoints(tmp_path).commit(5, [checkpoints.RankFile("rank-00001.safetensors", 1, "", {})])
     assert Checkpoints(tmp_path).steps() == []

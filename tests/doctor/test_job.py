@@ -3,7 +3,7 @@
 import pytest
 
 from rankwise.api import doctor
-from rankwise.doctor.slurm_job import from_state
+from rankwise.doctor.slurm_job import diagnose_job_state
 from rankwise.errors import UserError
 from rankwise.slurm import client
 from tests.doctor.cases import saved
@@ -23,7 +23,7 @@ def start_job(cluster, folder, *options):
 def assert_cause(job, cause):
     """Check the verdict both with the job's log and from Slurm's state alone."""
     assert doctor(job).cause == cause
-    assert from_state(job).cause == cause
+    assert diagnose_job_state(job).cause == cause
 
 
 @pytest.mark.slurm
@@ -31,7 +31,7 @@ def test_a_failed_job_is_read_from_both_its_logs(slurm, tmp_path):
     job = slurm.submit(f"{STEPS}; {OOM}", "-J", "lm", "-o", "%x-%j.out", "-e", "%N-%5j.err", cwd=tmp_path)
     slurm.wait(job)
     assert doctor(job).cause == "cuda-oom"
-    assert from_state(job).cause == "unknown"
+    assert diagnose_job_state(job).cause == "unknown"
 
 
 @pytest.mark.slurm
@@ -66,7 +66,7 @@ def test_a_dead_node_is_named(slurm, tmp_path):
     node = slurm.nodes_of(job)[1]
     slurm.set_down(node)
     slurm.wait(job)
-    for found in (doctor(job), from_state(job)):
+    for found in (doctor(job), diagnose_job_state(job)):
         assert found.cause == "node-failure"
         assert found.host == node
 
@@ -91,7 +91,7 @@ def test_an_array_is_judged_by_its_failed_task(slurm, tmp_path):
 @pytest.mark.slurm
 def test_a_forgotten_job_is_found_by_its_logs_name(slurm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert from_state("987654") is None
+    assert diagnose_job_state("987654") is None
     with pytest.raises(UserError, match="does not know job 987654"):
         doctor("987654")
     saved(tmp_path, "KeyError: 'x'\n", "logs/lm-987654.err")
@@ -112,6 +112,6 @@ def test_accounting_remembers_a_job_that_the_controller_forgot(tmp_path, monkeyp
 def test_without_slurm(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert from_state("12") is None
+    assert diagnose_job_state("12") is None
     with pytest.raises(UserError, match="Give the log's path"):
         doctor("12")

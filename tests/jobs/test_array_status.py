@@ -14,8 +14,7 @@ from rankwise.api import JobFailed, Queueing, UserError, lens
 from rankwise.cli import main
 from rankwise.lens.estimator import Estimator
 from rankwise.store.lens import LensFolder
-from tests.lens.conftest import assert_same_fit
-from tests.lens.test_fit import fit
+from tests.lens.fits import assert_same_fit, fit
 from tests.tiny import rankwise
 
 

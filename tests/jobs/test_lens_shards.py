@@ -11,8 +11,7 @@ from rankwise.api import JobFailed, Queueing, UserError, lens
 from rankwise.cli import main
 from rankwise.store.lens import LensFolder
 from tests.jobs.faults import is_alive, wait_until
-from tests.lens.conftest import assert_same_fit, checkpoint
-from tests.lens.test_fit import fit
+from tests.lens.fits import assert_same_fit, checkpoint, fit
 from tests.tiny import rankwise
 
 pytestmark = pytest.mark.slow

@@ -76,12 +76,16 @@ def test_a_command_gets_the_tasks_that_suit_it(given, fitted, tasks, tmp_path, m
     (tmp_path / "lightning.py").write_text("# do not use torchrun here\ntrainer.fit(model)")
     (tmp_path / "spawning.py").write_text("mp.spawn(main, nprocs=4)")
     (tmp_path / "go.sh").write_text("cd x\ntorchrun a.py")
-    assert launchers.fit(shlex.split(given), 2, 4, None) == (shlex.split(fitted or given), tasks)
+    assert launchers.adapt_command(shlex.split(given), 2, 4, None) == (shlex.split(fitted or given), tasks)
 
 
 @given(st.lists(st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]), max_size=6), max_size=4))
 def test_a_scripts_own_arguments_are_never_touched(words):
-    assert launchers.fit(["torchrun", "--nnodes", "1", "a.py", *words], 1, 1, None)[0] == ["torchrun", "a.py", *words]
+    assert launchers.adapt_command(["torchrun", "--nnodes", "1", "a.py", *words], 1, 1, None)[0] == [
+        "torchrun",
+        "a.py",
+        *words,
+    ]
 
 
 def test_torchruns_own_count_is_the_default(tmp_path):

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from rankwise.core.console import log
-from tests.lens.fits import assert_same_fit, checkpoint, fit  # noqa: F401 (tests/jobs imports the first two)
+from tests.lens.fits import fit
 from tests.lens.models import make_model, save_model, sentences
 from tests.tiny import write_jsonl
 

@@ -16,7 +16,7 @@ from rankwise.model.hf import open_pretrained
 from rankwise.model.shape import resolve_shape
 from rankwise.model.transformer import Transformer
 from rankwise.recipe import load_config
-from rankwise.store.checkpoints import Checkpoints, Part
+from rankwise.store.checkpoints import Checkpoints, RankFile
 from tests.tiny import SETTINGS
 
 MISTRAL = Architecture(
@@ -56,7 +56,7 @@ def save_as_run(model, template, run):
     file = checkpoints.partial(step) / "rank-00000.safetensors"
     save_file(model.weights(), file)
     rows = {name: (0, len(weight)) for name, weight in model.weights().items()}
-    checkpoints.commit(step, [Part(file.name, file.stat().st_size, files.sha256(file), rows)])
+    checkpoints.commit(step, [RankFile(file.name, file.stat().st_size, files.sha256(file), rows)])
 
 
 def test_a_name_without_a_row_is_refused():

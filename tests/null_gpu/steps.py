@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rankwise.core import device as devices
 from rankwise.core.hardware import Hardware
-from rankwise.data.batches import plan_passes
+from rankwise.data.batches import plan_micro_steps
 from rankwise.model.shape import resolve_shape
 from rankwise.plan.launches import count_launches
 from rankwise.plan.layout import choose_layout, count_memory
@@ -49,14 +49,14 @@ def measure_step(recipe, ranks, settings):
     shape = resolve_shape(config.model, config.data.seq_len, 32768)
     hardware = Hardware("cuda", ranks, min(ranks, NODE_GPUS), devices.gpu_memory(), devices.gpu_has_bf16())
     layout = choose_layout(config, shape, hardware)
-    passes, size = plan_passes(config.train.batch, ranks, layout.micro_batch)
+    passes, size = plan_micro_steps(config.train.batch, ranks, layout.micro_batch)
     batch = np.zeros((passes, size, config.data.seq_len + 1), np.int64)
 
     play_rank_zero(ranks)
     gc.collect()  # an earlier trainer must not be freed during this measurement
     before = torch.cuda.memory_allocated()
     trainer = Trainer(config, shape, layout, device)
-    trainer.warm_up()
+    trainer.make_bf16_copies()
     trainer.step(1, batch)
     with GarbageCollector() as garbage:  # as in the loop, where nothing is collected during a step
         garbage.after(1)

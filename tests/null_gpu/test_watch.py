@@ -11,10 +11,11 @@ import torch.distributed as dist
 
 from rankwise.train import loop, metrics
 from rankwise.train.distributed import join
-from rankwise.train.prepare import TrainRequest, prepare
+from rankwise.train.job import TrainRequest
+from rankwise.train.prepare import prepare
 from rankwise.train.step import Trainer
 from rankwise.watch import stalls
-from rankwise.watch.probe import board, collectives, reporter
+from rankwise.watch.probe import collectives, reporter, shared_state
 from rankwise.watch.ranks import RankState
 from tests.null_gpu import counters
 from tests.null_gpu.child import play_rank_zero
@@ -59,7 +60,7 @@ def patience_while_backward_compiles(folder):
     import torch._inductor.config
 
     def read_post():
-        return board.read(board.path(folder, os.getpid()))
+        return shared_state.read(shared_state.path(folder, os.getpid()))
 
     def look_from_inside_inductor(graph):
         if threading.current_thread() is not threading.main_thread():
@@ -75,7 +76,7 @@ def patience_while_backward_compiles(folder):
     loss = torch.compile(torch.sin)(torch.ones((), device="cuda", requires_grad=True))
     with pytest.raises(Exception, match="SeenError"):
         loss.backward()
-    return stalls.least_patience(RankState.of(posts[0] | {"host": "n1", "pid": 1}))
+    return stalls.min_patience_seconds(RankState.of(posts[0] | {"host": "n1", "pid": 1}))
 
 
 def test_compiling_the_backward_pass_in_autograds_thread_is_no_hang(null_gpu, tmp_path):

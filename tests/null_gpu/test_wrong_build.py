@@ -5,7 +5,7 @@ import os
 import pytest
 
 from rankwise.errors import UserError
-from rankwise.train.rank import _prove_device
+from rankwise.train.rank import check_device
 from rankwise.train.supervise import verdict_of
 from tests.null_gpu.commands import gpu_train_words, run_commands
 
@@ -38,7 +38,7 @@ def test_each_command_names_the_build_to_install(null_gpu, machine, cause, cpu_r
 def verdict_of_a_rank():
     os.environ["RANK"] = "3"
     with pytest.raises(UserError) as raised:
-        _prove_device("cuda")
+        check_device("cuda")
     return vars(verdict_of(raised.value))
 
 

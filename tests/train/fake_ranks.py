@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rankwise.core.hardware import Hardware
-from rankwise.data.batches import plan_passes
+from rankwise.data.batches import plan_micro_steps
 from rankwise.model.shape import resolve_shape
 from rankwise.plan.layout import choose_layout
 from rankwise.recipe import load_config
@@ -41,7 +41,7 @@ def main(rank, parallel):
     config = load_config("llama3-1b", {"data.path": "none", "train.compile": False, "train.parallel": parallel})
     shape = resolve_shape(config.model, config.data.seq_len)
     layout = choose_layout(config, shape, Hardware("cuda", RANKS, node_ranks=4, memory=94 * 10**9))
-    micro_steps, micro_batch = plan_passes(config.train.batch, layout.ranks, layout.micro_batch)
+    micro_steps, micro_batch = plan_micro_steps(config.train.batch, layout.ranks, layout.micro_batch)
     batch = np.zeros((micro_steps, micro_batch, config.data.seq_len + 1), np.int64)
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=RANKS)
@@ -49,7 +49,7 @@ def main(rank, parallel):
     device_mesh.init_device_mesh = unset_fake_temporarily()(device_mesh.init_device_mesh)
     with FakeTensorMode(allow_non_fake_inputs=True):
         trainer = Trainer(config, shape, layout, torch.device("cpu"))
-        trainer.warm_up()
+        trainer.make_bf16_copies()
         with CollectiveCounter() as collectives:
             result = trainer.step(1, batch)
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise.core.hardware import Hardware
-from rankwise.data.batches import plan_passes
+from rankwise.data.batches import plan_micro_steps
 from rankwise.model import weights
 from rankwise.model.shape import resolve_shape
 from rankwise.plan.layout import choose_layout, count_memory
@@ -31,14 +31,14 @@ def measure(settings, device="cpu"):
     hardware = Hardware(device, ranks, ranks, memory=2**60, bf16=True)
     layout = choose_layout(config, shape, hardware)
     estimate = count_memory(config, shape, hardware, layout).total
-    micro_steps, micro_batch = plan_passes(config.train.batch, ranks, layout.micro_batch)
+    micro_steps, micro_batch = plan_micro_steps(config.train.batch, ranks, layout.micro_batch)
     batch = np.random.default_rng(0).integers(shape.vocab, size=(micro_steps, micro_batch, config.data.seq_len + 1))
 
     gc.collect()  # an earlier trainer must not be freed during this measurement
     allocated_before = torch.cuda.memory_allocated() if device == "cuda" else 0
     trainer = Trainer(config, shape, layout, torch.device(device))
     weights.initialise(trainer.weights(), 1)
-    trainer.warm_up()
+    trainer.make_bf16_copies()
     trainer.step(1, batch)
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.core import files
-from rankwise.store.checkpoints import Part
+from rankwise.store.checkpoints import RankFile
 from rankwise.store.run import RunFolder
 from rankwise.train import network, rendezvous
 from rankwise.train.checksums import ChecksumRequest
@@ -89,7 +89,7 @@ def run(tmp_path, monkeypatch):
         paths = [run.checkpoints.partial(step) / name for name in "ab"]
         for path in paths:
             path.write_bytes(b"1234")
-        run.checkpoints.commit(step, [Part(path.name, 4, files.sha256(path), {}) for path in paths])
+        run.checkpoints.commit(step, [RankFile(path.name, 4, files.sha256(path), {}) for path in paths])
     for name, value in (SRUN_STEP | {"SLURM_PROCID": "0"}).items():
         monkeypatch.setenv(name, value)
     return run

@@ -89,7 +89,7 @@ def test_loss_and_gradients_are_those_of_transformers(device, arch, precision, s
         rows.local.mul_(torch.linspace(0.5, 1.5, rows.local.shape[-1], device=device))
         if "q_proj" in name or "k_proj" in name:
             rows.local.mul_(8)
-    trainer.warm_up()
+    trainer.make_bf16_copies()
     model, theirs = in_transformers(trainer)
     loss = backward_in_transformers(model, batch(1), trainer.config.optim.z_loss)
     tolerance = {"fp32": 1e-4, "bf16": 0.15}[precision]  # under autocast, transformers itself is up to 6% off

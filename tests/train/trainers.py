@@ -23,7 +23,7 @@ def build_trainer(settings, device="cpu"):
     layout = choose_layout(config, shape, Hardware(device, ranks, ranks, 2**34, bf16=True))
     trainer = Trainer(config, shape, layout, devices.claim(device, 0))
     weights.initialise(trainer.weights(), seed=1)
-    trainer.warm_up()
+    trainer.make_bf16_copies()
     return trainer
 
 

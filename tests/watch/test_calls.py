@@ -8,7 +8,7 @@ import pytest
 
 from rankwise.jobs import recovery
 from rankwise.watch import stalls
-from rankwise.watch.probe import board, collectives
+from rankwise.watch.probe import collectives, shared_state
 from rankwise.watch.ranks import RankState
 
 PROGRAM = """\
@@ -134,4 +134,4 @@ def test_shapes_must_be_equal_only_where_the_operation_needs_that(operation, cau
 def test_many_groups_and_long_shapes_fit_into_the_shared_state(waiting):
     calls = " ".join(f"reduce_scatter_tensor_coalesced@{group}" for _ in range(20) for group in range(50))
     rank = waiting(0, f"{calls} | {calls}", shapes=[[4096, 4096]] * 100)
-    assert len(json.dumps(rank.calls)) < board.SLOT_BYTES * 0.55
+    assert len(json.dumps(rank.calls)) < shared_state.SLOT_BYTES * 0.55

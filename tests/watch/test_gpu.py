@@ -12,7 +12,7 @@ import pytest
 
 from rankwise import api
 from rankwise.store.run import RunFolder
-from rankwise.watch.telemetry import LONGEST_SECONDS
+from rankwise.watch.telemetry import MAX_INTERVAL_SECONDS
 from tests.tiny import rankwise, train_words
 from tests.watch.watched import job, location, warnings, watch_words
 
@@ -44,7 +44,7 @@ def test_each_rank_samples_its_own_gpu_and_a_fault_in_one_is_the_verdict(fake_dr
         1: shared | {"uuid": uuid.replace("3", "1"), "utilisation": 91, "memory": 2 * 2**30},
     }
     longest_row = max(map(len, (tmp_path / "ranks/rank-0.jsonl").read_bytes().splitlines(keepends=True)))
-    rows_per_week = 7 * 86400 / LONGEST_SECONDS
+    rows_per_week = 7 * 86400 / MAX_INTERVAL_SECONDS
     assert longest_row * rows_per_week < 25e6
 
     (fake_driver.faults / "ecc-3").touch()

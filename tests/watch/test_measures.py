@@ -11,7 +11,7 @@ from rankwise.errors import UserError
 from rankwise.watch.leaks import LeakDetector, MemoryOwner
 from rankwise.watch.limits import count_oom_kills, find_limit
 from rankwise.watch.options import check_options
-from rankwise.watch.probe import board
+from rankwise.watch.probe import shared_state
 from rankwise.watch.ranks import RankState
 from rankwise.watch.stragglers import StragglerDetector
 
@@ -127,9 +127,9 @@ def test_an_option_is_refused_or_survives_the_way_through_a_job_script(name, tex
 
 
 def test_a_post_that_a_kill_has_interrupted_leaves_the_one_before(tmp_path):
-    posts = board.SharedState(str(tmp_path))
+    posts = shared_state.SharedState(str(tmp_path))
     posts.post({"enqueued": 1})
     posts.post({"enqueued": 2})
     path = tmp_path / f"{os.getpid()}.state"
     path.write_bytes(path.read_bytes().replace(b'"enqueued": 2', b'"enqueued": 9'))
-    assert board.read(str(path))["enqueued"] == 1
+    assert shared_state.read(str(path))["enqueued"] == 1

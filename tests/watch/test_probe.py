@@ -16,15 +16,15 @@ from rankwise.watch.ranks import RankState
 # A thread stays in the given file forever. The main thread waits for it, or hangs by itself.
 PROGRAM = """
 import json, os, sys, threading, time
-from rankwise.watch.probe import board, reporter
+from rankwise.watch.probe import shared_state, reporter
 
 folder, file, how = sys.argv[1:]
 
 def show_a_post_and_exit():
     time.sleep(0.1)
-    while (board.read(board.path(folder, os.getpid())) or {}).get("samples", 0) < 3:
+    while (shared_state.read(shared_state.path(folder, os.getpid())) or {}).get("samples", 0) < 3:
         time.sleep(0.1)
-    print(json.dumps(board.read(board.path(folder, os.getpid()))), flush=True)
+    print(json.dumps(shared_state.read(shared_state.path(folder, os.getpid()))), flush=True)
     os._exit(0)
 
 threading.Thread(target=threading.Event().wait).start()
@@ -44,7 +44,7 @@ INDUCTOR = "/venv/site-packages/torch/_inductor/compile_fx.py"
 def test_another_thread_excuses_a_rank_only_if_it_compiles_and_is_waited_for(file, how, patience, tmp_path):
     words = [sys.executable, "-c", PROGRAM, tmp_path, file, how]
     posted = subprocess.check_output(words, env=os.environ | {reporter.PATIENCE: "30"}, timeout=120)
-    assert stalls.least_patience(RankState.of(json.loads(posted) | {"host": "n1", "pid": 1})) == patience
+    assert stalls.min_patience_seconds(RankState.of(json.loads(posted) | {"host": "n1", "pid": 1})) == patience
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_an_nsys_range_begins_and_ends_with_the_gpu_idle(on_gpu, expected, monke
     monkeypatch.setattr(nvtx, "end_range", lambda handle: calls.append("end"))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: on_gpu)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: calls.append("wait"))
-    profiled = window.Window(0)
+    profiled = window.ProfileWindow(0)
     for step in range(1, 5):
         profiled.before(step)
         calls.append(step)

@@ -85,7 +85,7 @@ def train(
     Under torchrun or srun, call this function in every process.
     """
     from rankwise.train import rank
-    from rankwise.train.prepare import TrainRequest
+    from rankwise.train.job import TrainRequest
     from rankwise.train.rendezvous import SrunTasks
     from rankwise.train.supervise import train_locally, train_under_srun
 
@@ -117,7 +117,7 @@ def submit_training(
     watching: Watching | None = None,
 ) -> Submitted:
     """Check a run as `train` does, and queue it on Slurm. There it resumes after time limits and failures."""
-    from rankwise.train.prepare import TrainRequest
+    from rankwise.train.job import TrainRequest
     from rankwise.train.submit import submit_training
 
     request = TrainRequest(user_path(out).resolve(), recipe, overrides or {}, ranks)

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from rankwise import api
-from rankwise.cli.generate import show
+from rankwise.cli.generate import print_safely
 from rankwise.core import files
 from rankwise.core.console import log
 from rankwise.doctor.render import render
@@ -55,14 +55,14 @@ def run(args: Namespace) -> None:
 
     log.info("\n4. Sampling from the model.")
     sample = api.generate(run.path, PROMPT, max_tokens=240, temperature=0.6)
-    show(f"Sample: {PROMPT}{sample}")
+    print_safely(f"Sample: {PROMPT}{sample}")
 
     log.info("\n5. Fitting a Jacobian lens, which shows the token that each layer predicts.")
     _fit_and_show_lens(run, text, out / "lens", lens_page)
 
     log.info("\n6. Writing the report.")
     report = api.report(run.path, out=out / "report.html")
-    show(f"Open {report} and {lens_page} in a browser.")
+    print_safely(f"Open {report} and {lens_page} in a browser.")
 
 
 def _write_python_help(path: Path) -> None:
@@ -83,8 +83,8 @@ def _print_attempts(run: RunFolder) -> None:
     for attempt, following in pairwise(run.history().attempts):
         if attempt.verdict:
             step = following.start.step if following.start else 0
-            show(f"{render(attempt.verdict)}\nRecovery: the next attempt resumed from step {step}.\n")
-    show(format_runs(api.status(run.path)))
+            print_safely(f"{render(attempt.verdict)}\nRecovery: the next attempt resumed from step {step}.\n")
+    print_safely(format_runs(api.status(run.path)))
 
 
 def _fit_and_show_lens(run: RunFolder, text: Path, folder: Path, page: Path) -> None:
@@ -93,7 +93,7 @@ def _fit_and_show_lens(run: RunFolder, text: Path, folder: Path, page: Path) -> 
     lens = api.lens.load(fitted.path, run.path, device="cpu")
     grid = api.lens.show(lens, LENS_PROMPT, html=page)
     predictions = ", ".join(f"layer {layer} predicts {tokens[-1]!r}" for layer, tokens in grid.layers.items())
-    show(f"After {LENS_PROMPT!r}, {predictions}. The model's output is {grid.output[-1]!r}.")
+    print_safely(f"After {LENS_PROMPT!r}, {predictions}. The model's output is {grid.output[-1]!r}.")
 
 
 @contextmanager

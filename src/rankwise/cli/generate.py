@@ -25,10 +25,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    show(args.prompt + api.generate(**vars(args)))
+    print_safely(args.prompt + api.generate(**vars(args)))
 
 
-def show(text: str) -> None:
+def print_safely(text: str) -> None:
     """Print a model's text. A barely trained model writes any byte, so control characters are kept from a terminal."""
     if sys.stdout.isatty():
         text = CONTROL_CHARACTERS.sub("\ufffd", text)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from rankwise import api
 from rankwise.api import lens
-from rankwise.cli.generate import show as print_safely
-from rankwise.cli.queueing import add_queueing, queueing
+from rankwise.cli.generate import print_safely as print_safely
+from rankwise.cli.queueing import add_queueing, follow_submission, queueing
 from rankwise.core.console import log
 from rankwise.data.chat import FORMATS
 
@@ -109,25 +109,17 @@ def _fit(args: Namespace) -> int | None:
 def _fit_on_slurm(args: Namespace, options: lens.Options, slurm_options: api.Queueing) -> int | None:
     folder = args.output_dir
     queued = lens.submit(args.model, args.data, folder, options, queueing=slurm_options)
-    if args.dry_run:
-        if queued.scripts:
-            print("\n".join(queued.scripts), end="")
-        else:
-            print(f"{folder}: finished")
-        return None
-
+    jobs = None
     if queued.job_ids:
         array_id, merge_id = queued.job_ids
-        print(f"{folder}: queued as array {array_id}, then merge {merge_id}", flush=True)
-        log.info(f"The logs go to {folder}/logs, and merge.log will have the result. `rankwise status` shows progress.")
-        if not args.wait:
-            return None
-    try:
+        jobs = f"array {array_id}, then merge {merge_id}"
+
+    def print_result() -> int:
         print(lens.wait(folder).summary())
-    except KeyboardInterrupt:
-        log.info("\nThe jobs keep running. `rankwise stop` ends them.")
-        return INTERRUPTED
-    return None
+        return 0
+
+    hint = f"The logs go to {folder}/logs, and merge.log will have the result. `rankwise status` shows progress."
+    return follow_submission(args, out=folder, scripts=queued.scripts, jobs=jobs, hint=hint, print_result=print_result)
 
 
 def _add_merge_arguments(parser: ArgumentParser) -> None:

@@ -147,21 +147,6 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
-def choose(wanted: str) -> torch.device:
-    """Return the device for a value of --device, or refuse it."""
-    if wanted == "auto":
-        device = default_device()
-    elif wanted in ("cpu", "cuda"):
-        device = torch.device(wanted)
-    else:
-        raise UserError(f"--device {wanted} is unknown. Choose from: auto, cpu, cuda.")
-    if device.type == "cuda":
-        check_build("--device cpu")
-        if not count_gpus():
-            raise UserError(f"--device cuda, but there is no GPU: {why_no_gpu()}. Run this where torch sees one.")
-    return device
-
-
 def backend() -> str:
     """Return the backend for torch.distributed.
 

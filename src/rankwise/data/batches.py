@@ -23,7 +23,7 @@ def count_sequences(tokens: int, seq_len: int) -> int:
     return max(0, tokens - 1) // seq_len
 
 
-def plan_passes(batch: int, ranks: int, micro_batch: int) -> tuple[int, int]:
+def plan_micro_steps(batch: int, ranks: int, micro_batch: int) -> tuple[int, int]:
     """Return the number of micro-steps in a step, and their size: at most `micro_batch`, with the least padding."""
     per_rank = divide_up(batch, ranks)
     micro_steps = divide_up(per_rank, micro_batch)
@@ -47,14 +47,14 @@ class Batches:
             draw = stream.draw_at(position)
             sequence = sequence_at(draw.number, count_sequences(draw.tokens, self.seq_len), seed)
             starts.append(draw.first_token + sequence * self.seq_len)
-        micro_steps, size = plan_passes(self.batch, self.ranks, self.micro_batch)
+        micro_steps, size = plan_micro_steps(self.batch, self.ranks, self.micro_batch)
         return self._read(stream, starts, micro_steps * size).reshape(micro_steps, size, -1)
 
     def validation(self, stream: TokenStream, max_tokens: int) -> Iterator[NDArray[np.int64]]:
         """Yield micro-batches that cover all of a short stream, or `max_tokens` spread evenly over a long one."""
         sequences = divide_up(len(stream) - 1, self.seq_len)  # the last one may be short
         sampled = min(sequences, divide_up(max_tokens, self.seq_len))
-        _, size = plan_passes(self.batch, self.ranks, self.micro_batch)
+        _, size = plan_micro_steps(self.batch, self.ranks, self.micro_batch)
         global_size = size * self.ranks
         for first in range(0, sampled, global_size):
             indices = range(first, min(sampled, first + global_size))

@@ -28,12 +28,12 @@ class Corpus:
     val_fingerprint: str | None
 
 
-def absolute(paths: str | list[str] | None) -> str | list[str] | None:
+def absolute_paths(paths: str | list[str] | None) -> str | list[str] | None:
     """Return the same paths or globs in a form that is valid from any working directory."""
     if not paths:
         return paths
     if isinstance(paths, list):
-        return [str(absolute(path)) for path in paths]
+        return [str(absolute_paths(path)) for path in paths]
     return str(user_path(paths).absolute())
 
 

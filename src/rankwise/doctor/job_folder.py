@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rankwise.doctor.causes import CAUSES, verdict
 from rankwise.doctor.single_job import diagnose_single_job
-from rankwise.doctor.slurm_job import from_state
+from rankwise.doctor.slurm_job import diagnose_job_state
 from rankwise.doctor.task_log import diagnose_task_log
 from rankwise.store.array_job import ArrayAttempt, ArrayFolder
 from rankwise.store.events import EndState
@@ -117,7 +117,7 @@ def _slurm_state(task: TaskFolder) -> Verdict | None:
         jobs = task.owner.submitted_jobs()
         if jobs:
             job_id = jobs[-1] if task.index is None else f"{jobs[0]}_{task.index}"
-    return from_state(job_id) if job_id else None
+    return diagnose_job_state(job_id) if job_id else None
 
 
 def _diagnose_sweep(sweep: JobFolder) -> Verdict:

@@ -86,7 +86,7 @@ def diagnose_script(text: str, folder: Path | None = None, *, in_job_folder: boo
     return replace(first, evidence=[*first.evidence, *notes])
 
 
-def check_echo(lines: list[str]) -> Verdict | None:
+def check_script_in_log(lines: list[str]) -> Verdict | None:
     """Check the directives of a script that a job has copied into its log. `lines` are the log's."""
     for index, line in enumerate(lines):
         if line.startswith("#!"):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from rankwise.core.console import format_bytes
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.logs.diagnose import LogFile, diagnose_logs
-from rankwise.doctor.slurm_job import diagnose_job, from_state
+from rankwise.doctor.slurm_job import diagnose_job, diagnose_job_state
 from rankwise.store.events import EndState
 from rankwise.store.history import Attempt, History
 from rankwise.store.single_job import SingleJobFolder
@@ -26,7 +26,7 @@ def _diagnose_last_attempt(folder: SingleJobFolder, history: History) -> Verdict
         return Verdict(
             CauseId.CANCELLED, "`rankwise stop` took the job out of the queue.", "Submit it again to resume."
         )
-    slurm_says = from_state(history.job_id) if history.job_id else None
+    slurm_says = diagnose_job_state(history.job_id) if history.job_id else None
     slurm_sees_fault = slurm_says is not None and slurm_says.cause is not CauseId.HEALTHY
     if history.awaits_attempt and history.job_id and slurm_sees_fault:
         return diagnose_job(history.job_id)

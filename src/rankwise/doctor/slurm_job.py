@@ -58,7 +58,7 @@ def diagnose_job(job_id: str) -> Verdict:
     return replace(state_verdict, summary=f"{state_verdict.summary} {subject} is empty, deleted or not on this host.")
 
 
-def from_state(job_id: str) -> Verdict | None:
+def diagnose_job_state(job_id: str) -> Verdict | None:
     """Diagnose a job from Slurm's state alone. A queued or running job is `healthy`.
 
     Return None if Slurm cannot be reached or does not know the job.

@@ -43,10 +43,10 @@ def resolve(entries: Sequence[str]) -> list[str]:
             _check_path(entry)
         else:
             _check_name(entry)
-    return spelled_out(entries)
+    return normalize(entries)
 
 
-def spelled_out(entries: Sequence[str]) -> list[str]:
+def normalize(entries: Sequence[str]) -> list[str]:
     """Return the entries without duplicates, and with absolute paths. Do not check them."""
     normalized = []
     for entry in entries:

@@ -26,7 +26,7 @@ class EvalText:
 
 def open_given_text(path: str, dtype: str | None) -> EvalText:
     """Open the tokens that --data names."""
-    corpus = open_corpus(DataConfig.model_validate({"path": path, "dtype": dtype}), "--data ")
+    corpus = open_corpus(DataConfig.model_validate({"path": path, "dtype": dtype}), "--data ", "--dtype ")
     text = EvalText(path, corpus, belongs_to_run=False)
     if len(text.stream) < MIN_TOKENS:
         raise UserError(f"--data {path} has {plural(len(text.stream), 'token')}, too few to score. Give more data.")

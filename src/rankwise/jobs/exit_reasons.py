@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from rankwise import slurm
 from rankwise.core.files import read_tail
-from rankwise.doctor.causes import verdict
+from rankwise.doctor.causes import CAUSES, verdict
 from rankwise.doctor.logs.diagnose import LogFile
 from rankwise.errors import UserError, ignore
 from rankwise.slurm import env
 from rankwise.store.history import Attempt
 from rankwise.store.single_job import SingleJobFolder
 from rankwise.verdict import CauseId, Verdict
-from rankwise.watch.postmortem import SECONDARY, read_logs
+from rankwise.watch.postmortem import read_logs
 
 LOST_NODE_STATES = frozenset({"DOWN", "NOT_RESPONDING"})
 LOST_OR_FAILING_NODE_STATES = LOST_NODE_STATES | {"FAIL"}
@@ -27,7 +27,7 @@ def was_requeued(job: slurm.SlurmJob) -> bool:
     return job.restarts > env.number("RESTART_COUNT")
 
 
-def taken_away(job: slurm.SlurmJob, nodes: list[str], log: LogFile, *, warned: bool) -> Verdict:
+def diagnose_interruption(job: slurm.SlurmJob, nodes: list[str], log: LogFile, *, warned: bool) -> Verdict:
     """Diagnose a job that Slurm is ending.
 
     `nodes` are the nodes that the job had. `warned` says that it has been warned of its time limit.
@@ -53,7 +53,9 @@ def taken_away(job: slurm.SlurmJob, nodes: list[str], log: LogFile, *, warned: b
     return verdict(CauseId.CANCELLED, evidence=evidence)
 
 
-def failure(folder: SingleJobFolder, attempt: Attempt | None, status: int, log: LogFile, nodes: list[str]) -> Verdict:
+def diagnose_failure(
+    folder: SingleJobFolder, attempt: Attempt | None, status: int, log: LogFile, nodes: list[str]
+) -> Verdict:
     """Diagnose an attempt whose srun failed with `status`. `attempt` is None if no task recorded its start."""
     if attempt is not None and attempt.verdict is not None:
         found: Verdict | None = attempt.verdict
@@ -67,14 +69,14 @@ def failure(folder: SingleJobFolder, attempt: Attempt | None, status: int, log: 
     if found is None:
         found = verdict(CauseId.UNKNOWN, summary=f"srun ended with status {status}, and no task recorded a reason.")
 
-    if found.cause in SECONDARY:  # it may be only the effect of a lost node
+    if CAUSES[found.cause].secondary:  # it may be only the effect of a lost node
         node_failure = _find_node_failure(nodes, LOST_OR_FAILING_NODE_STATES)
         if node_failure:
             return replace(node_failure, evidence=[*node_failure.evidence, *found.evidence])
     return found
 
 
-def unseen(log: LogFile, nodes: list[str]) -> Verdict:
+def diagnose_unrecorded_attempt(log: LogFile, nodes: list[str]) -> Verdict:
     """Diagnose the attempt before a requeue, when its driver died and so recorded nothing."""
     from_log = read_logs([log])
     node_failure = _find_node_failure(nodes, LOST_NODE_STATES)
@@ -86,7 +88,7 @@ def unseen(log: LogFile, nodes: list[str]) -> Verdict:
     return verdict(CauseId.NODE_FAILURE, summary=summary)
 
 
-def can_spare(host: str, nodes: list[str], excluded: list[str]) -> bool:
+def can_exclude(host: str, nodes: list[str], excluded: list[str]) -> bool:
     """Tell whether the partition has enough other nodes like `host`. If not, a job that avoids it would never start.
 
     If that cannot be found out, assume that it has.

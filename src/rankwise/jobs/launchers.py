@@ -52,7 +52,7 @@ class TorchrunCommand:
         return None
 
 
-def own_ranks(command: Sequence[str]) -> int | None:
+def requested_ranks(command: Sequence[str]) -> int | None:
     """Return the number of ranks that a torchrun command asks for. Return None for any other command."""
     torchrun = _parse_torchrun(command)
     if torchrun is None:
@@ -60,7 +60,9 @@ def own_ranks(command: Sequence[str]) -> int | None:
     return torchrun.ranks
 
 
-def fit(command: Sequence[str], nodes: int, ranks_per_node: int, tasks: str | None) -> tuple[list[str], TaskLayout]:
+def adapt_command(
+    command: Sequence[str], nodes: int, ranks_per_node: int, tasks: str | None
+) -> tuple[list[str], TaskLayout]:
     """Return the command to run under srun, and the tasks that it needs. `tasks` is the value of --tasks.
 
     torchrun loses its placement flags. It gets the job's values from the PET_* variables of rank_variables.py.

@@ -31,5 +31,5 @@ def rank_variables(ranks: int) -> dict[str, str]:
 
 def run_with_variables(ranks: int, words: Sequence[str]) -> NoReturn:
     """Replace this process by `rankwise WORDS`, with those variables set."""
-    variables = os.environ | caches.on_this_node() | rank_variables(ranks)
+    variables = os.environ | caches.cache_variables() | rank_variables(ranks)
     os.execve(sys.executable, processes.python("rankwise", *words), variables)

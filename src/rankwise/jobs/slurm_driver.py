@@ -29,7 +29,7 @@ from rankwise.jobs.deadline import Deadline
 from rankwise.jobs.recovery import GIVE_UP, Decision
 from rankwise.jobs.scoring import queue_scoring_jobs
 from rankwise.slurm import env
-from rankwise.slurm.parse import expand
+from rankwise.slurm.parse import expand_node_list
 from rankwise.store.array_job import ArrayFolder
 from rankwise.store.events import Action, EndEvent, EndState, ReadyEvent, StartEvent
 from rankwise.store.history import Attempt
@@ -80,7 +80,7 @@ class Driver:
         self._folder = folder
         self._options = options
         self._job_id = str(env.job_id())
-        self._nodes = expand(env.text("JOB_NODELIST"))
+        self._nodes = expand_node_list(env.text("JOB_NODELIST"))
         self._deadline = Deadline(folder, self._job_id)
         self._log = LogFile(folder.slurm_log(self._job_id))  # from the start of the current attempt
         self._signals: set[int] = set()
@@ -115,7 +115,7 @@ class Driver:
         elif not history.awaits_attempt and history.last and history.last.state is None:
             # The last attempt's driver died with it, and Slurm has requeued the job.
             ready = [event for event in history.recent if isinstance(event, ReadyEvent)]
-            found = exit_reasons.unseen(self._log, ready[-1].hosts if ready else [])
+            found = exit_reasons.diagnose_unrecorded_attempt(self._log, ready[-1].hosts if ready else [])
             decision = self._decide(found)
             if decision.action is Action.STOP:
                 return self._give_up(found, decision)
@@ -192,7 +192,7 @@ class Driver:
             self._record(verdict(CauseId.CANCELLED, summary="A signal from outside stopped the tasks."), GIVE_UP)
             return 0
         else:
-            found = exit_reasons.failure(self._folder, attempt, status, self._log, self._nodes)
+            found = exit_reasons.diagnose_failure(self._folder, attempt, status, self._log, self._nodes)
         return self._recover(found, job)
 
     def _ended_on_warning(self, attempt: Attempt | None) -> bool:
@@ -266,7 +266,7 @@ class Driver:
         if self._is_taken_away:
             return
         self._is_taken_away = True
-        found = exit_reasons.taken_away(job, self._nodes, self._log, warned=self._has_warned)
+        found = exit_reasons.diagnose_interruption(job, self._nodes, self._log, warned=self._has_warned)
         if found.cause is CauseId.CANCELLED or self._folder.hold_file.exists():
             last = self._folder.history().last
             hang = last.suspected_hang if last else None  # it is probably why the user cancelled
@@ -336,7 +336,7 @@ class Driver:
         else:
             decision = recovery.for_third_party_job(found, events, self._options.max_attempts)
         excluded = job.excluded if job else []
-        if decision.exclude and not exit_reasons.can_spare(decision.exclude, self._nodes, excluded):
+        if decision.exclude and not exit_reasons.can_exclude(decision.exclude, self._nodes, excluded):
             reason = f"Going back to the queue; there are too few nodes to avoid {decision.exclude}."
             return Decision(Action.REQUEUE, reason)
         return decision

@@ -26,10 +26,10 @@ def submit_program(
     site = options.site
     may_change_path = bool(site.setup) or "PATH" in site.env
     check_program(command, must_exist=not may_change_path, through="submit")
-    ranks_of_command = launchers.own_ranks(command)
+    ranks_of_command = launchers.requested_ranks(command)
     if ranks is None:
         ranks = ranks_of_command or run.submitted_ranks() or 1
-    fitted, task_layout = launchers.fit(command, *script.place(site, ranks), tasks)
+    fitted, task_layout = launchers.adapt_command(command, *script.place_ranks(site, ranks), tasks)
     check_metrics_nodes(options, ranks)
 
     def check() -> JobSpec:
@@ -52,7 +52,7 @@ def submit_program(
 
 def check_metrics_nodes(options: SubmitOptions, ranks: int) -> None:
     """Say so if --gpu-metrics-nodes names a node that the job will not have."""
-    nodes, _ = script.place(options.site, ranks)
+    nodes, _ = script.place_ranks(options.site, ranks)
     last = max(options.watch.gpu_metrics_nodes or [0])
     if last >= nodes:
         log.info(f"--gpu-metrics-nodes names node {last}, but the job's nodes count from 0 to {nodes - 1}.")

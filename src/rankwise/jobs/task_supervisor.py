@@ -21,9 +21,9 @@ from rankwise.store.task import TaskFolder
 from rankwise.verdict import CauseId, Verdict
 from rankwise.watch import stacks
 from rankwise.watch.options import WatchOptions
-from rankwise.watch.watcher import LOOK_SECONDS, Watcher
+from rankwise.watch.watcher import POLL_SECONDS, Watcher
 
-POLL_SECONDS = 0.1
+EXIT_SECONDS = 0.1  # between two checks for the worker's exit
 SAVE_SECONDS = 300  # from a request to stop until the worker is killed
 LOG_SECONDS = 60  # between two lines of progress in a Slurm log
 
@@ -47,7 +47,7 @@ def _attempt(folder: TaskFolder, options: WatchOptions, signals: StopSignals) ->
     has_gpus = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
     with Watcher(folder, options, gpus=has_gpus) as watcher:
         worker = processes.start(roles.command(roles.WORK, folder), watcher.environment, end_with_parent=True)
-        watcher.family.adopt(worker.pid)
+        watcher.process_tree.adopt(worker.pid)
         decided = _follow(worker, folder, watcher, options, signals)
         watcher.end_job(at_once=True)
         last = folder.history().last
@@ -77,25 +77,25 @@ def _follow(
     """Wait for the worker to exit. Return a verdict if it must be killed."""
     timer = HangTimer(worker.pid, options.stall_after)
     kill_at = None
-    next_look = 0.0
+    next_poll = 0.0
     next_line = time.monotonic() + LOG_SECONDS
     while worker.poll() is None:
-        time.sleep(POLL_SECONDS)
+        time.sleep(EXIT_SECONDS)
         now = time.monotonic()
         if kill_at is None and signals:
             kill_at = now + SAVE_SECONDS
             worker.terminate()
         if kill_at is not None and now > kill_at:
             return None
-        if now < next_look:
+        if now < next_poll:
             continue
-        next_look = now + LOOK_SECONDS
+        next_poll = now + POLL_SECONDS
         if not signals and folder.stop_file.exists():
             signals.received.append(signal.SIGTERM)
         if now > next_line and processes.has_slurm_driver() and folder.progress_file.exists():
             next_line = now + LOG_SECONDS
             log.info(f"Progress: {folder.read_progress():,.1f} {folder.owner.unit}.")
-        decided = watcher.look() or _check_hang(folder, timer, watcher)
+        decided = watcher.poll() or _check_hang(folder, timer, watcher)
         if decided:
             return decided
     return None

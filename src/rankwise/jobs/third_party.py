@@ -29,7 +29,7 @@ from rankwise.watch.postmortem import read_logs
 from rankwise.watch.process_tree import handles_signal
 from rankwise.watch.ranks import select_alive
 from rankwise.watch.tee import LogCopy, Tee
-from rankwise.watch.watcher import LOOK_SECONDS, Watcher
+from rankwise.watch.watcher import POLL_SECONDS, Watcher
 
 TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)  # a terminal sends these to a whole process group
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # Slurm can send these as a warning of the time limit
@@ -187,7 +187,7 @@ class _WatchedCommand:
                 tee.start()
                 stack.callback(tee.finish)
         self._process = process
-        self._watcher.family.adopt(process.pid)
+        self._watcher.process_tree.adopt(process.pid)
         self._forward_signals()
         return process
 
@@ -196,7 +196,7 @@ class _WatchedCommand:
         polls = 0
         kill_at = None  # set by `rankwise stop`
         while True:
-            time.sleep(LOOK_SECONDS)  # Popen.wait(timeout) would wake up twenty times a second
+            time.sleep(POLL_SECONDS)  # Popen.wait(timeout) would wake up twenty times a second
             if process.poll() is not None:
                 return None
             polls += 1
@@ -207,7 +207,7 @@ class _WatchedCommand:
                 self._receive_signal(signal.SIGTERM)
             if kill_at is not None and time.monotonic() > kill_at:
                 self._watcher.end_job()
-            verdict = self._watcher.look()
+            verdict = self._watcher.poll()
             if verdict:
                 return verdict
 
@@ -221,16 +221,16 @@ class _WatchedCommand:
         """Wait for the ranks that are still running after the command has ended. One more Ctrl-C ends the wait."""
         if self.stop_signals[-1] not in TERMINAL_SIGNALS:
             # A shell dies of SIGTERM at once, without passing it on to its children.
-            parents = self._watcher.family.refresh()
+            parents = self._watcher.process_tree.refresh()
             orphans = [pid for pid, parent in parents.items() if parent not in parents]
-            self._watcher.family.send(orphans, signal.SIGTERM)
+            self._watcher.process_tree.send(orphans, signal.SIGTERM)
 
         deadline = time.monotonic() + SAVE_SECONDS
         interrupts = self.stop_signals.count(signal.SIGINT)
         while select_alive(self._watcher.ranks) and self.stop_signals.count(signal.SIGINT) == interrupts:
-            if self._watcher.look() or time.monotonic() > deadline:
+            if self._watcher.poll() or time.monotonic() > deadline:
                 return
-            time.sleep(LOOK_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     def _receive_signal(self, number: int) -> None:
         self._unsent_signals.append(number)
@@ -246,12 +246,12 @@ class _WatchedCommand:
         if number in USER_SIGNALS:
             listeners = self._find_listeners(number, pid)
             if listeners:
-                self._watcher.family.send(listeners, number)
+                self._watcher.process_tree.send(listeners, number)
                 return
         if number in TERMINAL_SIGNALS:
             os.killpg(pid, number)
         else:  # a user signal that no process handles becomes SIGTERM, for which more programs are prepared
-            self._watcher.family.send([pid], signal.SIGTERM)
+            self._watcher.process_tree.send([pid], signal.SIGTERM)
         self.stop_signals.append(number)
 
     def _find_listeners(self, number: int, pid: int) -> list[int]:

@@ -15,7 +15,8 @@ from rankwise.lens import planning, results, shard
 from rankwise.lens.folder import FitFolder, FitPlan
 from rankwise.lens.options import Options
 from rankwise.lens.outcomes import Fitted
-from rankwise.lens.source import ModelSource, check_device
+from rankwise.lens.source import ModelSource
+from rankwise.model.load import check_device
 from rankwise.watch.options import WatchOptions, check_options
 
 
@@ -31,7 +32,7 @@ def fit(model: str, data: Sequence[Path], folder: FitFolder, options: Options) -
             _run_shards(folder, plan, source, watch)
             if not folder.enough.exists():
                 break
-            plan = planning.after_enough(folder, plan)
+            plan = planning.replan_after_goal_met(folder, plan)
         return results.finish(folder, plan)
 
 

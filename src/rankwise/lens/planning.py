@@ -83,7 +83,7 @@ def make_plan(
     )
 
 
-def after_enough(folder: FitFolder, plan: FitPlan) -> FitPlan:
+def replan_after_goal_met(folder: FitFolder, plan: FitPlan) -> FitPlan:
     """Plan again after a shard has found --until-error met.
 
     The prompts that the other shards finished meanwhile may have raised the error above the goal again.

@@ -1,6 +1,7 @@
 """The end of a fit or a merge: checking that no prompt is missing, writing the lens, and reporting the result."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rankwise.core.console import log
@@ -84,8 +85,8 @@ def _unfinished_error(folder: FitFolder, plan: FitPlan, prompts_left: Mapping[in
     for shard, count in prompts_left.items():
         task = folder.task(str(shard))
         verdict = diagnose_task(task, ask_slurm=len(verdicts) < MAX_SLURM_QUERIES)
-        verdicts.append(verdict)
         line = f"Shard {shard} has {count} of its {len(plan.shards[shard])} prompts left. {verdict.summary}"
+        verdicts.append(replace(verdict, summary=line))
         if verdict.cause is not CauseId.UNKNOWN:
             line += f" Cause: {verdict.cause}."
         lines.append(line)

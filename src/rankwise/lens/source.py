@@ -11,7 +11,6 @@ from rankwise.errors import UserError
 from rankwise.lens.decoder import Decoder
 from rankwise.lens.fingerprint import model_fingerprint
 from rankwise.model.find import explain_load_errors, find_model
-from rankwise.model.load import check_device as check_device
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 UNLIMITED_CONTEXT = 2**20  # for a model whose config states no limit
@@ -41,8 +40,6 @@ class ModelSource:
         if dtype == "bf16" and not devices.has_fast_bf16(device):
             log.warning(f"This {devices.name(device)} only emulates bf16. --dtype fp32 is many times faster.")
         model = self._found.build(DTYPES[dtype])
-        if getattr(self.config, "attn_logit_softcapping", None):
-            model.set_attn_implementation("eager")  # the default attention leaves the soft cap out
         try:
             decoder = Decoder(model.to(device))
         except torch.OutOfMemoryError:

@@ -127,6 +127,8 @@ class HfModel(FoundModel):
         missing = report["missing_keys"]
         if missing:  # transformers has filled them with random numbers
             raise UserError(f"{self.name} lacks the weight {min(missing)}. Save or download the model again.")
+        if getattr(self.config, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # the default attention leaves Gemma 2's soft cap out
         return model
 
     def _weight_files(self) -> set[Path]:

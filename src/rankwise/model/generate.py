@@ -140,7 +140,7 @@ def continue_all(
     prompts: Sequence[list[int]],
     count: int,
     sampler: Sampler,
-    is_whole: Callable[[list[int], list[int]], bool] = lambda prompt, new: False,
+    is_complete: Callable[[list[int], list[int]], bool] = lambda prompt, new: False,
 ) -> list[list[int]]:
     """Return up to `count` new token ids for each prompt.
 
@@ -161,7 +161,7 @@ def continue_all(
                     unfinished.remove(row)
                     continue
                 batch.new_tokens[row].append(chosen[row])
-                if is_whole(prompts[row], batch.new_tokens[row]):
+                if is_complete(prompts[row], batch.new_tokens[row]):
                     unfinished.remove(row)
             if not unfinished:
                 break

@@ -54,7 +54,7 @@ def plan(
     shape, data_tokens = _read_shape_and_data_size(config)
     if data_size:
         data_tokens = _parse_data_size(data_size)
-    nodes, node_ranks = script.place(site, ranks)
+    nodes, node_ranks = script.place_ranks(site, ranks)
     hardware = site.hardware(ranks)
 
     scenario = Scenario(config, shape, site, gpu)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from rankwise.config import Config
 from rankwise.core.console import format_bytes, log
 from rankwise.core.hardware import Hardware
-from rankwise.data.batches import plan_passes
+from rankwise.data.batches import plan_micro_steps
 from rankwise.errors import UserError
 from rankwise.model.shape import Shape
 from rankwise.plan.memory import Memory, estimate_peak
@@ -115,7 +115,7 @@ def best_layout(config: Config, shape: Shape, hardware: Hardware) -> Layout:
 
 def describe_step(config: Config, shape: Shape, layout: Layout, *, bf16: bool) -> StepSpec:
     """Collect the facts that the estimates need."""
-    micro_steps, micro_batch = plan_passes(config.train.batch, layout.ranks, layout.micro_batch)
+    micro_steps, micro_batch = plan_micro_steps(config.train.batch, layout.ranks, layout.micro_batch)
     return StepSpec(
         shape=shape,
         device=layout.device,
@@ -317,7 +317,7 @@ def _with_largest_micro_batch(config: Config, shape: Shape, hardware: Hardware, 
         return replace(layout, micro_batch=config.train.micro_batch)
     limit = max(1, MAX_TOKENS[hardware.device] // config.data.seq_len)
     while True:
-        _, micro_batch = plan_passes(config.train.batch, hardware.ranks, limit)
+        _, micro_batch = plan_micro_steps(config.train.batch, hardware.ranks, limit)
         layout = replace(layout, micro_batch=micro_batch)
         if micro_batch == 1 or _is_allowed(config, shape, hardware, layout):
             return layout

@@ -17,7 +17,7 @@ SCRATCH = "RANKWISE_SCRATCH"  # the job's script sets this variable to the site'
 FOLDERS = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
 
 
-def on_this_node() -> dict[str, str]:
+def cache_variables() -> dict[str, str]:
     """Return the variables to set before torch compiles. Those that the user has set are left out."""
     if env.job_id() is None:
         return {}

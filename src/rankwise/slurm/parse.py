@@ -19,7 +19,7 @@ NODE_LIST_ENTRY = re.compile(r"(?:[^,\s\[]|\[[^]]*\])+")  # a comma inside brack
 BRACKETS = re.compile(r"\[([0-9,-]+)\]")
 
 
-def expand(node_list: str) -> list[str]:
+def expand_node_list(node_list: str) -> list[str]:
     """Return the names in a node list, in Slurm's order. For example, `gcn[08-09],a` gives gcn08, gcn09 and a."""
     names = []
     for entry in NODE_LIST_ENTRY.findall(node_list):
@@ -30,7 +30,7 @@ def expand(node_list: str) -> list[str]:
         prefix = entry[: brackets.start()]
         suffix = entry[brackets.end() :]  # it may have more brackets
         for number in _expand_numbers(brackets[1]):
-            names += expand(prefix + number + suffix)
+            names += expand_node_list(prefix + number + suffix)
     return names
 
 

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise.slurm.parse import expand, parse_time
+from rankwise.slurm.parse import expand_node_list, parse_time
 
 ENDED = frozenset(
     {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
@@ -279,7 +279,7 @@ def _names(value: str | None) -> list[str]:
 
 
 def _node_names(value: str | None) -> list[str]:
-    return expand(_text(value) or "")
+    return expand_node_list(_text(value) or "")
 
 
 def _seconds(value: str) -> int | None:

@@ -21,10 +21,10 @@ MAX_WARNING_SECONDS = 65535  # the largest value that --signal accepts
 SCRIPT_FAILED = "the job script failed at"  # `status` and `doctor` read this from logs, so it is a stored format
 
 # Placeholders in a command, which the script fills in. No real argument can contain a null character.
-CHOSEN = "\0chosen"  # the folder of this task of an array
+TASK_FOLDER = "\0chosen"  # the folder of this task of an array
 TASK_INDEX = "\0index"  # the index of this task of an array
 SPECIAL_WORDS = {
-    CHOSEN: '"$chosen"',
+    TASK_FOLDER: '"$chosen"',
     TASK_INDEX: '"$SLURM_ARRAY_TASK_ID"',
     "--": "-- \\\n   ",  # each nested command starts a new line
 }
@@ -37,7 +37,7 @@ class SbatchArray:
 
     tasks: int
     max_parallel: int | None = None
-    folders: Sequence[Path] = ()  # one for each task, all in the same parent; CHOSEN stands for the task's own
+    folders: Sequence[Path] = ()  # one for each task, all in the same parent; see TASK_FOLDER
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class _Allocation:
     warning_seconds: int
 
 
-def place(site: Site, ranks: int) -> tuple[int, int]:
+def place_ranks(site: Site, ranks: int) -> tuple[int, int]:
     """Return the smallest number of nodes that holds `ranks`, and the number of ranks on each node."""
     if ranks < 1:
         raise UserError(f"--ranks is {ranks}. Give 1 or more.")
@@ -129,7 +129,7 @@ def _plan_allocation(site: Site, spec: SbatchSpec) -> _Allocation:
         nodes = 1
         ranks_per_node = spec.ranks
     else:
-        nodes, ranks_per_node = place(site, spec.ranks)
+        nodes, ranks_per_node = place_ranks(site, spec.ranks)
 
     tasks_per_node = 1
     if spec.tasks == "per-gpu":

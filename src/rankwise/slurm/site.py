@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 import tomli_w
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, ValidationError, model_validator
 
-from rankwise.config import Count, Positive, Real, Section, Text, Whole
+from rankwise.config import Count, NonNegativeInt, Positive, Real, Section, Text
 from rankwise.core import gpus
 from rankwise.core.files import read_toml
 from rankwise.core.hardware import Hardware
@@ -132,7 +132,7 @@ class Site(Section):
     gpu_tflops: Positive | None = None
     network_gbps: Positive = 200
     gres: Gres | None = None
-    gpus_per_node: Annotated[Whole, Field(le=MAX_GPUS_PER_NODE)]
+    gpus_per_node: Annotated[NonNegativeInt, Field(le=MAX_GPUS_PER_NODE)]
     ranks_per_node: Count | None = None
     cpus_per_gpu: Count = 4
     memory_per_gpu: Mebibytes | None = None

@@ -52,7 +52,7 @@ class Checkpoint:
     tensors: TensorFiles
 
 
-class Part(NamedTuple):
+class RankFile(NamedTuple):
     """The file that one rank wrote."""
 
     file: str
@@ -129,7 +129,7 @@ class Checkpoints:
             # If it was only deleted to make room, there is a later checkpoint.
             return max(self.steps(), default=0) <= checkpoint.step
 
-    def commit(self, step: int, parts: list[Part]) -> None:
+    def commit(self, step: int, parts: list[RankFile]) -> None:
         """Turn the partial folder that all ranks have written and synced into a checkpoint."""
         partial = self.partial(step)
         pieces: dict[str, list[TensorPiece]] = {}

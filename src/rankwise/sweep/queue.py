@@ -10,8 +10,8 @@ from rankwise.jobs.submit import SubmitResult, try_scripts
 from rankwise.jobs.submit_third_party import check_metrics_nodes
 from rankwise.slurm import script
 from rankwise.store.sweep import SweepFolder
-from rankwise.train.prepare import ValidatedRun
 from rankwise.train.submit import render_run, render_training, write_scoring_script
+from rankwise.train.validation import ValidatedRun
 
 USUAL_ARRAY_SIZE = 1001
 
@@ -62,7 +62,7 @@ def _render_array(
     array = script.SbatchArray(len(trials), max_parallel, [trial.run.path for trial in trials])
     configs = [trial.manifest.config for trial in trials]
     log = folder.slurm_log("%A_%a")
-    return render_training(script.CHOSEN, configs, ranks, options, name=folder.path.name, log=log, array=array)
+    return render_training(script.TASK_FOLDER, configs, ranks, options, name=folder.path.name, log=log, array=array)
 
 
 def _largest_array() -> int:

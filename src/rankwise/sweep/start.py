@@ -24,7 +24,9 @@ from rankwise.sweep.grid import add_trials, expand
 from rankwise.sweep.local import find_slots, run_trials
 from rankwise.sweep.queue import submit_trials
 from rankwise.train import preflight
-from rankwise.train.prepare import FREE_SECTIONS, Corpora, TrainRequest, ValidatedRun
+from rankwise.train.job import TrainRequest
+from rankwise.train.resuming import CHANGEABLE_SECTIONS
+from rankwise.train.validation import Corpora, ValidatedRun
 from rankwise.verdict import CauseId
 from rankwise.watch.options import WatchOptions
 
@@ -134,7 +136,7 @@ def _check_same_base(earlier: SweepManifest, sweep: SweepManifest, due: list[Val
         return
     for key, new in sweep.base.items():
         old = earlier.base.get(key, new)
-        may_change = key.startswith(FREE_SECTIONS) or key.removeprefix("train.") in LAYOUT_KEYS
+        may_change = key.startswith(CHANGEABLE_SECTIONS) or key.removeprefix("train.") in LAYOUT_KEYS
         if old != new and not may_change:
             raise UserError(
                 f"The sweep's other trials have {key}={old}, not {new}. Go back to that, sweep both values, "

@@ -14,7 +14,7 @@ from torch import Tensor
 from rankwise.core import files
 from rankwise.errors import JobFailed, fault, ignore
 from rankwise.model.weights import Rows
-from rankwise.store.checkpoints import Part
+from rankwise.store.checkpoints import RankFile
 from rankwise.store.events import CheckpointEvent
 from rankwise.store.run import RunFolder
 from rankwise.train.distributed import Communicator
@@ -91,7 +91,7 @@ class Checkpointer:
         except Exception as error:  # most likely another rank has died
             self.failure = error
 
-    def _write_part(self, step: int, tensors: dict[str, Rows]) -> Part | JobFailed:
+    def _write_part(self, step: int, tensors: dict[str, Rows]) -> RankFile | JobFailed:
         """Write this rank's file. Return a failure instead of raising it, because all ranks must learn of it."""
         for name, rows in tensors.items():
             if not _is_finite(rows.local):
@@ -104,11 +104,11 @@ class Checkpointer:
             save_file({name: rows.local for name, rows in tensors.items()}, path)
             path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes the file private, whatever the umask
             files.sync(path)
-            return Part(path.name, path.stat().st_size, files.sha256(path), row_ranges)
+            return RankFile(path.name, path.stat().st_size, files.sha256(path), row_ranges)
         except (OSError, SafetensorError) as error:
             return self._disk_failure(step, error)
 
-    def _finish(self, step: int, results: list[Part | JobFailed]) -> JobFailed | None:
+    def _finish(self, step: int, results: list[RankFile | JobFailed]) -> JobFailed | None:
         """Commit the checkpoint and remove old ones. After a failure, remove the new files and return that failure."""
         failure = self._commit(step, results)
         if failure:
@@ -121,7 +121,7 @@ class Checkpointer:
             self._run.record(CheckpointEvent(step=step, seconds=seconds))
         return None
 
-    def _commit(self, step: int, results: list[Part | JobFailed]) -> JobFailed | None:
+    def _commit(self, step: int, results: list[RankFile | JobFailed]) -> JobFailed | None:
         parts = []
         for result in results:
             if isinstance(result, JobFailed):

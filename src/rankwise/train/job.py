@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from rankwise.config import Config
 from rankwise.core.processes import host_name
-from rankwise.data.batches import plan_passes
+from rankwise.data.batches import plan_micro_steps
 from rankwise.data.stream import TokenStream
 from rankwise.errors import JobFailed, fault
 from rankwise.model.shape import Shape
@@ -57,7 +57,7 @@ class TrainPlan:
     @property
     def micro_batch(self) -> int:
         """The sequences in one micro-step of a rank. That is fewer than the layout allows if the batch has no more."""
-        _, sequences = plan_passes(self.config.train.batch, self.layout.ranks, self.layout.micro_batch)
+        _, sequences = plan_micro_steps(self.config.train.batch, self.layout.ranks, self.layout.micro_batch)
         return sequences
 
 

@@ -28,7 +28,7 @@ from rankwise.watch.options import WatchOptions
 from rankwise.watch.postmortem import read_logs
 from rankwise.watch.probe.hooks import PROFILE
 from rankwise.watch.tee import LogCopy, Tee
-from rankwise.watch.watcher import LOOK_SECONDS, Watcher
+from rankwise.watch.watcher import POLL_SECONDS, Watcher
 
 GRACE_SECONDS = 3  # after one rank has failed, for the others to report what they saw
 LAST_RANK_SECONDS = 600  # after one rank has finished, and so all is saved, for rank 0 to close its trackers
@@ -127,7 +127,7 @@ def _start_rank(
             signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
 
     rank = _RankProcess(number, process, our_end, log)
-    watcher.family.adopt(process.pid)
+    watcher.process_tree.adopt(process.pid)
     cleanup.callback(rank.kill)
     return rank
 
@@ -143,7 +143,7 @@ def _wait_for_results(ranks: list[_RankProcess], watcher: Watcher, signals: Stop
             for rank in running:
                 rank.process.terminate()
 
-        readable = multiprocessing.connection.wait([rank.connection for rank in running], LOOK_SECONDS)
+        readable = multiprocessing.connection.wait([rank.connection for rank in running], POLL_SECONDS)
         for rank in running:
             # A dead rank's connection may stay open, if one of its compiler processes still holds it.
             if rank.connection in readable or rank.process.poll() is not None:
@@ -153,7 +153,7 @@ def _wait_for_results(ranks: list[_RankProcess], watcher: Watcher, signals: Stop
         running = [rank for rank in ranks if not rank.is_done]
 
         if len(running) == len(ranks):
-            watcher_verdict = watcher.look()
+            watcher_verdict = watcher.poll()
             if watcher_verdict:
                 return watcher_verdict
     return None

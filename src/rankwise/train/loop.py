@@ -24,7 +24,7 @@ from rankwise.train.startup import build_trainer, check_shared_folder
 from rankwise.train.step import Trainer
 from rankwise.train.stopping import StopVote
 from rankwise.verdict import CauseId
-from rankwise.watch.probe.window import Window
+from rankwise.watch.probe.window import ProfileWindow
 
 
 def train(plan: TrainPlan, world: Communicator, signalled: Callable[[], bool]) -> Outcome:
@@ -123,7 +123,7 @@ class TrainingLoop:
         """Train to the last step, or until the ranks agree to stop. Return the step that was reached."""
         metrics = self._metrics
         schedule = StepSchedule(self._plan)
-        with closing(Window(self._world.rank)) as profiler, GarbageCollector() as garbage:
+        with closing(ProfileWindow(self._world.rank)) as profiler, GarbageCollector() as garbage:
             for step, batch in self._prefetch_batches():
                 with metrics.untimed():
                     profiler.before(step)

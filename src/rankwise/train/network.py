@@ -12,7 +12,7 @@ import psutil
 
 from rankwise.core.console import log
 from rankwise.slurm import env
-from rankwise.slurm.parse import expand
+from rankwise.slurm.parse import expand_node_list
 
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 ANY_PORT = 9
@@ -23,7 +23,7 @@ def gloo_settings(first_node: str) -> dict[str, str]:
     if GLOO_INTERFACE in os.environ:
         return {}
     # The first node may itself know its name only as loopback. It then takes the route to another of the job's nodes.
-    nodes = expand(env.text("STEP_NODELIST"))
+    nodes = expand_node_list(env.text("STEP_NODELIST"))
     for host in (first_node, *nodes[:2]):
         interface = _interface_towards(host)
         if interface:

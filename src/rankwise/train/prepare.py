@@ -25,10 +25,7 @@ from rankwise.store.events import StartEvent
 from rankwise.store.run import RunFolder
 from rankwise.store.sweep import Rungs, SweepManifest
 from rankwise.train.job import Outcome, TrainPlan, TrainRequest
-from rankwise.train.resuming import FREE_SECTIONS
-from rankwise.train.validation import Corpora, ValidatedRun, check_request
-
-__all__ = ["FREE_SECTIONS", "Corpora", "TrainRequest", "ValidatedRun", "prepare", "prepare_again"]
+from rankwise.train.validation import ValidatedRun, check_request
 
 GIT_SECONDS = 5
 

@@ -74,13 +74,13 @@ def _main(launcher: Connection) -> None:
 
 
 def _join_and_train(arguments: RankArgs, signals: StopSignals) -> Outcome:
-    os.environ.update(caches.on_this_node())
+    os.environ.update(caches.cache_variables())
     with _importing():
         from rankwise.core import device
         from rankwise.train.distributed import join
 
     device.tune_allocators()
-    _prove_device(arguments.device)
+    check_device(arguments.device)
     world = join(arguments.address, arguments.listener, arguments.stall_after)
     plan = world.broadcast(arguments.plan)
     assert plan is not None
@@ -112,7 +112,7 @@ def train_as_rank(request: TrainRequest) -> Outcome:
     request = replace(request, ranks=size, tasks=size, node_tasks=node_size)
 
     signals = _catch_stop_signals()
-    os.environ.update(caches.on_this_node())
+    os.environ.update(caches.cache_variables())
     if node_size < size:
         os.environ.update(network.gloo_settings(os.environ["MASTER_ADDR"]))
     with _importing():
@@ -171,7 +171,7 @@ def _wait_for_rank_0(world: "Communicator") -> TrainPlan | Outcome | Exception:
 def _train_under_torchrun(plan: TrainPlan, world: "Communicator", signals: StopSignals) -> Outcome:
     if plan.config.eval.tasks and world.rank == 0:
         log.warning("Under torchrun, eval.tasks is not evaluated during training. Use `rankwise eval` afterwards.")
-    _prove_device(plan.layout.device)
+    check_device(plan.layout.device)
     if world.rank > 0:
         return _train(plan, world, signals)
     return record_end(plan, lambda: _train(plan, world, signals), signals)
@@ -238,7 +238,7 @@ def _importing() -> Iterator[None]:
             gc.enable()
 
 
-def _prove_device(kind: str) -> None:
+def check_device(kind: str) -> None:
     """Check that this rank's device can compute, and blame the node if it cannot."""
     from rankwise.core import device
 

@@ -5,7 +5,7 @@ from rankwise.plan.layout import LAYOUT_KEYS
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
 
-FREE_SECTIONS = ("checkpoint.", "eval.", "log.")
+CHANGEABLE_SECTIONS = ("checkpoint.", "eval.", "log.")
 CHANGEABLE_KEYS = {
     # The data and the tokenizer are compared by their contents instead.
     "data.path",
@@ -57,4 +57,4 @@ def _describe_other_settings(saved: RunManifest, wanted: RunManifest) -> str:
 
 
 def _may_change(key: str) -> bool:
-    return key in CHANGEABLE_KEYS or key.startswith(FREE_SECTIONS)
+    return key in CHANGEABLE_KEYS or key.startswith(CHANGEABLE_SECTIONS)

@@ -43,7 +43,7 @@ def build_trainer(plan: TrainPlan, world: Communicator) -> Trainer:
         weights.load(trainer.weights(), plan.pretrained, hf_name)
     else:
         weights.initialise(trainer.weights(), plan.config.train.seed)
-    trainer.warm_up()
+    trainer.make_bf16_copies()
     _record_ready(plan, trainer, world)
     return trainer
 

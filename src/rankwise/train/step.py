@@ -29,7 +29,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 class Trainer:
     """One rank's part of the model and of its optimizers.
 
-    After construction, fill in `weights()` or all of `state()`, and then call `warm_up`.
+    After construction, fill in `weights()` or all of `state()`, and then call `make_bf16_copies`.
     """
 
     def __init__(self, config: Config, shape: Shape, layout: Layout, device: torch.device) -> None:
@@ -65,7 +65,7 @@ class Trainer:
             state.update(optimizer.state())
         return state
 
-    def warm_up(self) -> None:
+    def make_bf16_copies(self) -> None:
         """Make the bf16 copies of the weights that were just filled in. After this, the optimizers update them."""
         update_copies(self._weights)
         self._has_copies = True
@@ -133,7 +133,7 @@ class Trainer:
 
     def _forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Return the objective and the cross-entropy, each summed over the tokens."""
-        assert self._has_copies, "call warm_up once the weights are filled in"
+        assert self._has_copies, "call make_bf16_copies once the weights are filled in"
         inputs = ids[:, :-1].clamp(min=0)  # padding is negative, and carries no loss
         targets = ids[:, 1:]
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):

@@ -12,7 +12,7 @@ from rankwise.jobs.submit_third_party import check_metrics_nodes
 from rankwise.slurm import script
 from rankwise.store.run import RunFolder
 from rankwise.train import preflight
-from rankwise.train.prepare import TrainRequest
+from rankwise.train.job import TrainRequest
 
 SCORING_SECONDS = 4 * 3600  # Slurm finds a gap for a short job sooner
 

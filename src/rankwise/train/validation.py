@@ -11,7 +11,7 @@ from rankwise.core import files
 from rankwise.core.console import format_count, log
 from rankwise.core.files import user_path
 from rankwise.data.batches import count_sequences
-from rankwise.data.corpus import Corpus, absolute, open_corpus
+from rankwise.data.corpus import Corpus, absolute_paths, open_corpus
 from rankwise.data.mixture import Mixture
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError, ignore
@@ -157,7 +157,7 @@ def _open_starting_model(
 ) -> tuple[ModelConfig, TensorFiles | None]:
     """Return the settings of the model in model.init_from, and its weights unless `saved` makes them unnecessary."""
     overrides = model.model_dump(exclude_unset=True, exclude={"init_from"})
-    if saved and saved.init_from in (name, absolute(name)):
+    if saved and saved.init_from in (name, absolute_paths(name)):
         return saved.model_copy(update=overrides), None
 
     source = open_pretrained(name)
@@ -209,7 +209,7 @@ def _check_tasks(run: RunFolder, tasks: list[str] | None, tokenizer: Tokenizer |
         raise UserError("eval.tasks needs a tokenizer, and bare token files have none. Name it in data.tokenizer.")
     # Look tasks up only when they are new to the run. A task's file that is gone by the next attempt must not end it.
     with ignore(UserError):
-        if run.manifest().config.eval.tasks == task_names.spelled_out(tasks):
+        if run.manifest().config.eval.tasks == task_names.normalize(tasks):
             return
     task_names.resolve(tasks)
 
@@ -222,9 +222,9 @@ def _resolve_config(config: Config, shape: Shape, init_from: str | None) -> Conf
     settings["model.init_from"] = init_from
     settings["train.steps"] = config.steps
     settings["train.tokens"] = None
-    settings["data.path"] = absolute(config.data.path)
-    settings["data.val"] = absolute(config.data.val)
-    settings["eval.tasks"] = task_names.spelled_out(config.eval.tasks or ())
+    settings["data.path"] = absolute_paths(config.data.path)
+    settings["data.val"] = absolute_paths(config.data.val)
+    settings["eval.tasks"] = task_names.normalize(config.eval.tasks or ())
     if config.data.tokenizer:
         settings["data.tokenizer"] = _absolute_if_local(config.data.tokenizer)
     return validate(settings)
@@ -233,7 +233,7 @@ def _resolve_config(config: Config, shape: Shape, init_from: str | None) -> Conf
 def _absolute_if_local(name: str) -> str:
     """Make a path absolute, and leave the name of a model on the hub as it is."""
     if user_path(name).exists():
-        return str(absolute(name))
+        return str(absolute_paths(name))
     return name
 
 

@@ -128,7 +128,7 @@ class HangDetector:
         """Tell whether a rank has made no progress for too long, although it is not waiting for another rank."""
         if not rank.joined or rank.waited:
             return False
-        return rank.quiet >= max(self._stall_after, stalls.least_patience(rank))
+        return rank.quiet >= max(self._stall_after, stalls.min_patience_seconds(rank))
 
     def _warn_if_stalled(self, quiet_seconds: float) -> None:
         suspected = self._find_stall(self._warn_after, is_job_lost=False)

@@ -14,7 +14,6 @@ from rankwise.watch.evidence import describe_ranks
 from rankwise.watch.peers import NodeState, list_ranks
 from rankwise.watch.ranks import RankState
 
-SECONDARY = {cause for cause, row in CAUSES.items() if row.secondary}
 TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
 MIN_TIMEOUT_SECONDS = 1
 MAX_RANKS_SHOWN = 4

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from rankwise.errors import ignore
-from rankwise.watch.probe import board
+from rankwise.watch.probe import shared_state
 from rankwise.watch.probe.reporter import STACK_SIGNAL
 from rankwise.watch.ranks import Frame, FreezeReason, RankState, sort_by_rank
 
@@ -89,7 +89,7 @@ class ProbeReader:
             process = _find_process(pid)
         # Ask the kernel first. If the process has ended by now, the post that we read next is certainly its last.
         status, cpu_seconds = _query_process(process)
-        posted = board.read(str(path))
+        posted = shared_state.read(str(path))
         if posted is None:
             return
 
@@ -117,7 +117,7 @@ class ProbeReader:
     def _read_stack_dump(self, rank: RankState) -> None:
         """Take the rank's stack and fatal signal from what faulthandler wrote."""
         with ignore(OSError):
-            text = Path(board.path(str(self._folder), rank.pid, "stack")).read_text(errors="replace")
+            text = Path(shared_state.path(str(self._folder), rank.pid, "stack")).read_text(errors="replace")
             # faulthandler lists the main thread last, and the innermost frame first.
             main_thread = THREAD_HEADING.split(text)[-1]
             stack = []

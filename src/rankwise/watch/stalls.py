@@ -37,12 +37,12 @@ def is_stalled(ranks: list[RankState], seconds: float) -> bool:
     """Tell whether a rank has waited this long, while no rank has made progress."""
     alive = select_alive(ranks)
     for rank in alive:
-        seconds = max(seconds, least_patience(rank))
+        seconds = max(seconds, min_patience_seconds(rank))
     has_waited = any(seconds_waited(rank) >= seconds for rank in find_waiting(ranks))
     return has_waited and all(rank.quiet >= seconds for rank in alive)
 
 
-def least_patience(rank: RankState) -> float:
+def min_patience_seconds(rank: RankState) -> float:
     """Return the seconds that a rank gets for what it is doing, however low --stall-after is.
 
     They are finite, because even compiling and importing can hang, on a lock file or a dead file server.

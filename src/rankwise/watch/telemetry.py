@@ -15,7 +15,7 @@ from rankwise.watch.ranks import RankState
 
 FORMAT = 1
 MIN_INTERVAL_SECONDS = 1
-LONGEST_SECONDS = 15
+MAX_INTERVAL_SECONDS = 15
 INTERVAL_SHARE = 1 / 30  # of the job's age
 SINGLE_PROCESS_SAMPLES = 80  # a process that has joined no group after these 20 seconds is taken to work alone
 
@@ -42,7 +42,7 @@ class Telemetry:
         if now < self._next_row_at and not last:
             return
         interval = INTERVAL_SHARE * (now - self._started_at)
-        self._next_row_at = now + min(max(interval, MIN_INTERVAL_SECONDS), LONGEST_SECONDS)
+        self._next_row_at = now + min(max(interval, MIN_INTERVAL_SECONDS), MAX_INTERVAL_SECONDS)
 
         for rank in ranks:
             if not last and not _is_confirmed_rank(rank):

@@ -1,8 +1,8 @@
 """Watching one attempt of a job on one node. A watcher is used like this:
 
 with Watcher(run, options) as watcher:
-    start the processes with `watcher.environment`, and add them to `watcher.family`
-    call `watcher.look()` until they have ended or it returns a verdict
+    start the processes with `watcher.environment`, and add them to `watcher.process_tree`
+    call `watcher.poll()` until they have ended or it returns a verdict
     call `watcher.conclude(...)`
 """
 
@@ -35,7 +35,7 @@ from rankwise.watch.ranks import RankState, select_alive
 from rankwise.watch.stragglers import StragglerDetector
 from rankwise.watch.telemetry import Telemetry
 
-LOOK_SECONDS = 0.5
+POLL_SECONDS = 0.5
 POST_SECONDS = 2
 TERM_SECONDS = 5  # from SIGTERM to SIGKILL
 PROFILER_SECONDS = 120  # for nsys to write its reports
@@ -74,11 +74,11 @@ class Watcher:
             self._run.logs.mkdir(parents=True, exist_ok=True)
             probe_folder = stack.enter_context(injection.probe_folder())
             self.environment = injection.build_environment(probe_folder, self._options, self._run.profiles)
-            self.family = ProcessTree(str(probe_folder))
-            stack.callback(self.family.end, 0)
+            self.process_tree = ProcessTree(str(probe_folder))
+            stack.callback(self.process_tree.end, 0)
 
             self._probes = ProbeReader(probe_folder, self._node.host)
-            self._host = HostMonitor(self._node.host, self.family, self._options.memory_limit)
+            self._host = HostMonitor(self._node.host, self.process_tree, self._options.memory_limit)
             if self._collects_gpu_metrics:
                 self._gpus = GpuMonitor()
                 stack.callback(self._gpus.close)
@@ -106,7 +106,7 @@ class Watcher:
         """Whether this is the first of the job's watchers, which does the work that a job needs only once."""
         return self._peers.is_leader
 
-    def look(self) -> Verdict | None:
+    def poll(self) -> Verdict | None:
         """Measure and check the job once. Return a verdict if the job must be ended."""
         self._run_guarded(self._measure)
         self._run_guarded(self._record)
@@ -119,11 +119,11 @@ class Watcher:
     def end_job(self, *, at_once: bool = False) -> None:
         """End all the job's processes on this node. With `at_once`, they get no time to clean up."""
         if at_once:
-            self.family.end(0)
+            self.process_tree.end(0)
             return
         if self._options.profile == "nsys":
             self.wait_for_profiles(signal.SIGTERM)
-        self.family.end(TERM_SECONDS)
+        self.process_tree.end(TERM_SECONDS)
 
     def wait_for_profiles(self, first_signal: int = 0) -> None:
         """End only the ranks, and wait for nsys. It writes a report when its rank has ended.
@@ -132,11 +132,11 @@ class Watcher:
         """
         pids = [rank.pid for rank in select_alive(self._probes.read())]
         for number in (first_signal, signal.SIGKILL):
-            self.family.send(pids, number)
-            self.family.wait(TERM_SECONDS, pids)
-        self.family.refresh()
-        self.family.wait(PROFILER_SECONDS, self.family.find_by_name("nsys"))
-        self.family.wait(1)  # for the proxies of probe/nsys.py, which give the reports their names
+            self.process_tree.send(pids, number)
+            self.process_tree.wait(TERM_SECONDS, pids)
+        self.process_tree.refresh()
+        self.process_tree.wait(PROFILER_SECONDS, self.process_tree.find_by_name("nsys"))
+        self.process_tree.wait(1)  # for the proxies of probe/nsys.py, which give the reports their names
 
     def has_rank_raised(self) -> bool:
         """Tell whether a rank ended with an exception. A script around the rank may have hidden its exit status."""
@@ -223,7 +223,7 @@ class Watcher:
 
         self._read_ranks()
         for rank in select_alive(self.ranks):
-            self.family.adopt(rank.pid)
+            self.process_tree.adopt(rank.pid)
         self._host.sample(self.ranks)
         self._activity.update(self.ranks)
 

@@ -113,7 +113,7 @@ def _diagnose_attempt(attempt: LogAttempt) -> Verdict:
             return printed
 
     if Trait.FROM_DEFAULTS in CAUSES[found.cause].traits:
-        script_fault = sbatch.check_echo([line.message for line in attempt.lines[:MAX_SCRIPT_LINES]])
+        script_fault = sbatch.check_script_in_log([line.message for line in attempt.lines[:MAX_SCRIPT_LINES]])
         if script_fault:
             return replace(script_fault, evidence=script_fault.evidence + found.evidence[-1:])
     return found

@@ -20,7 +20,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
-from . import board, cuda, identity
+from . import cuda, identity, shared_state
 from .profiles import CAPTURE_RANGE, ProfileSettings, partial_path, print_notice, publish, read_settings
 
 HANDOVER = "RANKWISE_NSYS_INSIDE"  # this variable gives the copy the path of the file with its `_Handover`
@@ -94,7 +94,7 @@ def _take_over(handover_file: str) -> tuple[int, int]:
     os.environ[UNDO] = json.dumps({name: old_values.get(name) for name in changed})
 
     # The watcher removes our state file as soon as we have ended. The proxy reads it later, under a second name.
-    state_file = board.path(os.path.dirname(handover_file), os.getpid())
+    state_file = shared_state.path(os.path.dirname(handover_file), os.getpid())
     open(state_file, "w").close()
     os.link(state_file, handover_file + STATE_SUFFIX)
     os.symlink(str(os.getpid()), handover_file + PID_SUFFIX)
@@ -108,7 +108,7 @@ class _NsysProxy:
         self._rank = rank
         self._local_rank = local_rank
         self._settings = settings
-        self._handover_file = board.path(folder, os.getpid(), "nsys")
+        self._handover_file = shared_state.path(folder, os.getpid(), "nsys")
         self._report_file = partial_path(settings.folder) + ".nsys-rep"
         self._log_file = partial_path(settings.folder) + ".log"
         self._environment = _environment_before_nsys()
@@ -240,7 +240,7 @@ class _NsysProxy:
         """Give the report its final name, and return the exit status of the copy."""
         state = None
         with suppress(OSError):
-            state = board.read(self._handover_file + STATE_SUFFIX)
+            state = shared_state.read(self._handover_file + STATE_SUFFIX)
         if not state:  # the copy never imported torch, so it was not a rank but another step of the user's script
             with suppress(OSError):
                 os.unlink(self._report_file)

@@ -17,7 +17,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, List, Tuple
 
-from . import board, collectives, compiling, cuda, identity
+from . import collectives, compiling, cuda, identity, shared_state
 
 PATIENCE = "RANKWISE_PATIENCE"  # this variable holds the seconds without progress after which the probe looks closely
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGWINCH + 3) - 3  # a signal that no other program uses
@@ -63,7 +63,7 @@ class Reporter:
         self._has_examined = False  # whether the flight recorder has been read since the last progress
 
         self._state: dict[str, Any] = {"rank": rank, "samples": 0, "waiting": 0, "loading": 0}
-        self._shared: board.SharedState | None = None
+        self._shared: shared_state.SharedState | None = None
         self._handles_crashes = False
         self._lock = threading.Lock()
         self._stopped = threading.Event()
@@ -265,7 +265,7 @@ class Reporter:
 
     def _post(self) -> None:
         if self._shared is None:
-            self._shared = board.SharedState(self._folder)
+            self._shared = shared_state.SharedState(self._folder)
             self._enable_stack_dumps()
         self._shared.post(self._state)
 
@@ -275,7 +275,7 @@ class Reporter:
         faulthandler does not need the GIL, so it works when this thread cannot run.
         """
         self._handles_crashes = not faulthandler.is_enabled()
-        path = board.path(self._folder, os.getpid(), "stack")
+        path = shared_state.path(self._folder, os.getpid(), "stack")
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         faulthandler.register(STACK_SIGNAL, descriptor)
         if self._handles_crashes:
@@ -309,8 +309,8 @@ def _list_error_frames(error: BaseException) -> Frames:
 def _find_joining_frame(frames: Frames) -> FrameType | None:
     """Return the frame of torch's `init_process_group`, if the stack is inside it."""
     for frame, _ in frames:
-        if frame.f_code.co_name == "init_process_group":
-            return frame if "/torch/" in frame.f_code.co_filename else None
+        if frame.f_code.co_name == "init_process_group" and "/torch/" in frame.f_code.co_filename:
+            return frame
     return None
 
 

@@ -15,7 +15,7 @@ from typing import Any, Callable
 from .profiles import CAPTURE_RANGE, partial_path, print_notice, publish, read_settings
 
 
-class Window:
+class ProfileWindow:
     """Starts a rank's profiler before the first chosen step, and stops it after the last one."""
 
     def __init__(self, rank: int) -> None:
@@ -108,7 +108,7 @@ def follow_optimizer(module: Any, rank: int) -> None:
 
     A step is noticed only at its end, so the profile starts at step 2 at the earliest.
     """
-    window = Window(rank)
+    window = ProfileWindow(rank)
     steps_taken: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by optimizer; it holds only one
 
     def after_update(optimizer: Any, *_: Any) -> None:
