@@ -7,7 +7,7 @@ WORKERS = -n 3 --dist load --maxschedchunk 1
 USED_UNSEEN = activation_memory_budget,argument_default,encode_special_tokens,find_spec,handleError,model_config
 USED_UNSEEN := $(USED_UNSEEN),generate_until,loglikelihood_rolling
 USED_UNSEEN := $(USED_UNSEEN),fill_uninitialized_memory,recompile_limit,post_processor,readable,readinto
-USED_UNSEEN := $(USED_UNSEEN),gradients,leaving,machine,model_logits,modified_ns
+USED_UNSEEN := $(USED_UNSEEN),LAST,gradients,leaving,machine,model_logits,modified_ns,point_to_point
 USED_UNSEEN := $(USED_UNSEEN),caption,filters,globals,picture,row_labels,style
 
 .PHONY: demo test test-torch test-null-gpu quick lint bench gpu-check gpu-wheels

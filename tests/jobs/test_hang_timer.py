@@ -21,6 +21,8 @@ def seconds_until_hang(monkeypatch):
             clock.cpu += tick if is_busy else 0.002
             if reports:
                 last_report = clock.now
+            elif reports is None:
+                last_report = None
             if timer.check(last_report):
                 return clock.now
         return None
@@ -56,3 +58,7 @@ def test_slow_steps_earn_more_patience(seconds_until_hang):
 
 def test_the_time_in_which_a_job_was_suspended_does_not_count(seconds_until_hang):
     assert seconds_until_hang(IDLE, tick=3600) is None
+
+
+def test_a_task_that_has_paused_its_reports_may_compute_for_any_time(seconds_until_hang):
+    assert seconds_until_hang(REPORT * 10 + [(True, None)] * 5000) is None

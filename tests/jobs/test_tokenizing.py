@@ -7,6 +7,7 @@ import pytest
 
 from rankwise import api
 from rankwise.cli import main
+from rankwise.jobs.task import Task
 from rankwise.store.tokens import TokenFolder
 from rankwise.tokenize.engine import Engine
 from tests.data.folders import shards, use_small_parts
@@ -95,3 +96,44 @@ def test_tasks_survive_a_time_limit_and_a_kill_and_stop_when_asked(text, slurm, 
     api.submit_tokenizing(text, tokenizer="bytes", out=out, workers=1, queueing=queueing)
     assert api.wait(out).state == "finished"
     assert_same_as_undisturbed(text, out)
+
+
+@pytest.mark.slurm
+def test_the_merge_says_that_there_was_no_text(slurm, tmp_path):
+    (tmp_path / "empty.jsonl").write_text('{"text": ""}\n' * 3)
+    out = tmp_path / "tokens"
+    queueing = api.Queueing(write_site(tmp_path))
+    api.submit_tokenizing(tmp_path / "empty.jsonl", tokenizer="bytes", out=out, workers=1, queueing=queueing)
+    with pytest.raises(api.JobFailed, match="There is no text in"):
+        api.wait_for_tokens(out)
+    assert api.status(out)[0].state == "failed"
+    assert tokenize(write_corpus(tmp_path / "text.jsonl", 5), out) == 0
+
+
+@pytest.mark.slurm
+def test_a_stop_during_the_submission_holds_and_outlives_a_refusal(text, slurm, tmp_path, monkeypatch):
+    out = tmp_path / "tokens"
+    real = TokenFolder.record_start
+
+    def record_start(folder, **arguments):
+        real(folder, **arguments)
+        assert api.stop(out, wait=False)
+
+    monkeypatch.setattr(TokenFolder, "record_start", record_start)
+    words = ["tokenize", text, "--tokenizer", "bytes", "--out", out, "--workers", 1, "--site", write_site(tmp_path)]
+    assert main([*map(str, words), "--wait"]) == 0
+    assert not list(out.rglob("*.npy"))
+    assert main([*map(str, words), "--eos", "999"]) == 2
+    assert api.status(out)[0].state == "stopped"
+    assert api.doctor(out).cause == "healthy"
+
+
+def test_reading_past_saved_records_counts_as_progress(text, tmp_path, monkeypatch):
+    out = tmp_path / "tokens"
+    after_first_shard(monkeypatch, out, lambda: api.stop(out, wait=False))
+    tokenize(text, out)
+    calls = []
+    monkeypatch.setattr(Task, "report", lambda *_: calls.append("report"))
+    after_first_shard(monkeypatch, out, lambda: calls.append("encode"))
+    tokenize(text, out)
+    assert calls[0] == "report"

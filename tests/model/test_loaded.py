@@ -95,3 +95,12 @@ def test_weights_cast_once_give_the_logits_that_autocast_gives(tied):
         assert torch.equal(model(ids).logits, expected)
     assert model.get_output_embeddings().weight.dtype == torch.bfloat16
     assert model.get_input_embeddings().weight.dtype == torch.float32
+
+
+def test_the_soft_cap_of_gemma_2s_attention_is_applied(tmp_path):
+    model = make_model("gemma2", attn_logit_softcapping=0.5).eval()
+    folder = save_model(model, tmp_path / "gemma")
+    ids = torch.arange(20)[None]
+    model.set_attn_implementation("eager")
+    expected = model(ids).logits
+    torch.testing.assert_close(load_model(str(folder), device="cpu").model(ids).logits, expected)

@@ -128,6 +128,8 @@ def _diagnose_sweep(sweep: JobFolder) -> Verdict:
         history = trial.history()
         if history.last is None and history.job_id is None:  # it has not had its turn
             continue
+        if history.withdrawn:
+            continue
         if history.last and history.last.state is EndState.FINISHED and not history.awaits_attempt:
             continue
         found = diagnose_single_job(trial)

@@ -35,7 +35,7 @@ def run_task(task: Task) -> None:
         newest_step, _ = pending[0]
         tried_steps.add(newest_step)
         entries = [entry for step, entry in pending if step == newest_step]
-        failures = _score_checkpoint(run, newest_step, entries)
+        failures = _score_checkpoint(task, newest_step, entries, done=len(tried_steps) - 1)
         if not failures:
             task.saved(len(tried_steps))
         elif newest_step in run.checkpoints.steps():  # otherwise it was deleted, perhaps before it could be read
@@ -43,22 +43,27 @@ def run_task(task: Task) -> None:
                 run.scores.add_failure(newest_step, message)
 
 
-def _score_checkpoint(run: RunFolder, step: int, entries: list[str]) -> list[str]:
+def _score_checkpoint(task: Task, step: int, entries: list[str], *, done: int) -> list[str]:
     """Score one checkpoint, and return a message for each failure. If one entry fails, the others are still scored."""
     from rankwise.evaluation.evaluate import record_scores
     from rankwise.evaluation.likelihood import Likelihood
     from rankwise.model.load import load_model
 
+    run = RunFolder(task.job_path)
     failures: list[str] = []
     with _collect_failure(failures):
         device = "cpu" if run.manifest().config.train.device == "cpu" else "auto"
         loaded = load_model(str(run.path), step=step, device=device)
         likelihood = Likelihood(loaded)
+        # Each forward pass shows that the GPU does not hang.
+        loaded.model.get_input_embeddings().register_forward_hook(lambda *_: task.report(done))
         for entry in entries:
+            task.pause_reports()  # lm-eval may take long to prepare a task
             log.info(f"Scoring step {step} on {entry}.")
             with _collect_failure(failures):
                 scores = _load_suite(entry).score(likelihood)
                 record_scores(run, loaded, entry, scores)
+    task.pause_reports()
     return failures
 
 

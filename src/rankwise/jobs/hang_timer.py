@@ -27,12 +27,12 @@ class HangTimer:
         self._checked = time.monotonic()
         self._last_report: object = None
         self._silent = 0.0  # seconds since the last report
-        self._longest_gap: float | None = None
+        self._longest_gap = 0.0
         self._idle = 0.0  # seconds since the task was last busy
         self._cpu_seconds = 0.0  # what it had used by then
 
     def check(self, report: object) -> Verdict | None:
-        """Return a verdict if the task hangs. `report` is None before the first report, and changes with each."""
+        """Return a verdict if the task hangs. `report` changes with each report, and is None while none is due."""
         now = time.monotonic()
         elapsed = now - self._checked
         self._checked = now
@@ -45,7 +45,7 @@ class HangTimer:
 
         if self._silent < self._stall_after:
             return None
-        is_overdue = self._longest_gap is not None and self._silent >= SLOWDOWN * self._longest_gap
+        is_overdue = report is not None and self._silent >= SLOWDOWN * self._longest_gap
         if self._idle < self._stall_after and not is_overdue:
             return None
         return verdict(CauseId.RANK_STALLED, summary=f"The task made no progress for {format_duration(self._silent)}.")
@@ -54,7 +54,7 @@ class HangTimer:
         if report == self._last_report:
             return
         # The time before the first report counts too: the first step may be as slow as loading was.
-        self._longest_gap = max(self._longest_gap or 0, self._silent)
+        self._longest_gap = max(self._longest_gap, self._silent)
         self._last_report = report
         self._silent = 0
 

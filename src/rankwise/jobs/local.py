@@ -11,18 +11,21 @@ from pathlib import Path
 
 from rankwise.core import processes
 from rankwise.core.console import log
-from rankwise.core.files import LogFollower
-from rankwise.errors import JobStopped
+from rankwise.core.exit_status import REFUSED
+from rankwise.core.files import LogFollower, read_tail
+from rankwise.errors import JobStopped, ignore
 from rankwise.jobs import roles
 from rankwise.jobs.supervisor import StopSignals
 from rankwise.store.array_job import ArrayFolder
-from rankwise.store.events import EndState
+from rankwise.store.events import EndEvent, EndState, StartEvent
 from rankwise.store.folder import JobFolder
 from rankwise.store.single_job import SingleJobFolder
 from rankwise.store.task import TaskFolder
+from rankwise.verdict import CauseId, Verdict
 from rankwise.watch.options import WatchOptions
 
 POLL_SECONDS = 0.1
+MAX_QUOTE = 600  # bytes of a log
 
 Slot = Mapping[str, str]  # the variables that give a process its share of the machine
 
@@ -67,6 +70,7 @@ def run_jobs(
     waiting = deque(jobs)
     free_slots = deque(slots)
     running: dict[subprocess.Popen[bytes], tuple[LocalJob, Slot]] = {}
+    earlier_events = {job.folder.path: len(job.folder.events()) for job in jobs}
     signals = StopSignals()
 
     def stop(number: int) -> None:
@@ -89,8 +93,23 @@ def run_jobs(
             for process in ended:
                 job, slot = running.pop(process)
                 free_slots.append(slot)
+                has_recorded = len(job.folder.events()) > earlier_events[job.folder.path]
+                if process.returncode != 0 and not has_recorded and not signals:
+                    _record_failed_start(job, process.returncode)
                 on_exit(job, process.returncode)
     return signals
+
+
+def _record_failed_start(job: LocalJob, status: int) -> None:
+    """Record the failure of a job that ended before it could record anything, as when its data has gone."""
+    last_line = read_tail(job.log, MAX_QUOTE).strip().rpartition("\n")[2]
+    cause = CauseId.USER_EXCEPTION if status == REFUSED else CauseId.UNKNOWN
+    summary = f"It {processes.describe_exit(status)} before it started. Its log ends: {last_line}"
+    found = Verdict(cause, summary, "Fix the error, then run the same command again.")
+    with ignore(OSError):
+        job.folder.path.mkdir(parents=True, exist_ok=True)
+        job.folder.record(StartEvent(host=processes.host_name()))
+        job.folder.record(EndEvent(state=EndState.FAILED, verdict=found))
 
 
 def run_array(folder: ArrayFolder, options: WatchOptions, show: Callable[[float], None]) -> None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from rankwise import slurm
 from rankwise.core import lock
-from rankwise.errors import UserError
+from rankwise.errors import UserError, ignore
 from rankwise.slurm import env
 from rankwise.store.array_job import ArrayFolder
 from rankwise.store.single_job import SingleJobFolder
@@ -54,8 +54,22 @@ def claim(folder: ArrayFolder) -> Iterator[None]:
     with lock.claim(folder.path):
         if folder.submitted_jobs() != known:  # another submission had the lock before us
             ensure_not_queued(folder)
+        was_stopped = folder.stop_file.exists()
+        earlier_start = _start_time(folder)
         folder.stop_file.unlink(missing_ok=True)
-        yield
+        try:
+            yield
+        except UserError:
+            if was_stopped and _start_time(folder) == earlier_start:  # the command was refused, and changed nothing
+                with ignore(FileNotFoundError):
+                    folder.stop_file.touch()
+            raise
+
+
+def _start_time(folder: ArrayFolder) -> int | None:
+    with ignore(FileNotFoundError):
+        return folder.attempt_file.stat().st_mtime_ns
+    return None
 
 
 def _entries_of_single_job(folder: SingleJobFolder, queue: Queue | None) -> list[slurm.QueueEntry]:

@@ -95,8 +95,15 @@ class Driver:
                 return 0
             with self._scoring():
                 while status is None:
-                    status = 0 if self._folder.hold_file.exists() else self._attempt()
+                    status = 0 if self._is_held() else self._attempt()
             return status
+
+    def _is_held(self) -> bool:
+        """Tell whether `rankwise stop` forbids further attempts. An array may be stopped before its tasks exist."""
+        folder = self._folder
+        if isinstance(folder, TaskFolder) and isinstance(folder.owner, ArrayFolder) and folder.owner.stop_file.exists():
+            return True
+        return folder.hold_file.exists()
 
     def _scoring(self) -> AbstractContextManager[None]:
         if isinstance(self._folder, RunFolder):
@@ -140,7 +147,7 @@ class Driver:
             return False
         job_ids = [task.history().job_id or "" for task in folder.owner.numbered_tasks()]
         waiting = [entry.id for entry in queued.live_entries(job_ids) if entry.state != "COMPLETING"]
-        if not waiting or folder.hold_file.exists():
+        if not waiting or self._is_held():
             return False
         successor = slurm.submit(folder.script_file, f"--dependency=afterany:{':'.join(waiting)}")
         folder.record_submission(successor, ranks=1)
@@ -204,7 +211,7 @@ class Driver:
 
     def _was_stopped(self, attempt: Attempt | None) -> bool:
         """Tell whether the user or the sweep has ended the job."""
-        if self._folder.hold_file.exists():
+        if self._is_held():
             return True
         if attempt is None:
             return False
@@ -267,7 +274,7 @@ class Driver:
             return
         self._is_taken_away = True
         found = exit_reasons.diagnose_interruption(job, self._nodes, self._log, warned=self._has_warned)
-        if found.cause is CauseId.CANCELLED or self._folder.hold_file.exists():
+        if found.cause is CauseId.CANCELLED or self._is_held():
             last = self._folder.history().last
             hang = last.suspected_hang if last else None  # it is probably why the user cancelled
             self._record(hang or found, GIVE_UP)

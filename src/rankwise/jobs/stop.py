@@ -5,8 +5,9 @@ import time
 from rankwise import slurm
 from rankwise.core import lock
 from rankwise.core.console import log
-from rankwise.errors import ignore
+from rankwise.errors import UserError, ignore
 from rankwise.jobs import queued
+from rankwise.jobs.array_status import may_be_queued
 from rankwise.jobs.status import statuses_of
 from rankwise.jobs.wait import wait_for_array, wait_for_trials
 from rankwise.store.array_job import ArrayFolder
@@ -80,8 +81,13 @@ def _stop_scoring(run: RunFolder, wait: bool) -> bool:
 def _stop_array(folder: ArrayFolder, wait: bool) -> bool:
     is_running = folder.is_running()
     job_ids = [] if folder.is_finished() else folder.job_ids()
-    # Without Slurm this raises, since the jobs may well be running.
-    entries = queued.entries_of(job_ids, slurm.queue()) if job_ids else []
+    try:
+        entries = queued.entries_of(job_ids, slurm.queue()) if job_ids else []
+    except UserError:  # Slurm cannot be asked, but the tasks still see the files
+        if may_be_queued(folder):
+            _ask_to_stop(folder)
+            _withdraw_tasks(folder, [])
+        raise
     if not (is_running or entries):
         return False
     _ask_to_stop(folder)
@@ -120,6 +126,9 @@ def _stop_trials(sweep: JobFolder, wait: bool) -> bool:
             if states.get(trial.path) == state:
                 stop(trial, wait=False)
                 was_active = True
+    for trial in sweep.children():
+        if isinstance(trial, RunFolder):
+            was_active |= _stop_scoring(trial, wait)
     if wait:
         wait_for_trials(sweep)
     return was_active

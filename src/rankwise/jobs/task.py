@@ -54,6 +54,10 @@ class Task:
         if self.signals:
             raise StopAtReport
 
+    def pause_reports(self) -> None:
+        """Say that the next report may take any time. Until then, the task counts as hung only if it is idle."""
+        self.folder.progress_file.unlink(missing_ok=True)
+
     def saved(self, units: int = 0) -> None:
         """Say that work has been saved: `units` in all, if the job counts them.
 

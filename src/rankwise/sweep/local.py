@@ -64,7 +64,6 @@ def run_trials(
     def report(job: LocalJob, exit_status: int) -> None:
         log.info(f"[{next(ended)}/{len(jobs)}] {_outcome(job.folder, exit_status)}")
 
-    sweep.stop_file.unlink(missing_ok=True)
     run_jobs(sweep, jobs, slots, on_exit=report)
     sweep.stop_file.unlink(missing_ok=True)
 

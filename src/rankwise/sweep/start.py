@@ -54,6 +54,7 @@ def start(spec: SweepSpec, queueing: SubmitOptions | None) -> list[SubmitResult]
     if queueing and queueing.dry_run:
         return _queue(spec, trials, queueing)
     with lock.claim(spec.out):  # the trials' drivers wait for this lock too
+        SweepFolder(spec.out).stop_file.unlink(missing_ok=True)
         if queueing:
             return _queue(spec, trials, queueing)
         _run_locally(spec, trials)

@@ -12,8 +12,10 @@ from rankwise.doctor.job_folder import diagnose_job_folder
 from rankwise.errors import JobFailed, UserError
 from rankwise.jobs import queued
 from rankwise.jobs.in_process import run_in_process
+from rankwise.jobs.local import stopped
 from rankwise.jobs.scripts import SubmitOptions, render_task
 from rankwise.jobs.submit import JobSpec, SubmitResult, submit
+from rankwise.jobs.supervisor import StopSignals
 from rankwise.jobs.task import Task
 from rankwise.jobs.wait import wait_for_array
 from rankwise.slurm import env
@@ -90,6 +92,8 @@ def wait(out: Path) -> TokenManifest:
     wait_for_array(folder)
     if folder.is_finished():
         return read_manifest(out)
+    if folder.stop_file.exists():
+        raise stopped(folder, StopSignals())
     found = diagnose_job_folder(folder)
     raise JobFailed(f"{out} is not finished. {found.summary}\n{folder.resume_advice}", found)
 

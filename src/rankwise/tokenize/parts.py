@@ -31,6 +31,7 @@ BATCHES_PER_CHECK = 4  # a check against the reference costs a quarter as much a
 BATCHES_PER_THREAD = 64  # then the thread is replaced, because its word cache in fastokens would grow to 110 MB
 MAX_THREADS = 16  # one reading thread cannot keep more of them busy
 MAX_WARNINGS = 20
+RECORDS_PER_REPORT = 100
 MEGABYTE = 1e6
 BROKEN_RECORD_DIGEST = bytes(32)  # it stands for such a record in a part's hash
 
@@ -157,10 +158,9 @@ class _PartTokenizer:
         """Read past what the part has saved. Returns its receipt, the remaining records, and the hash so far."""
         receipt = read_receipt(self.work, self.plan, part)
         records = documents.hashed()
-        if receipt.done:  # its files have a new name or time, so all of its text is compared
-            running_hash = hash_records(records)
-        else:
-            running_hash = hash_records(islice(records, receipt.records))
+        # If the part is done, its files have a new name or time, so all of its text is compared.
+        saved = records if receipt.done else islice(records, receipt.records)
+        running_hash = hash_records(self._report_while_reading(saved, documents))
         if running_hash.hexdigest() == receipt.digest:
             return receipt, records, running_hash
         if self.work.bad_input_marker.exists():  # the user has fixed the input, so the part starts again
@@ -173,6 +173,13 @@ class _PartTokenizer:
             f"{self.work.out} was started with other input: the text of {changed} has changed. "
             "Restore it, give another --out, or remove that folder."
         )
+
+    def _report_while_reading(self, records: Records, documents: Documents) -> Records:
+        """Pass the records on, and show the supervisor that a long read is not a hang."""
+        for count, record in enumerate(records):
+            if count % RECORDS_PER_REPORT == 0:
+                self.task.report((self.meter.finished_bytes + documents.bytes_read) / MEGABYTE)
+            yield record
 
     def _stop_at_bad_input(self, records: Records) -> Records:
         """Pass the records on. If one stops the job, leave the marker that allows the user to change the input."""

@@ -128,7 +128,8 @@ def complete(work: WorkFolder, plan: TokenizePlan, engine: Engine, task: Task) -
     run_parts(work, plan, engine, range(len(plan.parts)), task)
     manifest, moves = _merge_receipts(work, plan)
     if not manifest.train:
-        shutil.rmtree(work.path)
+        for part in range(len(plan.parts)):  # nothing is worth keeping, and the next start may have other input
+            shutil.rmtree(work.part_folder(part), ignore_errors=True)
         where = list_names([name for _, name in plan.paths], 5)
         if manifest.skipped_records:
             where += f" apart from {plural(manifest.skipped_records, 'broken record')}"
