@@ -1,6 +1,6 @@
 """Real, unrepeated text for `tokenizing.py`, from Debian's packages: python benchmarks/debian_text.py FOLDER
 
-It writes small.jsonl, 200 MB of dictionaries and manuals topped up with C, and large.jsonl, which goes on to 2 GB.
+It writes small.jsonl, 200 MB of dictionaries and manuals topped up with C, and large.jsonl, which continues to 2 GB.
 """
 
 import gzip

@@ -194,7 +194,7 @@ def print_setting(recipe: str, config: Config, shape: Shape, heats: list[Heat]) 
     peaks = [peak / 1e9 for heat in heats for peak in heat.peaks]
     print(f"\n{devices.name(torch.device(train.device))}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     print(f"{recipe} with {shape.parameters / 1e6:,.0f}M parameters, {config.optim.name}, {train.precision}")
-    print(f"{train.batch} x {config.data.seq_len} tokens a step, in micro-batches of {train.micro_batch}")
+    print(f"{train.batch} x {config.data.seq_len} tokens per step, in micro-batches of {train.micro_batch}")
     print(f"{len(heats[0].peaks)} rounds, {len(heats[0].results)} in memory at once")
     print(f"Matmul peak: {statistics.median(peaks):,.0f} GFLOP/s (median of the rounds; highest {max(peaks):,.0f})\n")
 

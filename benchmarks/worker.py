@@ -30,7 +30,7 @@ EXIT_SECONDS = 20  # after which a contender is killed
 class Result:
     """What was measured of one contender."""
 
-    speeds: list[float] = field(default_factory=list)  # tokens a second, in each round
+    speeds: list[float] = field(default_factory=list)  # tokens per second, in each round
     loss: float | None = None  # of the last step
     tensor_bytes: int = 0
     held_bytes: int = 0

@@ -65,6 +65,13 @@ def train_words(tokens, out, *extra):
     ]
 
 
+def sweep_words(tokens, out, *extra):
+    """Later settings win."""
+    _, recipe, *settings, _, _ = train_words(tokens, out)
+    keys = {str(word).partition("=")[0] for word in extra}
+    return ["sweep", recipe, *(word for word in settings if word.partition("=")[0] not in keys), "--out", out, *extra]
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -8,7 +8,7 @@ from rankwise.store.run import RunFolder
 from rankwise.sweep.local import find_slots
 from tests.null_gpu.commands import ON_GPU, SHORT
 from tests.null_gpu.machine import uuid_of
-from tests.sweep.test_trials import sweep_words
+from tests.tiny import sweep_words
 
 pytestmark = pytest.mark.null_gpu
 

@@ -9,16 +9,9 @@ import pytest
 from rankwise import api
 from tests.jobs.queued_run import Job, write_site
 from tests.slurm import Cluster
-from tests.tiny import last_step, metrics, rankwise, saved_steps, snapshot, train_words
+from tests.tiny import last_step, metrics, rankwise, saved_steps, snapshot, sweep_words
 
 pytestmark = pytest.mark.slow
-
-
-def sweep_words(tokens, out, *extra):
-    """Later settings win."""
-    _, recipe, *settings, _, _ = train_words(tokens, out)
-    keys = {str(word).partition("=")[0] for word in extra}
-    return ["sweep", recipe, *(word for word in settings if word.partition("=")[0] not in keys), "--out", out, *extra]
 
 
 def test_trials_are_ranked_and_a_new_value_adds_only_its_own(tokens, tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from rankwise import api
 from rankwise.cli.options import add_dtype
+from rankwise.core.console import plural
 from rankwise.report.tables import align_columns
 
 MAX_SAMPLE_IDS = 40
@@ -31,8 +32,8 @@ def _describe(data: api.Inspected) -> dict[str, str]:
     lines = {"train": f"{data.train_tokens:,} tokens", "val": f"{data.val_tokens:,} tokens"}
     counts = data.counts
     if counts:
-        lines["train"] += f" in {counts.train_documents:,} documents"
-        lines["val"] += f" in {counts.val_documents:,} documents"
+        lines["train"] += f" in {plural(counts.train_documents, 'document')}"
+        lines["val"] += f" in {plural(counts.val_documents, 'document')}"
         lines["left out"] = f"{counts.empty_documents:,} empty documents, {counts.skipped_records:,} broken records"
     lines["dtype"] = data.dtype
     lines["tokenizer"] = _describe_tokenizer(data)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rankwise import api
 from rankwise.api import lens
-from rankwise.cli.generate import print_safely as print_safely
+from rankwise.cli.generate import print_safely
 from rankwise.cli.queueing import add_queueing, follow_submission, queueing
 from rankwise.core.console import log
 from rankwise.data.chat import FORMATS

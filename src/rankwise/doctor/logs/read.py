@@ -36,7 +36,7 @@ def utf8_blocks(file: io.BufferedReader, name: str) -> Iterator[bytes]:
         raise UserError(f"{name} is an archive or a binary file, not a log. Extract it, or give the job's text output.")
 
     blocks = chain([head], blocks)
-    encoding = detect_encoding(head)
+    encoding = _choose_encoding(head)
     if encoding.startswith("utf-8"):
         return blocks
     return (text.encode() for text in codecs.iterdecode(blocks, encoding, errors="replace"))
@@ -67,6 +67,14 @@ def _decompress(file: io.BufferedReader) -> Iterator[bytes]:
                 yield block
                 block = b""
     yield block
+
+
+def _choose_encoding(head: bytes) -> str:
+    """Return a log's encoding. Garbage can look like a byte-order mark, so a tenth of the text must be ASCII."""
+    encoding = detect_encoding(head)
+    sample = head[:4096].decode(encoding, errors="replace")
+    ascii_characters = len(re.findall("[ -~]", sample))
+    return encoding if ascii_characters > len(sample) / 10 else "utf-8"
 
 
 def _limit_size(blocks: Iterator[bytes], size: int) -> Iterator[bytes]:
