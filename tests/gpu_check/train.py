@@ -49,16 +49,16 @@ def repeat_second_half(workspace, run):
     shutil.rmtree(run / "checkpoints" / f"step-{STEPS}")
     workspace.rankwise("train", "--ranks", 1, "--out", run)
     start = RunFolder(run).history().last.start.step
-    assert start == SAVED_STEP, f"the run went on from step {start}"
+    assert start == SAVED_STEP, f"the run resumed from step {start}"
 
 
 def learns(workspace):
     run = workspace.folder / "run"
     train(workspace, run)
     ready, last = RunFolder(run).history().last.ready, metrics(run)[-1]
-    mode = "compiled" if ready["compiled"] else "eager"
-    tuned = ready["compiled"] and ready["dtype"] == "bfloat16"
-    figure = f"loss {last['val_loss']:.2f}, {mode} {ready['dtype']}, {last['mfu']:.0%} MFU"
+    mode = "compiled" if ready.compiled else "eager"
+    tuned = ready.compiled and ready.dtype == "bfloat16"
+    figure = f"loss {last['val_loss']:.2f}, {mode} {ready.dtype}, {last['mfu']:.0%} MFU"
     return Finding(figure, f"below {LEARNED_LOSS}, compiled bfloat16", tuned and last["val_loss"] < LEARNED_LOSS)
 
 

@@ -7,6 +7,7 @@ from rankwise import api
 from rankwise.store.run import RunFolder
 from tests.null_gpu.commands import gpu_train_words
 from tests.null_gpu.machine import CARDS, PYTHON, uuid_of
+from tests.stored_events import events
 from tests.tiny import last_step, metrics, rankwise, saved_steps, torchrun
 
 pytestmark = [pytest.mark.null_gpu, pytest.mark.slow]
@@ -21,7 +22,7 @@ while not os.path.exists(sys.argv[1]):
 """
 
 
-def events(run, kind):
+def events_of_kind(run, kind):
     return [event for event in events(run) if event["event"] == kind]
 
 
@@ -38,10 +39,12 @@ def test_fsdp_goes_on_as_hsdp_on_other_gpus_and_is_exported(null_gpu, tokens, tm
     )
     assert {("all_gather", 2), ("reduce_scatter", 2), ("all_reduce", 2)} <= four.counts().calls.keys()
 
-    starts = [(event["step"], event["layout"]["parallel"], event["layout"]["ranks"]) for event in events(run, "start")]
+    starts = [
+        (event["step"], event["layout"]["parallel"], event["layout"]["ranks"]) for event in events_of_kind(run, "start")
+    ]
     assert starts == [(0, "fsdp", 2), (4, "hsdp", 4)]
-    assert [event["device"] for event in events(run, "ready")] == [CARDS["a6000"].name, CARDS["h100"].name]
-    assert {event["dtype"] for event in events(run, "ready")} == {"bfloat16"}
+    assert [event["device"] for event in events_of_kind(run, "ready")] == [CARDS["a6000"].name, CARDS["h100"].name]
+    assert {event["dtype"] for event in events_of_kind(run, "ready")} == {"bfloat16"}
     assert [row["step"] for row in metrics(run)] == [1, 2, 3, 4, 5, 6]
 
     weights = load_file(api.export(run, out=tmp_path / "model") / "model.safetensors")
@@ -52,7 +55,7 @@ def test_a_run_is_compiled_for_its_gpu_and_scored_when_it_has_finished(null_gpu,
     machine = null_gpu("h100")
     settings = ["train.compile=true", "model.layers=1", "optim.name=adamw", f"eval.tasks={tasks / 'pick.yaml'}"]
     machine.rankwise(*gpu_train_words(tokens, tmp_path, *settings))
-    assert [event["compiled"] for event in events(tmp_path, "ready")] == [True]
+    assert [event["compiled"] for event in events_of_kind(tmp_path, "ready")] == [True]
     assert machine.counts().triton > 0
     assert {row["step"] for row in RunFolder(tmp_path).scores.rows() if "metrics" in row} == {2, 4}
 
@@ -73,10 +76,10 @@ def test_a_gpu_that_hangs_is_a_suspect_and_the_ranks_restart(null_gpu, gpus, tok
     command = start(*gpu_train_words(tokens, tmp_path, *only_steps, "--stall-after", 5), **machine.options())
     command.until(lambda: last_step(tmp_path))
     machine.hang(gpus - 1)
-    command.until(lambda: events(tmp_path, "recovery"))
+    command.until(lambda: events_of_kind(tmp_path, "recovery"))
     reached = last_step(tmp_path)
     machine.recover(gpus - 1)
-    command.until(lambda: len(events(tmp_path, "ready")) == 2 and last_step(tmp_path) > reached)
+    command.until(lambda: len(events_of_kind(tmp_path, "ready")) == 2 and last_step(tmp_path) > reached)
     api.stop(tmp_path)
     assert f"stopped at step {saved_steps(tmp_path)[-1]}" in command.finish().out
 
@@ -93,8 +96,8 @@ def test_a_gpu_that_runs_out_of_memory_gets_half_the_micro_batch(null_gpu, token
     large = ["model.hidden=16384", "data.seq_len=256", "train.batch=32", "train.activation_checkpointing=false"]
     command = machine.rankwise(*gpu_train_words(tokens, tmp_path, *large, "eval.every=0"))
     assert "Restarting with train.micro_batch=16" in command.err
-    assert [event["pass_size"] for event in events(tmp_path, "start")] == [32, 16]
-    assert [event["cause"] for event in events(tmp_path, "recovery")] == ["cuda-oom"]
+    assert [event["pass_size"] for event in events_of_kind(tmp_path, "start")] == [32, 16]
+    assert [event["cause"] for event in events_of_kind(tmp_path, "recovery")] == ["cuda-oom"]
     assert metrics(tmp_path)[-1]["tokens"] == 4 * 32 * 256
 
 
@@ -107,7 +110,9 @@ def test_a_t4_trains_in_fp32_while_its_checkpoints_are_scored(null_gpu, tokens, 
     command.until(lambda: list(RunFolder(tmp_path).scores.rows()), pause=0.2)
     score = next(RunFolder(tmp_path).scores.rows())
     assert (score["task"], list(score["metrics"])[:1]) == ("pick", ["acc"])
-    assert [(event["device"], event["dtype"]) for event in events(tmp_path, "ready")] == [("Tesla T4", "float32")]
+    assert [(event["device"], event["dtype"]) for event in events_of_kind(tmp_path, "ready")] == [
+        ("Tesla T4", "float32")
+    ]
 
 
 def test_watch_reads_the_gpu_that_a_job_uses(null_gpu, tmp_path, start):

@@ -79,7 +79,7 @@ def train(
 ) -> Trained:
     """Start or resume the run in `out`, and return when it has finished or was stopped.
 
-    `recipe` is a TOML file or a built-in name. Without one, an existing run keeps its own settings, and a new run
+    `recipe` is a TOML file or a packaged name. Without one, an existing run keeps its own settings, and a new run
     uses "tiny". `overrides` has dotted keys, as in {"optim.lr": 3e-4}.
 
     Under torchrun or srun, call this function in every process.

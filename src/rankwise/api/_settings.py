@@ -27,7 +27,7 @@ class Watching:
 
 @dataclass(frozen=True)
 class Queueing:
-    """Where a job goes on Slurm. `site` is a TOML file or a built-in name. `time` is a limit such as "12:00:00"."""
+    """Where a job goes on Slurm. `site` is a TOML file or a packaged name. `time` is a limit such as "12:00:00"."""
 
     site: str | Path
     _: KW_ONLY

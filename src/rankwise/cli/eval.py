@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_dtype(loss)
 
-    tasks = parser.add_argument_group("tasks", "Tasks need lm-eval: pip install 'rankwise[eval]'")
+    tasks = parser.add_argument_group("tasks", "Tasks need lm-eval. In rankwise's folder: pip install '.[eval]'")
     tasks.add_argument("--tasks", metavar="A,B", help="the names of lm-eval's tasks, or your own YAML files or folders")
     tasks.add_argument("--fewshot", type=int, metavar="N", help="solved examples per prompt (default: the task's own)")
     tasks.add_argument("--limit", type=int, metavar="N", help="use only the first N examples of each task")

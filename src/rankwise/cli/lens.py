@@ -239,7 +239,6 @@ def _join_layers(args: Namespace) -> str | None:
     return ",".join(args.layers)
 
 
-# rankwise.cli looks for this name to tell that a command has subcommands.
 ACTIONS = {
     "fit": LensCommand(_add_fit_arguments, _fit),
     "merge": LensCommand(_add_merge_arguments, _merge),

@@ -7,7 +7,7 @@ from pathlib import Path
 from rankwise import api
 from rankwise.watch.options import NODES_VARIABLE, STALL_SECONDS
 
-SITE_HELP = "a site file, or one of the built-in sites snellius-h100 and snellius-a100"
+SITE_HELP = "a site file, or one of the packaged sites snellius-h100 and snellius-a100"
 
 
 class _Suggestions(list[str]):

@@ -126,7 +126,7 @@ def _find_builtin_folder() -> Path:
     """Return the folder of lm-eval's own tasks."""
     spec = find_spec("lm_eval")
     if spec is None or spec.origin is None:
-        raise UserError("Tasks need lm-eval, which is not installed. Install it with: pip install 'rankwise[eval]'")
+        raise UserError("Tasks need lm-eval, which is not installed. In rankwise's folder, run: pip install '.[eval]'")
     return Path(spec.origin).parent / "tasks"
 
 

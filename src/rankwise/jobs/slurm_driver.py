@@ -151,7 +151,7 @@ class Driver:
             return False
         successor = slurm.submit(folder.script_file, f"--dependency=afterany:{':'.join(waiting)}")
         folder.record_submission(successor, ranks=1)
-        log.info(f"rankwise: some tasks are still at work, so job {successor} will merge after them.")
+        log.info(f"rankwise: some tasks have not ended, so job {successor} will merge after them.")
         return True
 
     def _attempt(self) -> int | None:
@@ -332,7 +332,7 @@ class Driver:
         if index is not None:
             successor += f"_{index}"
         without = f", without {decision.exclude}" if decision.exclude else ""
-        reason = f"Job {successor} takes over{without}."
+        reason = f"Job {successor} will resume the work{without}."
         self._record(found, replace(decision, action=Action.REQUEUE, reason=reason), successor)
         return 0
 

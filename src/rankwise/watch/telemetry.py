@@ -1,6 +1,6 @@
 """Writing the measurements of each rank to `ranks/rank-N.jsonl`. docs/formats.md describes the rows.
 
-A row is written every second at first, and every 15 seconds later on. So a week takes about 20 MB.
+A row is written every second at first, and every 15 seconds later on.
 """
 
 import time
