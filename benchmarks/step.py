@@ -149,7 +149,7 @@ def probe(config: Config) -> float:
     device = torch.device(config.train.device)
     dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
     sizes = (4096, 8192) if device.type == "cuda" else (1024, 2048)
-    return max(devices.measure_matmul(device, dtype, size) for size in sizes)
+    return max(devices.measure_matmul(device, dtype, size, duration=0.3) for size in sizes)
 
 
 def summarise(name: str, heats: list[Heat], config: Config, shape: Shape) -> dict[str, Any]:

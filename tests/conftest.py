@@ -19,6 +19,7 @@ os.environ["HF_DATASETS_OFFLINE"] = "1"  # lm-eval's tasks here are local
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # Or torch.compile tries out each of the CPU's instruction sets, in a new process that imports torch.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # also for the ranks that a test starts through the API
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -9,9 +9,9 @@ import subprocess
 import sys
 
 import pytest
+from backports import zstd
 from hypothesis import given
 from hypothesis import strategies as st
-from xopen import xopen
 
 from rankwise.api import doctor
 from rankwise.cli import main
@@ -22,24 +22,16 @@ from rankwise.doctor.render import render
 from rankwise.errors import UserError
 from tests.doctor.cases import CASES, content, essence, saved
 
-
-def zstd_compress(data):
-    compressed = io.BytesIO()
-    with xopen(compressed, "wb", format="zst", threads=0) as file:
-        file.write(data)
-    return compressed.getvalue()
-
-
 COMPOSED = [case["file"] for case in CASES if case["file"].startswith("composed")]
 BAR = "".join(f"\rLoading:  {done}%|██| {done}/100 [00:01<00:02, 3.1it/s]" for done in range(1, 99)).encode()
 FORMS = {
     "gzip": gzip.compress,
     "bzip2": bz2.compress,
     "xz": lzma.compress,
-    "zstd": zstd_compress,
+    "zstd": zstd.compress,
     "gzip cut short": lambda data: gzip.compress(data)[:-8],
     "xz cut short": lambda data: lzma.compress(data)[:-8],
-    "zstd cut short": lambda data: zstd_compress(data) + zstd_compress(b"more")[:-2],
+    "zstd cut short": lambda data: zstd.compress(data) + zstd.compress(b"more")[:-2],
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
     "cr": lambda data: data.replace(b"\n", b"\r"),
     "byte-order mark": lambda data: b"\xef\xbb\xbf" + data,

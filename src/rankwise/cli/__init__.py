@@ -4,6 +4,8 @@ A command's module has `add_arguments(parser)` and `run(args)`, and its docstrin
 It sets `TAKES_COMMAND = True` if the user's own command follows after `--`.
 """
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -61,7 +63,10 @@ COMMANDS: dict[str, ModuleType] = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv`, by default the program's arguments, and return its exit status."""
-    words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:  # this process is ours, and not that of a program that calls us
+        _collect_garbage_seldom()
+        argv = sys.argv[1:]
+    words = list(argv)
     if words[:1] == [roles.COMMAND]:
         return run_main(lambda: job.main(words[1:]))
 
@@ -80,6 +85,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The locale of a login node may lack characters that we print. Show "?" for them instead of failing.
         sys.stdout.reconfigure(errors="replace")
     return run_main(lambda: command.run(args))
+
+
+def _collect_garbage_seldom() -> None:
+    """Search long-lived objects for garbage seldom, and not at the exit.
+
+    Those searches take a third of the time to import torch and transformers and to exit, and find nothing.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+    atexit.register(gc.freeze)
 
 
 def make_parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:

@@ -27,7 +27,7 @@ M_MMAP_MAX = -4
 SELF_TEST_SIZE = 256
 TIMED_MATMUL_SIZE = {"cuda": 4096, "cpu": 512}
 MIN_TIMED_MATMULS = 3
-MIN_TIMED_SECONDS = 0.3
+TIMED_SECONDS = {"cuda": 0.3, "cpu": 0.05}
 
 
 def tune_allocators() -> None:
@@ -227,15 +227,15 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     known = gpus.find(name(device))
     if known:
         return known.peak_flops(bf16=dtype == torch.bfloat16)
-    return measure_matmul(device, dtype, TIMED_MATMUL_SIZE[device.type])
+    return measure_matmul(device, dtype, TIMED_MATMUL_SIZE[device.type], TIMED_SECONDS[device.type])
 
 
-def measure_matmul(device: torch.device, dtype: torch.dtype, size: int) -> float:
-    """Time square matmuls for a moment, and return the FLOP/s of the fastest."""
+def measure_matmul(device: torch.device, dtype: torch.dtype, size: int, duration: float) -> float:
+    """Time square matmuls for `duration` seconds, and return the FLOP/s of the fastest."""
     matrix = torch.randn(size, size, device=device).to(dtype)
     product = torch.empty_like(matrix)
     seconds: list[float] = []
-    while len(seconds) < MIN_TIMED_MATMULS or sum(seconds) < MIN_TIMED_SECONDS:
+    while len(seconds) < MIN_TIMED_MATMULS or sum(seconds) < duration:
         synchronize(device)
         start = time.perf_counter()
         torch.mm(matrix, matrix.T, out=product)

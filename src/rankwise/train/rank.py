@@ -184,7 +184,7 @@ def _train(plan: TrainPlan, world: "Communicator", signals: StopSignals) -> Outc
     with _importing():
         from rankwise.train.loop import train
 
-        if world.size > 1:  # DDP and FSDP import it, even without torch.compile
+        if plan.layout.compile or plan.layout.parallel != "ddp":  # FSDP imports it even without torch.compile
             importlib.import_module("torch._dynamo")
 
     if world.rank == 0:
