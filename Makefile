@@ -1,8 +1,8 @@
 PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN = .venv/bin
-# More than two cores have, since many tests wait for Slurm or for a stall. They are handed out singly,
+# One more than two cores have, since many tests wait for Slurm or for a stall. They are handed out singly,
 # in the order that tests/conftest.py gives them.
-WORKERS = -n 4 --dist load --maxschedchunk 1
+WORKERS = -n 3 --dist load --maxschedchunk 1
 # What vulture takes for dead code: names that only a library reads, and fields that are only stored or returned.
 USED_UNSEEN = activation_memory_budget,argument_default,encode_special_tokens,find_spec,handleError,model_config
 USED_UNSEEN := $(USED_UNSEEN),generate_until,loglikelihood_rolling

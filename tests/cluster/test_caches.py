@@ -97,7 +97,7 @@ def test_a_submitted_program_is_given_them(tmp_path):
 
 @pytest.mark.slow
 def test_torch_in_our_own_ranks_uses_them(tokens, tmp_path):
-    # DDP's ranks import torch's compiler, which creates its cache folder.
-    words = train_words(tokens, tmp_path / "run", "train.steps=1", "--ranks", 2)
+    # FSDP's ranks import torch's compiler, which creates its cache folder.
+    words = train_words(tokens, tmp_path / "run", "train.steps=1", "train.parallel=fsdp", "--ranks", 2)
     rankwise(*words, env={caches.SCRATCH: str(tmp_path)})
     assert (tmp_path / NAME / "inductor").is_dir()

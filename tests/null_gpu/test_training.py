@@ -1,5 +1,7 @@
 """Whole training commands on null GPUs, with a real process for each rank."""
 
+import re
+
 import pytest
 from safetensors.torch import load_file
 
@@ -87,7 +89,7 @@ def test_a_gpu_that_hangs_is_a_suspect_and_the_ranks_restart(null_gpu, gpus, tok
     verdict = RunFolder(tmp_path).history().attempts[0].verdict
     assert verdict.cause == "unknown"
     assert "gpu-hardware" in verdict.suspects
-    assert "waiting in all_" in verdict.evidence[0]
+    assert re.search(r"waiting in _?all_", verdict.evidence[0])  # which collective depends on when the GPU hung
 
 
 def test_a_gpu_that_runs_out_of_memory_gets_half_the_micro_batch(null_gpu, tokens, tmp_path):
