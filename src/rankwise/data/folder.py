@@ -11,6 +11,10 @@ from rankwise.errors import UserError
 from rankwise.store.tokens import MANIFEST
 
 FORMAT = 1
+CHAT_FORMAT = 2  # only a folder of chats has it, so that version 0.1.0 still reads every folder of plain text
+CHAT_ROW_BYTES = 8  # after its tokens, a shard of chats has a table with a row for each chat
+
+TrainOn = Literal["assistant", "last", "all"]
 
 
 class Shard(BaseModel):
@@ -19,6 +23,7 @@ class Shard(BaseModel):
     documents: int
     max_id: int
     sha256: str
+    trained: int | None = None  # how many of the tokens are trained. Only a shard of chats has it
 
 
 class TokenizerIdentity(BaseModel):
@@ -34,7 +39,16 @@ class InputIdentity(BaseModel):
     modified_ns: int
 
 
+class ChatSettings(BaseModel):
+    """How chats were turned into tokens. The template itself is stored with the folder's tokenizer."""
+
+    train_on: TrainOn
+    end_of_turn: list[int]  # the ids with which the assistant ends its answer, so generation stops at them
+
+
 class TokenManifest(BaseModel):
+    """Store it with `exclude_none`, so that a folder of plain text has none of the fields for chats."""
+
     format: int = FORMAT
     dtype: Literal["uint16", "uint32"]
     tokenizer: TokenizerIdentity
@@ -47,13 +61,16 @@ class TokenManifest(BaseModel):
     skipped_records: int = 0
     train: list[Shard] = []
     val: list[Shard] = []
+    chats: ChatSettings | None = None
 
     def open_shards(self, folder: Path, shards: list[Shard]) -> list[TokenFile]:
         """Return the shards' files, and refuse one that is missing or has the wrong size."""
         token_files = [TokenFile(folder / shard.file, DTYPES[self.dtype], shard.tokens) for shard in shards]
-        for file in token_files:
+        for file, shard in zip(token_files, shards, strict=True):
             size = file.path.stat().st_size if file.path.exists() else 0
             expected = file.tokens * file.dtype.itemsize
+            if self.chats:
+                expected += shard.documents * CHAT_ROW_BYTES
             if size != expected:
                 raise UserError(
                     f"{file.path} has {size:,} of its {expected:,} bytes. "
@@ -65,7 +82,7 @@ class TokenManifest(BaseModel):
 def read_manifest(folder: Path) -> TokenManifest:
     """Read and validate a token folder's manifest."""
     path = folder / MANIFEST
-    content = files.read_manifest(path, FORMAT)
+    content = files.read_manifest(path, CHAT_FORMAT)
     try:
         return TokenManifest.model_validate(content)
     except ValidationError as error:

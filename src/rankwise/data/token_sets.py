@@ -87,6 +87,8 @@ class TokenSetOpener:
 
     def _open_token_folder(self, folder: Path) -> TokenSet:
         manifest = read_manifest(folder)
+        if manifest.chats:
+            raise UserError(f"{self.path_key}{folder} holds chats, but plain text is needed here. Give other tokens.")
         if self.dtype not in (None, manifest.dtype):
             raise UserError(
                 f"{self.dtype_key}{self.dtype} was given, but {folder} holds {manifest.dtype}. Leave it out."

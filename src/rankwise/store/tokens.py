@@ -9,6 +9,8 @@ from rankwise.verdict import CauseId
 
 MANIFEST = "manifest.json"
 UNFINISHED = "tokenize.unfinished"  # the folder that holds all work until the manifest is written
+TEXT_SUFFIX = ".npy"
+CHAT_SUFFIX = ".chats"  # it differs, so that no glob of token files takes chats for plain text
 
 
 class TokenFolder(ArrayFolder):
@@ -36,8 +38,11 @@ class TokenFolder(ArrayFolder):
         self.saved_folder = self.work / "saved"
 
     def is_job(self) -> bool:
+        if self.work.is_dir():
+            return True
         # Checkpoints and other tools have a manifest.json too.
-        return self.work.is_dir() or (self.manifest_file.is_file() and (self.path / "train-00000.npy").is_file())
+        first_shards = [self.path / f"train-00000{suffix}" for suffix in (TEXT_SUFFIX, CHAT_SUFFIX)]
+        return self.manifest_file.is_file() and any(shard.is_file() for shard in first_shards)
 
     def is_finished(self) -> bool:
         return self.manifest_file.exists()

@@ -114,7 +114,7 @@ def set_up(work: WorkFolder, plan: TokenizePlan, tokenizer: Tokenizer) -> None:
         log.info(f"Resuming after {tokens:,} training tokens.")
     tokenizer.eos = plan.wanted.tokenizer.eos
     tokenizer.save(work.path)
-    files.write_json(work.plan_file, plan.model_dump())
+    files.write_json(work.plan_file, plan.model_dump(exclude_none=True))
 
 
 def saved_engine(work: WorkFolder, plan: TokenizePlan, workers: int) -> Engine:
@@ -134,7 +134,8 @@ def complete(work: WorkFolder, plan: TokenizePlan, engine: Engine, task: Task) -
         if manifest.skipped_records:
             where += f" apart from {plural(manifest.skipped_records, 'broken record')}"
         raise UserError(f"There is no text in {where}. Check the input and --text-field.")
-    files.write_json(work.renames_file, {"format": FORMAT, "moves": moves, "manifest": manifest.model_dump()})
+    stored = manifest.model_dump(exclude_none=True)
+    files.write_json(work.renames_file, {"format": FORMAT, "moves": moves, "manifest": stored})
     finish_renames(work)
     _warn_of_uneven_split(manifest)
     return manifest

@@ -134,7 +134,7 @@ class ShardWriter:
             if side in self._open_shards:
                 self._receipt.shards[side].append(self._open_shards[side].finish())
                 del self._open_shards[side]
-        files.write_json(self._folder / RECEIPT, self._receipt.model_dump())
+        files.write_json(self._folder / RECEIPT, self._receipt.model_dump(exclude_none=True))
 
     def _open_shard(self, side: Side) -> _OpenShard:
         if side not in self._open_shards:
