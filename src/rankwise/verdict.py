@@ -7,7 +7,7 @@ from typing import Any
 
 
 class CauseId(StrEnum):
-    """The causes that a verdict can name. Each has a row in doctor/causes.py. The values are public and stored."""
+    """The causes that a verdict can name. Each has a row in doctor/causes. The values are public and stored."""
 
     UNEVEN_BATCHES = "uneven-batches"
     COLLECTIVE_MISMATCH = "collective-mismatch"
@@ -40,6 +40,18 @@ class CauseId(StrEnum):
     NSYS_PERMISSION = "nsys-permission"
     NSYS_BUSY = "nsys-busy"
     NO_INTERNET = "no-internet"
+    ENVIRONMENT = "environment"
+    MISSING_FILE = "missing-file"
+    SCRIPT_ERROR = "script-error"
+    BAD_ARGUMENTS = "bad-arguments"
+    GPU_MISSING = "gpu-missing"
+    GPU_BUILD_MISMATCH = "gpu-build-mismatch"
+    BINARY_MISMATCH = "binary-mismatch"
+    SLURM_REFUSED = "slurm-refused"
+    HUB_ACCESS = "hub-access"
+    LAUNCHER_MISSING = "launcher-missing"
+    COMPILE_CACHE = "compile-cache"
+    CHECKPOINT_MISMATCH = "checkpoint-mismatch"
     USER_EXCEPTION = "user-exception"
     UNKNOWN = "unknown"
     HEALTHY = "healthy"

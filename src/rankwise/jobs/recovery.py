@@ -1,6 +1,6 @@
 """What to do after a failed attempt. The rules are the same for local jobs and for Slurm jobs.
 
-Each cause's row in doctor/causes.py says what may help. This module adds the limits.
+Each cause's row in doctor/causes/ says what may help. This module adds the limits.
 """
 
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Giving one line of a log its kind, by regular expressions. The patterns of the causes are in doctor/causes.py."""
+"""Giving one line of a log its kind, by regular expressions. The patterns of the causes are in doctor/causes."""
 
 import re
 from collections import defaultdict

@@ -1,0 +1,56 @@
+"""What one row of the table of causes holds."""
+
+from dataclasses import dataclass
+from enum import Enum, Flag, auto
+
+from rankwise.doctor.logs.signs import Sign
+
+
+class Recovery(Enum):
+    """What a supervisor does after an attempt has failed for a cause. jobs/recovery.py adds the limits."""
+
+    STOP = auto()  # another attempt would fail in the same way
+    RESTART = auto()  # try again on the same nodes
+    RESTART_ON_NEW_PORT = auto()  # as RESTART, and also for a third-party job, which has done no work yet
+    RESTART_AFTER_PROGRESS = auto()  # try again only if this attempt saved a checkpoint
+    USE_LESS_GPU_MEMORY = auto()  # try again with a smaller micro-batch
+    REQUEUE = auto()  # go back to Slurm's queue
+    ALWAYS_REQUEUE = auto()  # go back to the queue, and do not count the attempt as a failure
+    EXCLUDE_NODE = auto()  # go back to the queue, without the node that is at fault
+
+
+class Trait(Flag):
+    """How a cause behaves in a log. The rules in logs/rules/ use this. Most causes need no trait."""
+
+    NONE = 0
+    NOT_A_FAULT = auto()  # it describes the whole log, and not one error
+    EXTERNAL = auto()  # Slurm or a person stopped the job
+    SCHEDULED = auto()  # Slurm stopped the job for a reason that cannot be a failure of the job
+    ENDS_ATTEMPT = auto()  # after its line, a requeued job may append a new attempt to the log
+    REPORTED_LATE = auto()  # Slurm reports it after the errors that it caused
+    NO_RANK = auto()  # no single rank is at fault
+    CONNECTION = auto()  # the ranks could not connect, which also happens when one of them has died
+    STARTUP_ONLY = auto()  # it happens only while a job starts, so it shows that a new attempt has begun
+    BLOCKS_STARTUP = auto()  # even a warning about it counts, if the job never took a step
+    FATAL_WITHIN_A_STEP = auto()  # one more step after it does not show that the job survived it
+    FROM_DEFAULTS = auto()  # an ignored #SBATCH line can lead to it, because the job then gets Slurm's defaults
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    summary: str  # what happened
+    fix: str
+    symptoms: str = ""  # why the other errors in the log are not the cause
+    # Regular expressions for one line of a log. The first row that matches wins, and the rules then decide whether
+    # that line ended the job. A cause without patterns is found by a rule that compares lines.
+    patterns: tuple[str, ...] = ()
+    recovery: Recovery
+    secondary: bool = False  # it is often only the effect of a fault on another node
+    traits: Trait = Trait.NONE
+    # What a process prints when it dies of this cause. Such a line often has the rank that the cause's line lacks.
+    echoes: tuple[Sign, ...] = ()
+
+
+PEERS = "The other ranks timed out or lost their connections because this rank had exited."
+SIGNALS = "The SignalException, the terminated workers and the closed connections are normal effects of SIGTERM."
+WAITING = "The ranks that report a timeout were only waiting. NCCL and the network are not the cause."
