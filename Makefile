@@ -10,7 +10,7 @@ USED_UNSEEN := $(USED_UNSEEN),fill_uninitialized_memory,recompile_limit,post_pro
 USED_UNSEEN := $(USED_UNSEEN),LAST,gradients,leaving,machine,model_logits,modified_ns,point_to_point
 USED_UNSEEN := $(USED_UNSEEN),caption,filters,globals,picture,row_labels,style
 
-.PHONY: demo test test-torch test-null-gpu quick lint bench gpu-check gpu-wheels
+.PHONY: demo test test-slurm test-torch test-null-gpu quick lint bench gpu-check gpu-wheels
 
 demo: .venv-demo/ready
 	.venv-demo/bin/rankwise demo
@@ -19,6 +19,13 @@ demo: .venv-demo/ready
 test: .venv/ready .venv/olmo-core/ready
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest $(WORKERS) -m "not null_gpu"
+
+# The tests that start a cluster, on another Slurm: make test-slurm SLURM=22.05, or SLURM=system for the one on PATH.
+SLURM ?= 24.11
+test-slurm: .venv/ready
+	$(if $(filter system,$(SLURM)),,tests/get-slurm $(SLURM))
+	$(BIN)/python -m compileall -q src
+	TEST_SLURM=$(SLURM) $(BIN)/pytest $(WORKERS) -m slurm
 
 # The same tests on another torch, since we lean on private calls: make test-torch TORCH=2.11.0
 test-torch: .venv/torch-$(TORCH)/ready .venv/olmo-core/ready

@@ -11,7 +11,7 @@ from rankwise import api
 from tests.seeded import make_seeded_run
 from tests.tiny import SETTINGS, Command, write_corpus
 
-pytest_plugins = ["tests.slurm", "tests.watch.fake_gpu"]
+pytest_plugins = ["tests.slurm", "tests.slurm_accounting", "tests.watch.fake_gpu"]
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo"}
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # lm-eval's tasks here are local

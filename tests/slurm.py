@@ -1,9 +1,9 @@
 """A real Slurm of three nodes on this host's loopback address, started in about two seconds.
 
 Each node claims 64 CPUs and four `gpu:a6000`. Jobs in the partition `urgent` preempt those in `gpu`, the default.
+tests/slurm_versions.py chooses the version of Slurm, and tests/slurm_accounting.py adds accounts and QOS limits.
 """
 
-import ctypes
 import getpass
 import ipaddress
 import os
@@ -12,24 +12,16 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests import slurm_versions
+from tests.slurm_versions import OLDEST, SYSTEM, find_slurm_program, skip_or_fail
+
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "scontrol")
-ACCOUNTING_PROGRAMS = ("slurmdbd", "mariadbd", "mariadb-install-db", "my_print_defaults", "ip")
-# The database is tiny, and need not survive a crash.
-THROWAWAY_DATABASE = (
-    "--innodb-flush-method=nosync",
-    "--innodb-flush-log-at-trx-commit=0",
-    "--innodb-doublewrite=0",
-    "--innodb-file-per-table=0",
-    "--innodb-log-file-size=8M",
-    "--debug-no-sync",
-)
-CLONE_NEWNET = 0x40000000
 FREEZER = Path("/sys/fs/cgroup/freezer")
 HOST = socket.gethostname().partition(".")[0]
 GPUS_PER_NODE = 4
@@ -38,32 +30,31 @@ ACTIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED",
 JOB_VARIABLE_PREFIXES = ("SLURM", "SBATCH", "SRUN")
 # These variables filter what Slurm's programs show or do.
 FILTER_VARIABLE_PREFIXES = ("SQUEUE", "SCANCEL", "SINFO", "SCONTROL", "SACCT")
+# Slurm reads its own job_submit.lua again only if the file's time has changed by a whole second.
+SUBMIT_PLUGIN = """
+function refuse(message)
+    slurm.log_user("%s", message)
+    return slurm.ERROR
+end
+function slurm_job_submit(job, partitions, user)
+    return assert(loadfile("{folder}/filter.lua"))(job) or slurm.SUCCESS
+end
+function slurm_job_modify()
+    return slurm.SUCCESS
+end
+"""
+LMOD = Path(os.environ.get("LMOD_PKG", "/usr/share/lmod/lmod"))
 
 
-def _find(program):
-    return shutil.which(program) or shutil.which(program, path="/usr/sbin")
-
-
-def _require_slurm(accounting):
-    """Skip the test if this machine cannot run a cluster. In CI, fail it instead."""
-    reason = _find_missing_requirement(accounting)
-    if reason is None:
-        return
-    if os.environ.get("CI"):
-        pytest.fail(reason)
-    pytest.skip(reason)
-
-
-def _find_missing_requirement(accounting):
-    if accounting and not all(_find(program) for program in ACCOUNTING_PROGRAMS):
-        return "needs Slurm's accounting (apt-get install slurmdbd mariadb-{server,client}-core iproute2)"
+def _require_slurm(version):
     for program in PROGRAMS:
-        if not _find(program):
-            return f"needs Slurm, and {program} is missing (apt-get install slurmctld slurmd slurm-client munge)"
+        if not find_slurm_program(program, version):
+            wanted = slurm_versions.NEWEST if version == SYSTEM else version
+            skip_or_fail(f"needs Slurm, and {program} is missing (tests/get-slurm {wanted})")
     with suppress(OSError):
         if ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
-            return None
-    return f"Slurm listens where the host name points, and {HOST} is not a loopback address in /etc/hosts"
+            return
+    skip_or_fail(f"Slurm listens where the host name points, and {HOST} is not a loopback address in /etc/hosts")
 
 
 def _free_ports(count):
@@ -81,31 +72,15 @@ def _kill_tasks(step):
                 task.kill()
 
 
-@contextmanager
-def _own_network():
-    """Give this thread and its children only a loopback, because slurmdbd listens on every address it can find."""
-    libc = ctypes.CDLL(None)
-    with Path("/proc/thread-self/ns/net").open() as outside:
-        if libc.unshare(CLONE_NEWNET):
-            pytest.skip("needs the right to make a network namespace")
-        try:
-            subprocess.run([_find("ip"), "link", "set", "lo", "up"], check=True)
-            # getaddrinfo offers IPv4 only to a host with an address other than 127.0.0.1.
-            subprocess.run([_find("ip"), "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
-            yield
-        finally:
-            assert libc.setns(outside.fileno(), CLONE_NEWNET) == 0
-
-
 class Cluster:
     """A running Slurm cluster, as a context manager.
 
-    `Cluster("JobRequeue=0")` adds lines to slurm.conf, which replace ours with the same key. With `accounting`, sacct
-    works, the start takes some seconds longer, and no other cluster can be reached in the meantime.
+    `Cluster("JobRequeue=0")` adds lines to slurm.conf, which replace ours with the same key.
     """
 
-    def __init__(self, *extra, nodes=3, accounting=False):
-        _require_slurm(accounting)
+    def __init__(self, *extra, nodes=3, threads_per_core=1, version=None):
+        self.version = version or slurm_versions.default_version()
+        _require_slurm(self.version)
         # A socket's path has at most 107 bytes, which rules out pytest's own folders.
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
         # Cgroup folders are named after nodes, so clusters that are alive together need different names.
@@ -115,20 +90,17 @@ class Cluster:
         self.cgroups = os.access(FREEZER / "tasks", os.W_OK)
         self.env = {"SLURM_CONF": str(self.folder / "slurm.conf")}
         self._extra = extra
-        self._accounting = accounting
+        self._threads_per_core = threads_per_core
         self._daemons = []
-        self._network = ExitStack()
+        self._added_partitions = []
 
     def __enter__(self):
         try:
-            if self._accounting:
-                self._network.enter_context(_own_network())
             self._create_files()
             self._write_slurm_conf()
             self._start()
         except BaseException:
-            with self._network:
-                self._stop()
+            self._stop()
             raise
         return self
 
@@ -136,8 +108,11 @@ class Cluster:
         try:
             self._empty_queue()
         finally:
-            with self._network:
-                self._stop()
+            self._stop()
+
+    def program(self, name):
+        """Return the path of one of this cluster's programs."""
+        return find_slurm_program(name, self.version)
 
     def run(self, *words, check=True, **options):
         """Run one of Slurm's programs, and return its output. `options` go to subprocess.run."""
@@ -209,17 +184,29 @@ class Cluster:
             time.sleep(1.5)  # a job fails if it starts in the same second in which its credential was revoked
             self.run("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
 
+    def set_filter(self, lua):
+        """Give the cluster a submit filter until the next reset. It sees `job`, and may `return refuse("why")`."""
+        (self.folder / "filter.lua").write_text(f"local job = ...\n{lua}\n")
+
+    def add_partition(self, name, *settings):
+        """Create a partition of all nodes until the next reset. `settings` are scontrol's, such as `MaxTime=60`."""
+        self.run("scontrol", "create", f"PartitionName={name}", "Nodes=ALL", *settings)
+        self._added_partitions.append(name)
+
     def reset(self):
-        """Empty the queue, and make all nodes idle."""
+        """Empty the queue, make all nodes idle, and remove the filter and the added partitions."""
+        self.set_filter("")
         self._empty_queue()
         for node, state in self._node_states().items():
             if state.startswith(("down", "drain")):
                 self.resume(node)
+        while self._added_partitions:
+            self.run("scontrol", "delete", f"PartitionName={self._added_partitions.pop()}")
 
     def _environment(self):
         dropped = JOB_VARIABLE_PREFIXES + FILTER_VARIABLE_PREFIXES
         kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
-        return kept | self.env
+        return kept | self.env | {"PATH": slurm_versions.path_with(self.version)}
 
     def _node_states(self):
         rows = self.run("sinfo", "--noheader", "--Node", "--format=%N %T")
@@ -251,7 +238,21 @@ class Cluster:
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "gres.conf").write_text(f"Name=gpu Type=a6000 File={folder}/dev/gpu[0-{GPUS_PER_NODE - 1}]\n")
-        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n" if self.cgroups else "")
+        (folder / "cgroup.conf").write_text(self._cgroup_setting())
+        (folder / "job_submit.lua").write_text(SUBMIT_PLUGIN.format(folder=folder))
+        self.set_filter("")
+
+    def _cgroup_setting(self):
+        if self.cgroups:
+            return "CgroupPlugin=cgroup/v1\n"
+        if " 22." in self.run("sbatch", "--version"):  # it does not know the value below, and does not need it
+            return ""
+        return "CgroupPlugin=disabled\n"
+
+    def _plugin_settings(self):
+        if self.version == SYSTEM:
+            return []
+        return [f"PluginDir={slurm_versions.unpacked_folder(self.version)}/plugins"]
 
     def _write_slurm_conf(self):
         folder = self.folder
@@ -271,12 +272,14 @@ class Cluster:
             SelectType=select/cons_tres SelectTypeParameters=CR_CPU_Memory DefMemPerCPU=1024
             SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0,sched_min_interval=0
             KillWait=5 ReturnToService=1 SlurmdTimeout=60 MinJobAge=3600
-            PreemptType=preempt/partition_prio PreemptMode=REQUEUE
+            PreemptType=preempt/partition_prio PreemptMode=REQUEUE JobSubmitPlugins=lua
         """.split()
         replaced = {line.partition("=")[0] for line in self._extra}
+        processors = f"CPUs=64 CoresPerSocket={64 // self._threads_per_core} ThreadsPerCore={self._threads_per_core}"
         lines = [
+            *self._plugin_settings(),
             *(line for line in settings if line.partition("=")[0] not in replaced),
-            f"NodeName=DEFAULT CPUs=64 RealMemory=262144 Gres=gpu:a6000:{GPUS_PER_NODE}",
+            f"NodeName=DEFAULT {processors} RealMemory=262144 Gres=gpu:a6000:{GPUS_PER_NODE}",
             *(
                 f"NodeName={node} NodeHostname={HOST} NodeAddr={address} Port={port}"
                 for node, port in zip(self.nodes, ports, strict=True)
@@ -288,10 +291,10 @@ class Cluster:
         (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
 
     def _spawn(self, program, *words):
-        command = [_find(program), *words]
+        command = [program, *words]
         if shutil.which("setpriv"):  # so that the daemon ends with pytest, even if pytest is killed
             command = ["setpriv", "--pdeathsig=TERM", *command]
-        with (self.folder / f"log/{program}.stderr.log").open("a") as log:
+        with (self.folder / f"log/{Path(program).name}.stderr.log").open("a") as log:
             daemon = subprocess.Popen(
                 command,
                 env=self._environment(),
@@ -305,43 +308,25 @@ class Cluster:
     def _start(self):
         files = {"key-file": "munge.key", "socket": "munge.sock", "pid-file": "munge.pid", "seed-file": "munge.seed"}
         options = [f"--{option}={self.folder / name}" for option, name in files.items()]
-        self._spawn("munged", "--foreground", "--force", *options)
+        self._spawn(self.program("munged"), "--foreground", "--force", *options)
         self.until((self.folder / "munge.sock").exists, 20)
-        if self._accounting:
-            self._start_accounting()
-        self._spawn("slurmctld", "-D", "-c")
+        self._start_controller()
         for node in self.nodes:
-            self._spawn("slurmd", "-D", "-N", node)
+            self._spawn(self.program("slurmd"), "-D", "-N", node, "-d", self.program("slurmstepd"))
         self.until(lambda: set(self._node_states().values()) == {"idle"})
 
-    def _start_accounting(self):
-        folder = self.folder
-        user = getpass.getuser()
-        common = ["--no-defaults", f"--user={user}", f"--datadir={folder}/db", *THROWAWAY_DATABASE]
-        self.run("mariadb-install-db", *common, "--auth-root-authentication-method=normal", "--skip-test-db")
-        self._spawn("mariadbd", *common, "--bind-address=127.0.0.1", f"--socket={folder}/db.sock")
-        self.until((folder / "db.sock").exists)
-        (folder / "slurmdbd.conf").touch(0o600)
-        settings = f"""
-            AuthType=auth/munge AuthInfo=socket={folder}/munge.sock DbdHost=localhost SlurmUser={user}
-            PidFile={folder}/state/slurmdbd.pid StorageType=accounting_storage/mysql StorageHost=127.0.0.1
-            StorageUser=root
-        """
-        (folder / "slurmdbd.conf").write_text("\n".join(settings.split()) + "\n")
-        with (folder / "slurm.conf").open("a") as conf:
-            conf.write("AccountingStorageType=accounting_storage/slurmdbd\nAccountingStorageHost=127.0.0.1\n")
-            conf.write(f"AccountingStoragePass={folder}/munge.sock\n")
-        self._spawn("slurmdbd", "-D")
-        self.until(lambda: self.run("sacctmgr", "show", "cluster", check=False))
+    def _start_controller(self):
+        self._spawn(self.program("slurmctld"), "-D", "-c")
 
     def restart_controller(self):
         """Make the controller forget every job, as it otherwise does some minutes after a job has ended."""
-        (controller,) = [daemon for daemon in self._daemons if _find("slurmctld") in daemon.args]
+        (controller,) = [daemon for daemon in self._daemons if self.program("slurmctld") in daemon.args]
         controller.terminate()
         controller.wait()
         self._daemons.remove(controller)
-        self._spawn("slurmctld", "-D", "-c")
+        self._spawn(self.program("slurmctld"), "-D", "-c")
         self.until(lambda: "UP" in self.run("scontrol", "ping", check=False))
+        self.until(lambda: set(self._node_states().values()) == {"idle"})
 
     def _steps(self, under=""):
         """Yield this cluster's step daemons. They detach from slurmd, so we know them by their sockets' paths."""
@@ -373,6 +358,20 @@ class Cluster:
                         Path(folder).rmdir()
 
 
+def pytest_configure():
+    """Put the programs of the tests' Slurm first on PATH, for rankwise and for the jobs."""
+    os.environ["PATH"] = slurm_versions.path_with(slurm_versions.default_version())
+
+
+def point_at(cluster, monkeypatch):
+    """Make this process and its children use the cluster."""
+    for name in list(os.environ):
+        if name.startswith(JOB_VARIABLE_PREFIXES):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("SLURM_CONF", cluster.env["SLURM_CONF"])
+    monkeypatch.setenv("PATH", slurm_versions.path_with(cluster.version))
+
+
 @pytest.fixture(scope="session")
 def slurm_cluster():
     """Start the session's cluster. This is for fixtures that outlive a test; tests use `slurm`."""
@@ -383,9 +382,25 @@ def slurm_cluster():
 @pytest.fixture
 def slurm(slurm_cluster, monkeypatch):
     """Point this process and its children at the session's cluster, and reset the cluster after the test."""
-    for name in list(os.environ):
-        if name.startswith(JOB_VARIABLE_PREFIXES):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("SLURM_CONF", slurm_cluster.env["SLURM_CONF"])
+    point_at(slurm_cluster, monkeypatch)
     yield slurm_cluster
     slurm_cluster.reset()
+
+
+@pytest.fixture
+def oldest_slurm(monkeypatch):
+    """Start a cluster of the oldest Slurm that rankwise supports, for one test."""
+    with Cluster(nodes=2, version=OLDEST) as cluster:
+        point_at(cluster, monkeypatch)
+        yield cluster
+
+
+@pytest.fixture
+def lmod(tmp_path_factory):
+    """Return set-up lines after which `module` is the real Lmod. Its one module, `tool/1.0`, sets TOOL=loaded."""
+    if not (LMOD / "init/bash").is_file():
+        skip_or_fail("needs Lmod (apt-get install lmod)")
+    modules = tmp_path_factory.mktemp("modules")
+    (modules / "tool").mkdir()
+    (modules / "tool/1.0.lua").write_text('setenv("TOOL", "loaded")\n')
+    return [f"source {LMOD}/init/bash", f"export MODULEPATH={modules} LMOD_IGNORE_CACHE=1"]

@@ -143,10 +143,11 @@ def test_odd_paths_names_and_arguments_stay_text_on_the_cluster(slurm, tmp_path)
 @pytest.mark.slurm
 def test_srun_gets_the_tasks_gpus_and_cpus(slurm, tmp_path):
     show = ["srun", "/bin/sh", "-c", 'echo "$SLURM_CPUS_PER_TASK $OMP_NUM_THREADS [$CUDA_VISIBLE_DEVICES]"']
+    no_export = {"sbatch": "--export=NONE", "env": {"PATH": os.environ["PATH"]}}  # the tests' srun is not in /usr/bin
     cases = [
         (site(gres="gpu:a6000:1", memory_per_gpu="8G"), {"ranks": 8}, ["16 4 [0,1,2,3]"] * 2),
         (site(cpus_per_gpu=3, requeue=False), {"ranks": 4, "tasks": "per-gpu"}, ["3 3 [0,1,2,3]"] * 4),
-        (site(gpus_per_node=0, ranks_per_node=2, sbatch="--export=NONE"), {"ranks": 4}, ["8 4 []"] * 2),
+        (site(gpus_per_node=0, ranks_per_node=2, **no_export), {"ranks": 4}, ["8 4 []"] * 2),
     ]
     # The jobs are submitted together, so that they wait for the scheduler only once.
     job_ids = []

@@ -78,7 +78,7 @@ def test_a_bad_line_is_named(tmp_path, line, message):
 
 
 def test_missing_keys_and_sites(tmp_path):
-    with pytest.raises(UserError, match=r"partition is missing.*\n.*gpus_per_node is missing"):
+    with pytest.raises(UserError, match="gpus_per_node is missing"):
         load(tmp_path, "")
     with pytest.raises(UserError, match="Did you mean snellius-h100"):
         load_site("snellius_h100")

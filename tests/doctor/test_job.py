@@ -7,7 +7,6 @@ from rankwise.doctor.slurm_job import diagnose_job_state
 from rankwise.errors import UserError
 from rankwise.slurm import client
 from tests.doctor.cases import saved
-from tests.slurm import Cluster
 
 STEPS = "echo step 1 loss 5.0; echo step 2 loss 4.0"
 OOM = "echo 'torch.OutOfMemoryError: CUDA out of memory.' >&2; exit 1"
@@ -100,13 +99,12 @@ def test_a_forgotten_job_is_found_by_its_logs_name(slurm, tmp_path, monkeypatch)
 
 @pytest.mark.slurm
 @pytest.mark.slow
-def test_accounting_remembers_a_job_that_the_controller_forgot(tmp_path, monkeypatch):
-    with Cluster(nodes=1, accounting=True) as cluster:
-        monkeypatch.setenv("SLURM_CONF", cluster.env["SLURM_CONF"])
-        job = cluster.submit(OOM, cwd=tmp_path)
-        cluster.until(lambda: any(row.state == "FAILED" and row.workdir for row in client.accounted(job)))
-        cluster.restart_controller()
-        assert doctor(job).cause == "cuda-oom"
+def test_accounting_remembers_a_job_that_the_controller_forgot(slurm_with_accounting, tmp_path):
+    cluster = slurm_with_accounting
+    job = cluster.submit(OOM, cwd=tmp_path)
+    cluster.until(lambda: any(row.state == "FAILED" and row.workdir for row in client.accounted(job)))
+    cluster.restart_controller()
+    assert doctor(job).cause == "cuda-oom"
 
 
 def test_without_slurm(tmp_path, monkeypatch):

@@ -3,10 +3,12 @@
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from rankwise.core import processes
 from rankwise.slurm import caches, env
+from rankwise.slurm.script import SITE_PYTHON
 
 
 def rank_variables(ranks: int) -> dict[str, str]:
@@ -32,4 +34,6 @@ def rank_variables(ranks: int) -> dict[str, str]:
 def run_with_variables(ranks: int, words: Sequence[str]) -> NoReturn:
     """Replace this process by `rankwise WORDS`, with those variables set."""
     variables = os.environ | caches.cache_variables() | rank_variables(ranks)
+    if SITE_PYTHON in os.environ:  # then `python` and `torchrun` in the user's command mean those of the site
+        variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     os.execve(sys.executable, processes.python("rankwise", *words), variables)

@@ -36,7 +36,7 @@ def render_job(
     cpu_only: bool = False,
     array: script.SbatchArray | None = None,
 ) -> str:
-    """Write the script of any kind of job."""
+    """Write the script of any kind of job. `command` is that of its tasks, and starts with this interpreter."""
     if name in ("bash", "interactive"):  # Lightning takes such a job for a shell, and then ignores Slurm's tasks
         name += "-job"
     driver = roles.role_command(roles.DRIVER, *driver_flags)
@@ -47,7 +47,7 @@ def render_job(
         ranks=ranks,
         log=log,
         workdir=Path.cwd(),
-        command=[*driver, "--", *SRUN, *command],
+        command=[*driver, "--", *srun_command(options.site, command)],
         tasks=tasks,
         seconds=options.seconds,
         warning=BACKSTOP_SECONDS,
@@ -57,6 +57,16 @@ def render_job(
     text = script.render(options.site, spec)
     launchers.refuse_secrets(text)
     return text
+
+
+def srun_command(site: Site, command: Sequence[str]) -> list[str]:
+    """Return the command that starts a Python command as the job's tasks, with the site's `srun` and `python`.
+
+    The driver never uses the site's `python`: it calls Slurm's programs, which a container does not have.
+    """
+    interpreter, *arguments = command
+    python = [script.SiteWord(word) for word in site.python] or [interpreter]
+    return [*SRUN, *map(script.SiteWord, site.srun_words()), *python, *arguments]
 
 
 def render_task(options: SubmitOptions, task: TaskFolder, *, cpu_only: bool, array_size: int | None = None) -> str:

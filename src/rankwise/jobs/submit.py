@@ -108,10 +108,9 @@ def _queue_array(folder: ArrayFolder, spec: JobSpec) -> list[str]:
 
 def _check_partition(options: SubmitOptions, cpu_only: bool) -> None:
     """Refuse a job that is too long for its partition. Most sites accept one, and leave it pending for ever."""
-    site = options.site
-    name = site.cpu_partition if cpu_only and site.cpu_partition else site.partition
-    partition = slurm.partitions().get(name)
-    if partition is None:  # a list of partitions, or one that sbatch will refuse
+    site = options.site.for_cpu_jobs() if cpu_only else options.site
+    partition = slurm.partitions().get(site.partition or "")
+    if partition is None:  # no partition, a list of partitions, or one that sbatch will refuse
         return
     seconds = script.time_limit(site, options.seconds)
     if seconds and partition.max_seconds and seconds > partition.max_seconds and not site.qos:

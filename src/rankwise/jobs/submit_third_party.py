@@ -24,7 +24,7 @@ def submit_program(
     if attempts < 1:
         raise UserError(f"--attempts {attempts} should be 1 or more.")
     site = options.site
-    may_change_path = bool(site.setup) or "PATH" in site.env
+    may_change_path = bool(site.setup or site.python or site.srun) or "PATH" in site.env
     check_program(command, must_exist=not may_change_path, through="submit")
     ranks_of_command = launchers.requested_ranks(command)
     if ranks is None:

@@ -54,8 +54,8 @@ def wait(folder: FitFolder) -> Fitted:
 
 def _render(folder: FitFolder, shards: int, queueing: SubmitOptions) -> list[str]:
     site = queueing.site
-    merge_seconds = min(script.time_limit(site, queueing.seconds) or MERGE_SECONDS, MERGE_SECONDS)
-    merge_on_cpus = bool(site.cpu_partition)  # many GPU partitions refuse a job without a GPU
+    merge_on_cpus = site.describes_cpu_jobs  # many GPU partitions refuse a job without a GPU
+    merge_seconds = script.short_time_limit(site, queueing.seconds, MERGE_SECONDS, cpu_only=merge_on_cpus)
     return [
         render_task(queueing, folder.task("0"), cpu_only=False, array_size=shards),
         render_task(replace(queueing, seconds=merge_seconds), folder.task(MERGE), cpu_only=merge_on_cpus),

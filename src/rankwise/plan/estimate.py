@@ -104,7 +104,7 @@ def plan(
 
 def _find_site_gpu(site: Site) -> gpus.Gpu:
     if not site.gpus_per_node:
-        raise UserError(f"Partition {site.partition} has gpus_per_node=0, and a plan is for GPUs. Give another site.")
+        raise UserError("The site has gpus_per_node=0, and a plan is for GPUs. Give another site.")
     gpu = site.known_gpu()
     if gpu is None:
         known = ", ".join(known.name for known in gpus.KNOWN)

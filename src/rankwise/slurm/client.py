@@ -38,7 +38,7 @@ OUTPUT_VARIABLE_PREFIXES = ("SQUEUE_", "SACCT_", "SCONTROL_", "SCANCEL_")
 # These variables say how to reach the cluster.
 CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 # An SBATCH_* variable may set these options, unless the script sets them.
-INHERITED_OPTIONS = ("account", "qos", "reservation", "constraint", "wckey", "clusters")
+INHERITED_OPTIONS = ("partition", "account", "qos", "reservation", "constraint", "wckey", "clusters")
 
 
 class Refused(UserError):

@@ -19,6 +19,7 @@ from rankwise.slurm.site import Site
 
 MAX_WARNING_SECONDS = 65535  # the largest value that --signal accepts
 SCRIPT_FAILED = "the job script failed at"  # `status` and `doctor` read this from logs, so it is a stored format
+SITE_PYTHON = "RANKWISE_SITE_PYTHON"  # set in a job whose tasks are started with the site's `python`
 
 # Placeholders in a command, which the script fills in. No real argument can contain a null character.
 TASK_FOLDER = "\0chosen"  # the folder of this task of an array
@@ -29,6 +30,10 @@ SPECIAL_WORDS = {
     "--": "-- \\\n   ",  # each nested command starts a new line
 }
 VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.ASCII)
+
+
+class SiteWord(str):
+    """A word of a command that comes from the site file. The node fills in its variables, as it does in `env`."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class SbatchSpec:
     tasks: Literal["per-node", "per-gpu"] = "per-node"
     seconds: int | None = None  # the time limit; None for the site's max_time
     warning: int = 0  # the command gets SIGUSR1 this many seconds before the limit, but not before half of the limit
-    cpu_only: bool = False  # run on the site's cpu_partition, without GPUs
+    cpu_only: bool = False  # run without GPUs, as the site's [cpu] says
     array: SbatchArray | None = None
 
 
@@ -60,7 +65,6 @@ class SbatchSpec:
 class _Allocation:
     """What a job asks Slurm for."""
 
-    partition: str
     nodes: int
     tasks_per_node: int
     cpus_per_task: int
@@ -79,7 +83,7 @@ def place_ranks(site: Site, ranks: int) -> tuple[int, int]:
     if remainder:
         unit = "GPUs" if site.gpus_per_node else "ranks"
         raise UserError(
-            f"{ranks} ranks do not fill whole nodes of {ranks_per_node} {unit} in partition {site.partition}. "
+            f"{ranks} ranks do not fill whole nodes, which have {ranks_per_node} {unit} at this site. "
             f"Give --ranks {nodes * ranks_per_node} or {(nodes + 1) * ranks_per_node}."
         )
     return nodes, ranks_per_node
@@ -109,8 +113,17 @@ def time_limit(site: Site, seconds: int | None) -> int | None:
     return seconds
 
 
+def short_time_limit(site: Site, seconds: int | None, enough: int, *, cpu_only: bool) -> int:
+    """Return the time limit of a small job, such as a merge, that belongs to a job with the limit `seconds`."""
+    if cpu_only:
+        site = site.for_cpu_jobs()
+    return min(enough, seconds or enough, site.max_time or enough)
+
+
 def render(site: Site, spec: SbatchSpec) -> str:
     """Return the text of the job's sbatch script."""
+    if spec.cpu_only:
+        site = site.for_cpu_jobs()
     allocation = _plan_allocation(site, spec)
     lines = [
         "#!/bin/bash",
@@ -125,25 +138,15 @@ def render(site: Site, spec: SbatchSpec) -> str:
 
 
 def _plan_allocation(site: Site, spec: SbatchSpec) -> _Allocation:
-    if spec.cpu_only:
-        nodes = 1
-        ranks_per_node = spec.ranks
-    else:
-        nodes, ranks_per_node = place_ranks(site, spec.ranks)
-
+    nodes, ranks_per_node = place_ranks(site, spec.ranks)
     tasks_per_node = 1
     if spec.tasks == "per-gpu":
         tasks_per_node = ranks_per_node
     gpus_per_node = 0
-    if site.gpus_per_node and not spec.cpu_only:
+    if site.gpus_per_node:
         gpus_per_node = ranks_per_node
-
-    partition = site.partition
     mib_per_node = None
-    if spec.cpu_only and site.cpu_partition:
-        # Ask for no memory: memory_per_gpu describes the GPU nodes, and may be more than a CPU node has.
-        partition = site.cpu_partition
-    elif site.memory_per_gpu:
+    if site.memory_per_gpu:
         mib_per_node = site.memory_per_gpu * ranks_per_node
 
     seconds = time_limit(site, spec.seconds)
@@ -152,7 +155,6 @@ def _plan_allocation(site: Site, spec: SbatchSpec) -> _Allocation:
         warning_seconds = min(warning_seconds, seconds // 2)
 
     return _Allocation(
-        partition=partition,
         nodes=nodes,
         tasks_per_node=tasks_per_node,
         cpus_per_task=site.cpus_per_gpu * ranks_per_node // tasks_per_node,
@@ -167,7 +169,8 @@ def _directive_lines(site: Site, spec: SbatchSpec, allocation: _Allocation) -> l
     options: dict[str, object] = {}
     if spec.name:
         options["job-name"] = spec.name
-    options["partition"] = allocation.partition
+    if site.partition:
+        options["partition"] = site.partition
     if spec.array:
         options["array"] = _format_array(spec.array)
     if site.account:
@@ -222,6 +225,8 @@ def _environment_lines(site: Site, allocation: _Allocation) -> list[str]:
     }
     if site.scratch:
         variables[caches.SCRATCH] = site.scratch
+    if site.python:
+        variables[SITE_PYTHON] = "1"
     variables.update(site.env)
     return [f"export {name}={_quote_with_variables(value)}" for name, value in variables.items()]
 
@@ -231,9 +236,14 @@ def _command_lines(spec: SbatchSpec) -> list[str]:
     if spec.array and spec.array.folders:
         lines += _folder_choice_lines(spec.array.folders)
     lines.append(f"cd {_quote(str(spec.workdir))}")
-    words = [SPECIAL_WORDS.get(word) or _quote(word) for word in spec.command]
-    lines.append("exec " + " ".join(words))
+    lines.append("exec " + " ".join(map(_format_word, spec.command)))
     return lines
+
+
+def _format_word(word: str) -> str:
+    if isinstance(word, SiteWord):
+        return _quote_with_variables(word)
+    return SPECIAL_WORDS.get(word) or _quote(word)
 
 
 def _folder_choice_lines(folders: Sequence[Path]) -> list[str]:

@@ -1,6 +1,7 @@
 """A site file: what one partition of one cluster offers, and how a job gets its software there."""
 
 import re
+import shlex
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -38,6 +39,11 @@ RESERVED_OPTIONS = {
         "--output", "-o", "--error", "-e", "--open-mode", "--signal", "--chdir", "-D", "--array", "-a", "--wait", "-W",
     ),
 }  # fmt: skip
+# These options of srun would change the job's ranks, or take its output, environment or signals from rankwise.
+RESERVED_SRUN_OPTIONS = {
+    "use --ranks": RESERVED_OPTIONS["use --ranks"],
+    "remove it": ("--output", "-o", "--error", "-e", "--chdir", "-D", "--kill-on-bad-exit", "-K", "--pty"),
+}
 
 
 def _must_match(pattern: str, description: str) -> AfterValidator:
@@ -75,18 +81,55 @@ def _remove_gpu_count(gres: str) -> str:
     return gres
 
 
-def _refuse_reserved_options(directive: str) -> str:
-    without_quoted_text = re.sub(r"\".*?\"|'.*?'", "", directive)
-    for option in re.findall(r"(?:^|\s)(--[\w-]+|-\w)", without_quoted_text):
-        for advice, reserved in RESERVED_OPTIONS.items():
-            if option in reserved:
-                raise ValueError(f"has {option}, which rankwise sets itself; {advice}")
-    return directive
+def _must_not_have(options: Mapping[str, tuple[str, ...]]) -> AfterValidator:
+    """Build a validator that refuses a line with one of these options. Each key is the advice for its options."""
+
+    def check(line: str) -> str:
+        without_quoted_text = re.sub(r"\".*?\"|'.*?'", "", line)
+        for option in re.findall(r"(?:^|\s)(--[\w-]+|-\w)", without_quoted_text):
+            for advice, reserved in options.items():
+                if option in reserved:
+                    raise ValueError(f"has {option}, which rankwise sets itself; {advice}")
+        return line
+
+    return AfterValidator(check)
+
+
+def _split_words(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError:
+        raise ValueError("has a quote that is not closed") from None
+
+
+def _text_to_words(value: Any) -> Any:
+    """Accept a command line in place of a list of its words."""
+    if isinstance(value, str):
+        return _split_words(value)
+    return value
+
+
+def _check_python(words: list[str]) -> list[str]:
+    if words and not re.match(r"[^\s/-][^\s/]*(/|$)|/", words[0]):
+        raise ValueError('should start with a program, and have one word in each string, as in ["uv", "run", "python"]')
+    return words
+
+
+def _check_srun(lines: list[str]) -> list[str]:
+    words = [word for line in lines for word in _split_words(line)]
+    if words and not words[0].startswith("-"):
+        raise ValueError('should have only the options, as in ["--cpu-bind=none"]')
+    return lines
 
 
 SlurmName = Annotated[
     str,
     _must_match(r"[\w.:@+/,-]+", "a name without spaces or quotes"),
+    BeforeValidator(_number_to_text),
+]
+NameOrEmpty = Annotated[
+    str,
+    _must_match(r"[\w.:@+/,-]*", "a name without spaces or quotes"),
     BeforeValidator(_number_to_text),
 ]
 ShellText = Annotated[
@@ -104,8 +147,15 @@ Gres = Annotated[
 Directive = Annotated[
     ShellText,
     _must_match(r"--?\w.*", "one line, such as --constraint=ib"),
-    AfterValidator(_refuse_reserved_options),
+    _must_not_have(RESERVED_OPTIONS),
 ]
+Directives = Annotated[list[Directive], BeforeValidator(_text_to_list)]
+SrunOptions = Annotated[
+    list[Annotated[ShellText, _must_not_have(RESERVED_SRUN_OPTIONS)]],
+    BeforeValidator(_text_to_list),
+    AfterValidator(_check_srun),
+]
+PythonCommand = Annotated[list[ShellText], BeforeValidator(_text_to_words), AfterValidator(_check_python)]
 Seconds = Annotated[
     int,
     Field(gt=0, lt=2**31),
@@ -120,11 +170,23 @@ Mebibytes = Annotated[
 ]
 
 
+class CpuJobs(Section):
+    """The table [cpu]: what differs for jobs without GPUs. An empty value removes the site's value."""
+
+    partition: NameOrEmpty | None = None
+    account: NameOrEmpty | None = None
+    qos: NameOrEmpty | None = None
+    sbatch: Directives | None = None
+    max_time: Seconds | None = None
+    cpus: Count | None = None
+    memory: Mebibytes | None = None
+
+
 class Site(Section):
     """The keys of a site file, which docs/sites.md describes. Without GPUs, the keys named "per GPU" count per rank."""
 
-    partition: SlurmName
-    cpu_partition: SlurmName | None = None
+    partition: SlurmName | None = None
+    cpu_partition: SlurmName | None = None  # short for cpu.partition
     account: SlurmName | None = None
     qos: SlurmName | None = None
     gpu: Text | None = None
@@ -137,12 +199,16 @@ class Site(Section):
     cpus_per_gpu: Count = 4
     memory_per_gpu: Mebibytes | None = None
     max_time: Seconds | None = None
+    max_jobs: Count | None = None  # the most jobs that the user may have in the queue, running or waiting
     requeue: bool = True
     setup: Annotated[list[ShellText], BeforeValidator(_text_to_list)] = Field(default_factory=list)
     scratch: AbsolutePath | None = None
-    sbatch: Annotated[list[Directive], BeforeValidator(_text_to_list)] = Field(default_factory=list)
+    sbatch: Directives = Field(default_factory=list)
+    srun: SrunOptions = Field(default_factory=list)
+    python: PythonCommand = Field(default_factory=list)
     rendezvous_host: SlurmName | None = None
     cost_per_gpu_hour: Real | None = None
+    cpu: CpuJobs | None = None
     env: dict[VariableName, ShellText] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -158,10 +224,43 @@ class Site(Section):
             raise ValueError(f'gpu_memory is {self.gpu_memory} MiB. Write its unit, as in "24G"')
         if self.memory_per_gpu and self.memory_per_gpu < MIN_HOST_MIB:
             raise ValueError(f'memory_per_gpu is {self.memory_per_gpu} MiB. Write its unit, as in "120G"')
+        if self.cpu and self.cpu.memory and self.cpu.memory < MIN_HOST_MIB:
+            raise ValueError(f'cpu.memory is {self.cpu.memory} MiB. Write its unit, as in "16G"')
         for name in self.env:
             if name in type(self).model_fields:
                 raise ValueError(f"{name} is below [env], which makes it a variable. Move it above that line")
         return self
+
+    @property
+    def describes_cpu_jobs(self) -> bool:
+        """Whether the site says where jobs without GPUs go."""
+        return self.cpu is not None or self.cpu_partition is not None
+
+    def for_cpu_jobs(self) -> Self:
+        """Return the site as a job without GPUs sees it. Such a job has one node."""
+        cpu = self.cpu or CpuJobs()
+        changes: dict[str, Any] = {"gpus_per_node": 0, "ranks_per_node": None, "gres": None}
+        changes |= {"cpu": None, "cpu_partition": None}
+        if self.cpu_partition:
+            changes["partition"] = self.cpu_partition
+        for key in ("partition", "account", "qos"):
+            name = getattr(cpu, key)
+            if name is not None:
+                changes[key] = name or None
+        if cpu.sbatch is not None:
+            changes["sbatch"] = cpu.sbatch
+        if cpu.max_time:
+            changes["max_time"] = cpu.max_time
+        if cpu.cpus:
+            changes["cpus_per_gpu"] = cpu.cpus
+        # memory_per_gpu describes the GPU nodes, and may be more than the nodes of another partition have.
+        if cpu.memory or "partition" in changes:
+            changes["memory_per_gpu"] = cpu.memory
+        return self.model_copy(update=changes)
+
+    def srun_words(self) -> list[str]:
+        """Return the site's options for srun, word by word."""
+        return [word for line in self.srun for word in shlex.split(line)]
 
     def ranks_on_each_node(self, ranks: int) -> int:
         """Return how many of a job's ranks run on one node."""
@@ -199,10 +298,18 @@ class Site(Section):
 
     def to_toml(self) -> str:
         """Write the site as a site file, without its empty keys."""
-        keys = self.model_dump()
+        keys = self.model_dump(exclude_none=True)
         if "network_gbps" not in self.model_fields_set:  # its default is a guess, and not a fact about the site
             del keys["network_gbps"]
-        return tomli_w.dumps({key: value for key, value in keys.items() if value not in (None, [], {})})
+        cpu_keys = keys.pop("cpu", {})
+        variables = keys.pop("env")
+        text = tomli_w.dumps({key: value for key, value in keys.items() if value != []})
+        # Below a line [cpu], an account that the user adds at the end of the file would count only for CPU jobs.
+        for key, value in cpu_keys.items():
+            text += "cpu." + tomli_w.dumps({key: value})
+        if variables:
+            text += "\n" + tomli_w.dumps({"env": variables})
+        return text
 
 
 def packaged_sites() -> list[str]:
@@ -245,12 +352,23 @@ def _read_keys(path: Path) -> dict[str, Any]:
         ) from None
 
 
+def _describe_unknown_key(key: str) -> str:
+    if not key.startswith("cpu."):
+        return f"unknown key {key}. {suggest(key, Site.model_fields)}"
+    name = key.removeprefix("cpu.")
+    if name in Site.model_fields:
+        return f"{name} is below [cpu], which has only {', '.join(CpuJobs.model_fields)}. Move it above that line."
+    return f"unknown key {key}. {suggest(name, CpuJobs.model_fields)}"
+
+
 def _format_problem(problem: Mapping[str, Any]) -> str:
     """Write one of pydantic's errors as a sentence."""
     # The location also holds list indices, and "[key]" if the problem is with the name of a variable.
     key = ".".join(part for part in problem["loc"] if isinstance(part, str) and part != "[key]")
     if problem["type"] == "extra_forbidden":
-        return f"unknown key {key}. {suggest(key, Site.model_fields)}"
+        return _describe_unknown_key(key)
+    if problem["type"] == "model_type":
+        return f"{key} should be a table: write the line [{key}], and its keys below it."
     if problem["type"] == "missing":
         return f"{key} is missing. Add it, or let `rankwise site init` find its value."
     if not key:  # the problem is with several keys together

@@ -19,6 +19,7 @@ from rankwise.jobs.supervisor import StopSignals
 from rankwise.jobs.task import Task
 from rankwise.jobs.wait import wait_for_array
 from rankwise.slurm import env
+from rankwise.slurm.site import CpuJobs
 from rankwise.store.task import MERGE
 from rankwise.store.tokens import TokenFolder
 from rankwise.tokenize import pipeline
@@ -29,7 +30,7 @@ from rankwise.tokenize.plan import WorkFolder
 from rankwise.watch.options import STALL_SECONDS
 
 MAX_TASKS = 32  # more would only wait for the file system
-WORKERS = 4  # a task's cores, unless --workers says otherwise
+WORKERS = 4  # a task's cores, unless --workers or the site says otherwise
 MEMORY_MIB = 4096
 
 
@@ -57,7 +58,7 @@ def submit_tokenizing(request: TokenizeRequest, options: SubmitOptions) -> Submi
     folder = TokenFolder(request.out)
     work = WorkFolder(request.out)
     tokenizer = load_tokenizer(request.tokenizer)
-    options = _with_resources(options, request.workers or WORKERS)
+    options = _with_resources(options, request.workers)
 
     def check() -> JobSpec:
         if not options.dry_run:
@@ -118,9 +119,12 @@ def count_tasks(parts: int) -> int:
     return min(max(1, parts), MAX_TASKS)
 
 
-def _with_resources(options: SubmitOptions, workers: int) -> SubmitOptions:
+def _with_resources(options: SubmitOptions, workers: int | None) -> SubmitOptions:
     """Ask for a task's cores and memory. On a CPU partition, the script gets its cores' share of the memory."""
-    memory = options.site.memory_per_gpu
-    if memory:
+    cpu = options.site.cpu or CpuJobs()
+    site = options.site.for_cpu_jobs()
+    cores = workers or cpu.cpus or WORKERS
+    memory = site.memory_per_gpu
+    if memory and not cpu.memory:
         memory = min(memory, MEMORY_MIB)
-    return replace(options, site=options.site.model_copy(update={"cpus_per_gpu": workers, "memory_per_gpu": memory}))
+    return replace(options, site=site.model_copy(update={"cpus_per_gpu": cores, "memory_per_gpu": memory}))

@@ -70,10 +70,12 @@ def write_scoring_script(run: RunFolder, options: SubmitOptions) -> None:
     if not config.eval.tasks:
         run.scoring.script_file.unlink(missing_ok=True)
         return
+    cpu_only = config.train.device == "cpu"
+    site = options.site.for_cpu_jobs() if cpu_only else options.site
     # With --nice it does not take a requeued run's turn, where the number of a user's jobs is limited.
-    site = options.site.model_copy(update={"sbatch": ["--nice", *options.site.sbatch]})
-    seconds = min(SCORING_SECONDS, script.time_limit(site, options.seconds) or SCORING_SECONDS)
-    text = render_task(SubmitOptions(site, seconds), run.scoring, cpu_only=config.train.device == "cpu")
+    site = site.model_copy(update={"sbatch": ["--nice", *site.sbatch]})
+    seconds = script.short_time_limit(site, options.seconds, SCORING_SECONDS, cpu_only=cpu_only)
+    text = render_task(SubmitOptions(site, seconds), run.scoring, cpu_only=cpu_only)
     files.write_atomic(run.scoring.script_file, text)
 
 
