@@ -40,8 +40,9 @@ def ensure_not_queued(folder: SingleJobFolder | ArrayFolder, queue: Queue | None
         entries = _entries_of_single_job(folder, queue)
     if entries:
         is_running = any(entry.state == "RUNNING" for entry in entries)
+        first = min(entries, key=lambda entry: int(entry.id.partition("_")[0]))  # an array, and not its merge
         raise UserError(
-            f"{folder.path} is already {'running' if is_running else 'queued'}, as job {entries[0].id}. "
+            f"{folder.path} is already {'running' if is_running else 'queued'}, as job {first.id}. "
             "Follow it with `rankwise status`, or end it with `rankwise stop`."
         )
 
