@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.config import Config
+from rankwise.config import Config, flatten
 from rankwise.errors import UserError
 from rankwise.model.shape import resolve_shape
-from rankwise.recipe import KEYS, load_config, packaged_recipes, parse_overrides, to_toml
+from rankwise.recipe import KEYS, load_config, packaged_recipes, parse_overrides, to_toml, validate
 from tests.tiny import REPOSITORY
 
 
@@ -115,12 +115,12 @@ def test_any_override_is_refused_or_can_be_stored(key, text):
     except UserError as error:
         assert key in str(error)
     else:
-        assert tomllib.loads(to_toml(config)) == config.model_dump(exclude_none=True)
+        assert validate(flatten(tomllib.loads(to_toml(config)))) == config
 
 
 def test_the_manual_lists_every_key():
     manual = (REPOSITORY / "docs/configuration.md").read_text()
-    listed = re.findall(r"`((?:model|data|train|optim|checkpoint|eval|log)\.\w+)`", manual)
+    listed = re.findall(r"`((?:model|data|train|optim|lora|checkpoint|eval|log)\.\w+)`", manual)
     assert set(listed) == set(KEYS)
 
 

@@ -1,15 +1,19 @@
 """Every setting of a run, with its type, its limits and its default. `recipe.py` reads them from files and flags."""
 
 import tomllib
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
 
 from rankwise.core.architectures import ARCHITECTURES
+from rankwise.core.user_code import parse_spec
 from rankwise.errors import ignore
 
 DEFAULT_STEPS = 1000
+# The keys of the model section that apply to every model. All others describe only the built-in decoder.
+GENERAL_MODEL_KEYS = ("vocab", "context", "init_from", "code", "hf_config", "args")
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -65,6 +69,23 @@ def _parse_list(value: Any) -> Any:
     return value
 
 
+def _check_spec(text: str) -> str:
+    """Refuse a text that does not name something in a Python file or module."""
+    parse_spec(text)
+    return text
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the values of nested tables by dotted key."""
+    values = {}
+    for name, value in table.items():
+        if isinstance(value, Mapping):
+            values.update(flatten(value, f"{prefix}{name}."))
+        else:
+            values[f"{prefix}{name}"] = value
+    return values
+
+
 NonNegativeInt = Annotated[int, Field(ge=0, lt=2**53), BeforeValidator(_parse_integer)]
 Count = Annotated[NonNegativeInt, Field(gt=0)]
 Size = Annotated[Count, Field(le=2**24)]
@@ -73,6 +94,7 @@ Positive = Annotated[Real, Field(gt=0)]
 Fraction = Annotated[Real, Field(le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Paths = Text | Annotated[list[Text], Field(min_length=1)]
+Spec = Annotated[Text, AfterValidator(_check_spec)]
 # Each name needs a row in plan/optimizers.py, and a builder in train/optim.
 OptimizerName = Literal["muon", "adamw"]
 
@@ -119,7 +141,26 @@ class ModelConfig(Section):
     rope_original_context: Size = 8192
     """The context length before the RoPE scaling."""
     init_from: Text | None = None
-    """A Hugging Face folder or hub name. The run starts from that model's shape and weights."""
+    """A Hugging Face folder, a hub name or a run. The new run starts from that model's shape and weights."""
+    code: Spec | None = None
+    """The class or function that builds the user's own model, as FILE.py:NAME or package.module:NAME."""
+    hf_config: Text | None = None
+    """A Hugging Face folder or hub name. The run trains the transformers model that its config.json describes."""
+    args: dict[str, Any] = {}
+    """The keyword arguments for `code`, or the changes to the config of a transformers model."""
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether this is the built-in decoder."""
+        return self.code is None and self.hf_config is None
+
+    @model_serializer(mode="wrap")
+    def _leave_out_unused_keys(self, serialize: Any) -> dict[str, Any]:
+        """Keep the shape of the built-in decoder out of the stored and shown settings of any other model."""
+        values = serialize(self)
+        if self.is_builtin:
+            return values
+        return {key: value for key, value in values.items() if key in GENERAL_MODEL_KEYS}
 
 
 class DataConfig(Section):
@@ -174,6 +215,8 @@ class TrainConfig(Section):
     """Whether to use only GPU kernels that repeat their results bit for bit. They are slower."""
     max_skips: Count = 10
     """The job ends after this many non-finite steps in a row, or twice as many with a very high loss."""
+    loss: Spec | None = None
+    """The user's own loss function, as FILE.py:NAME or package.module:NAME. The default is the cross-entropy."""
 
     @model_validator(mode="after")
     def _refuse_two_lengths(self) -> Self:
@@ -211,6 +254,26 @@ class OptimConfig(Section):
     """The learning rate at the end of a decay, as a fraction of the peak."""
     decay_fraction: Fraction = 0.2
     """The fraction of the run over which "wsd" decays."""
+    code: Spec | None = None
+    """A torch optimizer to use in place of `name`, as FILE.py:NAME or package.module:NAME."""
+    args: dict[str, Any] = {}
+    """The keyword arguments for `code`."""
+
+    @property
+    def label(self) -> str:
+        """The optimizer's name, for messages."""
+        return parse_spec(self.code).name if self.code else self.name
+
+
+class LoraConfig(Section):
+    """Low-rank adapters, which are trained while the model's own weights stay frozen."""
+
+    rank: Annotated[Count, Field(le=4096)] | None = None
+    """The rank of each adapter. Setting it turns LoRA on."""
+    alpha: Positive | None = None
+    """An adapter's output is multiplied by alpha / rank. The default is twice the rank."""
+    targets: Annotated[list[Text] | None, BeforeValidator(_parse_list)] = None
+    """The names of the linear layers to adapt, such as q_proj. The default is all of them inside the blocks."""
 
 
 class CheckpointConfig(Section):
@@ -251,6 +314,7 @@ class Config(Section):
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
+    lora: LoraConfig = LoraConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
@@ -266,13 +330,15 @@ class Config(Section):
             return (self.train.tokens + self.tokens_per_step - 1) // self.tokens_per_step
         return self.train.steps or DEFAULT_STEPS
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether the model, the loss and the optimizer are all built in. Any other run is tried out and measured."""
+        has_code = self.train.loss is not None or self.optim.code is not None
+        return self.model.is_builtin and not has_code and self.lora.rank is None
+
     def flat(self) -> dict[str, Any]:
-        """Return the settings by dotted key, such as "optim.lr"."""
-        settings = {}
-        for section, values in self.model_dump().items():
-            for name, value in values.items():
-                settings[f"{section}.{name}"] = value
-        return settings
+        """Return the settings by dotted key, such as "optim.lr" or "model.args.dropout"."""
+        return flatten(self.model_dump())
 
     def with_train(self, **changes: Any) -> Self:
         """Return a copy with other values for some keys of the train section. The values are not validated."""

@@ -1,5 +1,7 @@
 """Reads a recipe and `section.key=value` overrides, and checks them to make a `Config`."""
 
+import ast
+import math
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -9,8 +11,9 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from rankwise.config import Config
+from rankwise.config import GENERAL_MODEL_KEYS, Config, flatten
 from rankwise.core.files import read_toml
+from rankwise.core.user_code import NONE
 from rankwise.core.validation import describe_problem
 from rankwise.errors import UserError, ignore, suggest
 
@@ -18,6 +21,13 @@ RECIPES_FOLDER = Path(__file__).parent / "recipes"
 DEFAULT_RECIPE = "tiny"
 MAX_RECIPE_BYTES = 2**20
 KEYS = tuple(Config().flat())
+ARGUMENT_PREFIXES = ("model.args.", "optim.args.")  # any name may follow
+MAX_ARGUMENT_LENGTH = 10_000
+MODEL_SOURCES = ("model.code", "model.hf_config")
+SHAPE_KEYS = [key for key in KEYS if key.startswith("model.") and key.removeprefix("model.") not in GENERAL_MODEL_KEYS]
+BUILTIN_OPTIMIZER_KEYS = [
+    f"optim.{name}" for name in ("name", "muon_lr", "weight_decay", "muon_weight_decay", "beta1", "beta2")
+]
 # A run has only one length, so an override of one of these keys removes the other key from the recipe.
 OTHER_LENGTH_KEY = {"train.steps": "train.tokens", "train.tokens": "train.steps"}
 # NUL, and the surrogates that Python uses for the bytes of a file name that is not UTF-8.
@@ -43,30 +53,111 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
 def load_config(recipe: str | Path = DEFAULT_RECIPE, overrides: Mapping[str, Any] | None = None) -> Config:
     """Read a recipe and apply the overrides. An override of None returns a key to its default."""
     settings = _read_recipe(_find_recipe(recipe))
-    overrides = overrides or {}
-    if overrides.get("model.init_from"):  # that model brings its own shape
-        settings = {key: value for key, value in settings.items() if not key.startswith("model.")}
-    for key, other_key in OTHER_LENGTH_KEY.items():
-        if overrides.get(key) is not None:
-            settings.pop(other_key, None)
-    return validate(settings | dict(overrides))
+    overrides = flatten(overrides or {})
+    for key in _list_replaced_keys(settings, overrides):
+        settings.pop(key, None)
+    config = validate(settings | overrides)
+    _refuse_unused_overrides(config, overrides)
+    return config
 
 
 def validate(settings: Mapping[str, Any]) -> Config:
     """Build a Config from dotted keys, or report everything that is wrong with them at once."""
-    problems = [f"Unknown setting {key}. {_suggest_key(key)}" for key in settings if key not in KEYS]
+    problems = [f"Unknown setting {key}. {_suggest_key(key)}" for key in settings if not is_known_key(key)]
     try:
         config = Config.model_validate(_group_by_section(settings))
     except ValidationError as error:
         problems += _describe_errors(error, settings)
     if problems:
         raise UserError("\n".join(problems))
+    _refuse_conflicts(config)
     return config
+
+
+def is_known_key(key: str) -> bool:
+    """Tell whether a dotted key names a setting."""
+    if key.startswith(ARGUMENT_PREFIXES):
+        return all(name.isidentifier() for name in key.split("."))
+    return key in KEYS
 
 
 def to_toml(config: Config) -> str:
     """Format the settings as a recipe."""
-    return tomli_w.dumps(config.model_dump(exclude_none=True))
+    return tomli_w.dumps(_group_by_section(config.flat()))
+
+
+def _list_replaced_keys(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[str]:
+    """List the recipe's keys that no longer apply, because an override chooses another model, optimizer or length."""
+    replaced = [other for key, other in OTHER_LENGTH_KEY.items() if overrides.get(key) is not None]
+    if "optim.code" in overrides and not overrides["optim.code"]:
+        replaced += [key for key in settings if key.startswith("optim.args.")]
+
+    merged = {**settings, **overrides}
+    recipe_source = _find_model_source(settings)
+    wanted_source = _find_model_source(overrides) or _find_model_source(merged)
+    brings_own_shape = overrides.get("model.init_from") and recipe_source is None
+    if brings_own_shape or wanted_source != recipe_source:
+        replaced += [key for key in settings if key.startswith("model.")]
+    return replaced
+
+
+def _find_model_source(settings: Mapping[str, Any]) -> str | None:
+    """Return the key that chooses the model, or None for the built-in decoder."""
+    for key in MODEL_SOURCES:
+        if settings.get(key):
+            return key
+    return None
+
+
+def _refuse_conflicts(config: Config) -> None:
+    """Refuse settings that contradict each other, or that would have no effect."""
+    model = config.model
+    if model.code and model.hf_config:
+        raise UserError("model.code and model.hf_config each choose the model. Keep one of them.")
+    shape_names = sorted(model.model_fields_set.difference(GENERAL_MODEL_KEYS))
+    if shape_names and not model.is_builtin:
+        source = "model.code" if model.code else "model.hf_config"
+        raise UserError(
+            f"model.{shape_names[0]} changes only the built-in decoder, but {source} chooses another model. "
+            "Leave it out, and give that model's own arguments as model.args.NAME=VALUE."
+        )
+    if model.args and model.is_builtin and not model.init_from:
+        raise UserError(
+            f"model.args.{min(model.args)} is given, but the built-in decoder takes no arguments. "
+            "Set model.code or model.hf_config, or use the decoder's own keys, such as model.width."
+        )
+    if config.optim.args and not config.optim.code:
+        raise UserError(
+            f"optim.args.{min(config.optim.args)} is given, but only an optimizer in optim.code takes arguments. "
+            "Set optim.code, as in optim.code=torch.optim:SGD, or leave the argument out."
+        )
+    for key, reserved in (("model.args", {"vocab", "seq_len"}), ("optim.args", {"lr"})):
+        _refuse_reserved_arguments(config, key, reserved)
+    if config.optim.z_loss and config.train.loss:
+        raise UserError(
+            f"optim.z_loss={config.optim.z_loss} is part of the built-in loss, which train.loss replaces. "
+            "Set optim.z_loss=0, and add that term to your own loss if you want it."
+        )
+
+
+def _refuse_reserved_arguments(config: Config, table: str, names: set[str]) -> None:
+    """Refuse an argument that rankwise itself passes, from the setting of the same name."""
+    settings = config.flat()
+    for name in names:
+        if f"{table}.{name}" in settings:
+            raise UserError(f"rankwise sets {table}.{name} itself. {_suggest_key(name)}")
+
+
+def _refuse_unused_overrides(config: Config, overrides: Mapping[str, Any]) -> None:
+    """Refuse an override for the built-in optimizers if the run uses another one. A recipe may still hold such keys."""
+    if not config.optim.code:
+        return
+    for key in BUILTIN_OPTIMIZER_KEYS:
+        if overrides.get(key) is not None:
+            raise UserError(
+                f"{key} changes only the built-in optimizers, but optim.code chooses another one. "
+                "Leave it out, and give that optimizer's own arguments as optim.args.NAME=VALUE."
+            )
 
 
 def _parse_value(key: str, text: str) -> Any:
@@ -76,6 +167,8 @@ def _parse_value(key: str, text: str) -> Any:
     """
     if text.lower() == "none":
         return None
+    if key.startswith(ARGUMENT_PREFIXES) or f"{key}." in ARGUMENT_PREFIXES:
+        return _parse_argument(key, text)
     if key in ("data.path", "data.val") and text.startswith("["):
         with ignore(tomllib.TOMLDecodeError):  # then it is a glob pattern, not a list
             return tomllib.loads(f"paths = {text}")["paths"]
@@ -84,15 +177,60 @@ def _parse_value(key: str, text: str) -> Any:
     return text
 
 
+def _parse_argument(key: str, text: str) -> Any:
+    """Read a free-form value as TOML or Python writes it: a number, true, a list or a table. All else is text."""
+    if len(text) > MAX_ARGUMENT_LENGTH:
+        raise UserError(f"{key} has {len(text):,} characters, and the limit is {MAX_ARGUMENT_LENGTH:,}. Shorten it.")
+    with ignore(tomllib.TOMLDecodeError, RecursionError):
+        value = tomllib.loads(f"value = {text}")["value"]
+        if isinstance(value, bool | int | float | str | list | dict):  # a date stays text
+            return value
+    with ignore(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text)
+    return text
+
+
 def _group_by_section(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Turn dotted keys into nested dicts. Leave out unknown keys, and keys whose value is None."""
+    """Turn dotted keys into nested dicts. Leave out unknown keys, and settings whose value is None."""
     sections: dict[str, dict[str, Any]] = {}
     for key in KEYS:
         value = settings.get(key)
         if value is not None:
             section, name = key.split(".")
             sections.setdefault(section, {})[name] = _to_storable(key, value)
+    for key in sorted(settings):
+        if key.startswith(ARGUMENT_PREFIXES):
+            _put_argument(sections, key, _to_storable_argument(key, settings[key]))
     return sections
+
+
+def _put_argument(tables: dict[str, Any], key: str, value: Any) -> None:
+    """Store a value in the nested tables that its dotted key names."""
+    *parents, name = key.split(".")
+    for parent in parents:
+        tables = tables.setdefault(parent, {})
+        if not isinstance(tables, dict):
+            raise UserError(f"{key} is given, but {parent} is also given as a single value. Keep one of them.")
+    tables[name] = value
+
+
+def _to_storable_argument(key: str, value: Any) -> Any:
+    """Convert a free-form value to one that both TOML and JSON can hold, or refuse it."""
+    if value is None:
+        return NONE
+    if isinstance(value, list | tuple):
+        return [_to_storable_argument(key, item) for item in value]
+    if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+        return {name: _to_storable_argument(key, item) for name, item in value.items()}
+    if isinstance(value, str | Path):
+        return _to_storable(key, value)
+    if isinstance(value, int) and abs(value) < 2**63:
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    raise UserError(
+        f"{key}={value!s:.200} cannot be saved with the run. Give a finite number, true, false, a text or a list."
+    )
 
 
 def _to_storable(key: str, value: Any) -> Any:
@@ -124,18 +262,13 @@ def _read_recipe(path: Path) -> dict[str, Any]:
         raise UserError(f'{path} is not valid TOML: {error}. A recipe has [section] and key = "value" lines.') from None
     if not tables:
         raise UserError(f"{path} has no settings in it. Check the file, or name a packaged recipe.")
-    settings: dict[str, Any] = {}
-    for section, table in tables.items():
-        if not isinstance(table, dict):  # a key outside any section, which `validate` reports if it is unknown
-            settings[section] = table
-            continue
-        for name, value in table.items():
-            settings[f"{section}.{name}"] = value
-    return settings
+    return flatten(tables)
 
 
 def _suggest_key(key: str) -> str:
     """Return a sentence that offers the known key which was probably meant."""
+    if f"{key}.".startswith(ARGUMENT_PREFIXES):
+        return "Write each argument by its name in Python, as in model.args.dropout=0.1."
     section, _, name = key.rpartition(".")
     same_name = [known for known in KEYS if known.endswith(f".{name}")]
     if same_name:

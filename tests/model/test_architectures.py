@@ -98,7 +98,6 @@ def test_a_new_row_is_exported_and_imported(mistral, finished_run, tmp_path):
     assert resolve_shape(open_pretrained(str(out)).model, seq_len=1) == ours.shape
 
 
-def test_an_import_refuses_a_default_that_the_row_turns_off(mistral, tmp_path):
+def test_a_default_that_the_row_turns_off_is_left_to_transformers(mistral, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral"}))
-    with pytest.raises(UserError, match="sliding_window=4096"):
-        open_pretrained(str(tmp_path))
+    assert open_pretrained(str(tmp_path)) is None

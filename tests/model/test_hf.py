@@ -82,17 +82,23 @@ def test_init_from_then_export_gives_the_model_back(family, ranks, parallel, tok
 
 
 @pytest.mark.parametrize(
+    "change", [{"model_type": "gpt2"}, {"attention_bias": True}, {"rope_scaling": {"type": "yarn", "factor": 4}}]
+)
+def test_a_model_that_ours_would_compute_differently_is_left_to_transformers(change, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | change))
+    assert open_pretrained(str(tmp_path)) is None
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "is a gpt2 model"),
-        ({"attention_bias": True}, "attention_bias=True"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type=yarn"),
+        ({"quantization_config": {"bits": 4}}, "is quantized"),
         ({"intermediate_size": 64}, r"down_proj.weight is \(32, 48\)"),
         ({"num_hidden_layers": 1}, "no such weight"),
         ({"num_hidden_layers": 3}, "is missing"),
     ],
 )
-def test_a_model_that_ours_would_compute_differently_is_refused(change, message, tmp_path):
+def test_weights_that_do_not_match_their_config_are_refused(change, message, tmp_path):
     save_reference(tmp_path, model_type="llama")
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | change))

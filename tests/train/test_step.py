@@ -143,7 +143,7 @@ def test_muon_in_bf16_follows_torchs_on_the_same_gradients(device, batch_element
     for _ in range(3):
         for local in parameters.values():
             local.parameter.grad = torch.randn(local.parameter.shape, generator=random).to(local.parameter)
-        for name, parameter, rows in matrices:
+        for name, parameter, rows, _ in matrices:
             theirs[name].grad = parameters[parameter].grad[rows.start : rows.stop].float() / 2
         trainer.optimizers[1].step(1.0, torch.tensor(2.0, device=device), torch.tensor(0.0, device=device))
         reference.step()

@@ -268,9 +268,8 @@ def _sum_of_squares_on_cpu(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Take the norm of each row, which uses all cores. The norm of a whole tensor would run on one core."""
     row_norms = []
     for tensor in tensors:
-        if tensor.ndim != 2:
-            tensor = tensor[:, None]
-        row_norms.append(torch.linalg.vector_norm(tensor, dim=1))
+        rows = tensor.flatten(1) if tensor.ndim > 1 else tensor[:, None]
+        row_norms.append(torch.linalg.vector_norm(rows, dim=1))
     return torch.cat(row_norms).float().square().sum()
 
 

@@ -46,7 +46,6 @@ SUPPORTED_VALUES = {
     "mlp_bias": False,
     "use_sliding_window": False,
     "partial_rotary_factor": 1.0,
-    "quantization_config": None,
 }
 SUPPORTED_ROPE_TYPES = ("default", "llama3")
 # Some folders also store these, although they follow from other values: a tied head, and the rotary frequencies.
@@ -90,10 +89,35 @@ def to_hf_config(shape: Shape, eos: int | None) -> dict[str, Any]:
     return config
 
 
-def open_pretrained(name: str) -> Pretrained:
-    """Fetch the model `name`, and check from its config and file headers that our transformer can compute it."""
-    # The config comes first, so that the weights of an unsupported model are not downloaded.
-    model = _read_hf_config(name, hub.fetch(name, ["config.json"]))
+def fetch_config(name: str) -> dict[str, Any]:
+    """Return the content of the config.json of a Hugging Face folder or hub name."""
+    file = hub.fetch(name, ["config.json"]) / "config.json"
+    if not file.exists():
+        raise UserError(f"{name} has no config.json. Give the folder of a Hugging Face model.")
+    config = files.read_json(file)
+    if config.get("quantization_config"):
+        raise UserError(f"{name} is quantized, so it cannot be trained. Give the model that it was made from.")
+    return config
+
+
+def stated_vocab(name: str) -> int | None:
+    """Return the size of the vocabulary that a model's config.json states."""
+    config = fetch_config(name)
+    return config.get("text_config", config).get("vocab_size")
+
+
+def fetch_weights(name: str) -> Path:
+    """Fetch a model's files, check that its weights can be read, and return their folder."""
+    folder = hub.fetch(name, MODEL_FILES)
+    _list_stored_tensors(name, folder)
+    return folder
+
+
+def open_pretrained(name: str) -> Pretrained | None:
+    """Fetch the model `name` for the built-in decoder. Return None if that would not compute the same."""
+    model = _translate_config(name, fetch_config(name))
+    if model is None:
+        return None
     folder = hub.fetch(name, MODEL_FILES)
     stored = _list_stored_tensors(name, folder)
     needed = {hf_name(key): size for key, size in resolve_shape(model, seq_len=1).tensors().items()}
@@ -102,23 +126,18 @@ def open_pretrained(name: str) -> Pretrained:
     return Pretrained(model, TensorFiles(folder, pieces))
 
 
-def _read_hf_config(name: str, folder: Path) -> ModelConfig:
-    """Translate a folder's config.json into our settings, or refuse it."""
-    if not (folder / "config.json").exists():
-        raise UserError(f"{name} has no config.json. To start from a run, `rankwise export` it first.")
-    config = files.read_json(folder / "config.json")
-    model_type = str(config.get("model_type"))
-    architecture = ARCHITECTURES.get(model_type)
+def _translate_config(name: str, config: dict[str, Any]) -> ModelConfig | None:
+    """Translate a config.json into the settings of the built-in decoder. Return None if it has no such settings."""
+    architecture = ARCHITECTURES.get(str(config.get("model_type")))
     if architecture is None:
-        raise UserError(f"{name} is a {model_type} model. model.init_from takes one of: {', '.join(ARCHITECTURES)}.")
+        return None
 
     # transformers 4 and 5 have different names for the rotary settings.
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     config = {**architecture.hf_defaults, **config, **rope}
-    unsupported = _find_unsupported_option(architecture, config, rope_type)
-    if unsupported:
-        raise UserError(f"{name} has {unsupported:.100}, which rankwise does not support. Start from another model.")
+    if not _has_only_supported_options(architecture, config, rope_type):
+        return None
 
     keys = dict(HF_KEYS)
     if rope_type == "llama3":
@@ -129,14 +148,12 @@ def _read_hf_config(name: str, folder: Path) -> ModelConfig:
         raise UserError(f"The config.json of {name} gives {error}") from None
 
 
-def _find_unsupported_option(architecture: Architecture, config: dict[str, Any], rope_type: str) -> str | None:
-    """Return the first option with which transformers would compute something else than we do, as key=value."""
+def _has_only_supported_options(architecture: Architecture, config: dict[str, Any], rope_type: str) -> bool:
+    """Tell whether the built-in decoder computes the same as transformers does with this config."""
     for key, supported in {**SUPPORTED_VALUES, **architecture.hf_required}.items():
         if config.get(key) not in (None, supported):
-            return f"{key}={config[key]}"
-    if rope_type not in SUPPORTED_ROPE_TYPES:
-        return f"rope_type={rope_type}"
-    return None
+            return False
+    return rope_type in SUPPORTED_ROPE_TYPES
 
 
 def _check_tensors(name: str, needed: TensorSizes, stored: dict[str, _StoredTensor]) -> None:

@@ -14,6 +14,7 @@ MAX_CHUNK_TOKENS = 4096
 MAX_PLAIN_ATTENTION_LENGTH = 256
 # The loss pads the vocabulary to a multiple of this. Tensor cores are several times slower on a size such as 50257.
 VOCAB_ALIGNMENT = 64
+UNKNOWN_VOCAB = "The token files do not say how large their vocabulary is. Set data.tokenizer or model.vocab."
 
 TensorSizes = dict[str, tuple[int, ...]]
 
@@ -124,10 +125,10 @@ def resolve_shape(model: ModelConfig, seq_len: int, data_vocab: int | None = Non
     """Fill in the sizes that the settings leave open, and refuse a shape that cannot be built."""
     vocab = model.vocab or data_vocab
     if vocab is None:
-        raise UserError("The token files do not say how large their vocabulary is. Set data.tokenizer or model.vocab.")
+        raise UserError(UNKNOWN_VOCAB)
     if model.head_dim is None and model.width % model.heads:
         raise UserError(f"model.width={model.width} does not divide by model.heads={model.heads}. Change one of them.")
-    fields = model.model_dump(exclude={"init_from"})
+    fields = model.model_dump(exclude={"init_from", "code", "hf_config", "args"})
     fields["vocab"] = vocab
     fields["kv_heads"] = model.kv_heads or model.heads
     fields["head_dim"] = model.head_dim or model.width // model.heads

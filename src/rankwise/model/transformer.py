@@ -7,7 +7,8 @@ Under autocast, only the matmuls and attention run in bf16. The residual stream,
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,14 +19,7 @@ from rankwise.core.architectures import NormPlacement, QkNorm
 from rankwise.model.attention import causal_attention
 from rankwise.model.loss import HeadLoss
 from rankwise.model.shape import Shape
-
-
-class StoredWeight(NamedTuple):
-    """A weight as checkpoints and transformers store it: some or all of the rows of one parameter."""
-
-    name: str
-    parameter: str
-    rows: range
+from rankwise.model.trainable import Role, StoredWeight, TrainableModel
 
 
 class FusedLinear(nn.Linear):
@@ -159,7 +153,7 @@ class Block(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-class Transformer(nn.Module):
+class Transformer(TrainableModel):
     """The language model. `model/weights.py` gives its parameters their values."""
 
     def __init__(self, shape: Shape, *, recompute: bool = False, z_loss: float = 0.0) -> None:
@@ -175,13 +169,25 @@ class Transformer(nn.Module):
         self.loss = HeadLoss(z_loss)
         self._rotary_tables: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
-    def forward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the objective and the cross-entropy, each summed over the targets that are not negative."""
+    def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Any:
+        if targets is None:
+            return self.logits(inputs)
         return self.loss(self._features(inputs).flatten(0, 1), self._head_weight(), targets.flatten())
 
     def logits(self, inputs: Tensor) -> Tensor:
-        """Return all logits at once, as [batch, position, vocab]. Training does not use this."""
+        """Return all logits at once, as [batch, position, vocab]. The built-in loss does not use this."""
         return F.linear(self._features(inputs), self._head_weight())
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.layers)
+
+    def allows_bf16_copies(self) -> bool:
+        return True
+
+    def compile_parts(self) -> None:
+        for block in self.layers:
+            block.compile(fullgraph=True, dynamic=False)
+        self.loss.compile_softmax()
 
     def stored_weights(self) -> list[StoredWeight]:
         """List the weights, with each fused projection split into its parts."""
@@ -189,22 +195,30 @@ class Transformer(nn.Module):
         for name, parameter in self.named_parameters():
             module_path = name.removesuffix(".weight")
             module = self.get_submodule(module_path)
+            role = self._role_of(module)
             if not isinstance(module, FusedLinear):
-                stored.append(StoredWeight(name, name, range(len(parameter))))
+                stored.append(StoredWeight(name, name, range(len(parameter)), role))
                 continue
             parent_path = module_path.rpartition(".")[0]
             start = 0
             for part, rows in module.outputs.items():
-                stored.append(StoredWeight(f"{parent_path}.{part}.weight", name, range(start, start + rows)))
+                stored.append(StoredWeight(f"{parent_path}.{part}.weight", name, range(start, start + rows), role))
                 start += rows
         return stored
 
     def weights(self) -> dict[str, Tensor]:
         """Return a view of each weight, by its stored name."""
         views = {}
-        for name, parameter, rows in self.stored_weights():
+        for name, parameter, rows, _ in self.stored_weights():
             views[name] = self.get_parameter(parameter).detach()[rows.start : rows.stop]
         return views
+
+    def _role_of(self, module: nn.Module) -> Role:
+        if module is self.embed_tokens:
+            return Role.EMBEDDING
+        if module is self.lm_head:
+            return Role.OTHER_MATRIX
+        return Role.HIDDEN_MATRIX if isinstance(module, nn.Linear) else Role.VECTOR
 
     def _rotary_table(self, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return the cos and sin for `rotate`. Only the latest length is cached, since training has only one."""

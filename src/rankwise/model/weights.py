@@ -24,6 +24,7 @@ class Rows(NamedTuple):
     local: Tensor
     start: int
     on_every_shard: bool = False  # the tensor is not sharded at all
+    may_be_infinite: bool = False  # as in a mask. Anywhere else, such a value shows that the run has diverged
 
     @property
     def stop(self) -> int:

@@ -12,7 +12,7 @@ from rankwise.core import gpus
 from rankwise.core.console import log
 from rankwise.data.corpus import open_corpus
 from rankwise.errors import UserError
-from rankwise.model.hf import open_pretrained
+from rankwise.model.choice import choose_model
 from rankwise.model.shape import Shape, resolve_shape
 from rankwise.plan import advice
 from rankwise.plan.calibration import calibrate
@@ -119,7 +119,7 @@ def _read_shape_and_data_size(config: Config) -> tuple[Shape, int | None]:
     """Return the model's shape, and the number of training tokens if the data can be read."""
     model = config.model
     if model.init_from:
-        model = open_pretrained(model.init_from).model
+        model = choose_model(config, None).settings
     data_vocab = None
     data_tokens = None
     if config.data.path:

@@ -14,10 +14,11 @@ from rankwise.core.console import format_bytes, log
 from rankwise.core.hardware import Hardware
 from rankwise.data.batches import plan_micro_steps
 from rankwise.errors import UserError
+from rankwise.model.measured import MeasuredModel, ModelFacts
 from rankwise.model.shape import Shape
 from rankwise.plan.memory import Memory, estimate_peak
 from rankwise.plan.optimizers import OPTIMIZER_COSTS
-from rankwise.plan.step import StepSpec
+from rankwise.plan.step import FP32, StepSpec
 
 Parallelism = Literal["ddp", "fsdp", "hsdp"]
 
@@ -78,7 +79,7 @@ class Layout:
         return self.ranks // self.shards
 
 
-def choose_layout(config: Config, shape: Shape, hardware: Hardware, earlier: Layout | None = None) -> Layout:
+def choose_layout(config: Config, shape: ModelFacts, hardware: Hardware, earlier: Layout | None = None) -> Layout:
     """Return the layout to train with. Refuse the run only if it is certain not to fit.
 
     `earlier` is the layout of an earlier attempt with the same settings. It is used again if it still suits.
@@ -99,7 +100,7 @@ def choose_layout(config: Config, shape: Shape, hardware: Hardware, earlier: Lay
     return layout
 
 
-def best_layout(config: Config, shape: Shape, hardware: Hardware) -> Layout:
+def best_layout(config: Config, shape: ModelFacts, hardware: Hardware) -> Layout:
     """Return the best layout that fits. If none fits, return the one that needs the least memory."""
     candidates = [
         _with_largest_micro_batch(config, shape, hardware, layout)
@@ -134,8 +135,12 @@ def describe_step(config: Config, shape: Shape, layout: Layout, *, bf16: bool) -
     )
 
 
-def count_memory(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> Memory:
+def count_memory(config: Config, shape: ModelFacts, hardware: Hardware, layout: Layout) -> Memory:
     """Estimate the bytes of one rank's tensors at the peak of a step."""
+    if isinstance(shape, MeasuredModel):
+        weights = FP32 * shape.parameters / layout.shards
+        trained = FP32 * shape.trained_parameters / layout.shards
+        return Memory(weights, gradients=trained, optimizer=2 * trained, activations=0, logits=0)
     step = describe_step(config, shape, layout, bf16=uses_bf16(config, hardware))
     optimizer = OPTIMIZER_COSTS[config.optim.name]
     state = optimizer.state_bytes(shape) / layout.shards
@@ -156,13 +161,13 @@ def headroom(tensors: float, hardware: Hardware) -> float:
     return MARGIN * tensors
 
 
-def fits(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> bool:
+def fits(config: Config, shape: ModelFacts, hardware: Hardware, layout: Layout) -> bool:
     """Tell whether a rank's tensors and headroom fit in its memory."""
     tensors = count_memory(config, shape, hardware, layout).total
     return tensors + headroom(tensors, hardware) <= hardware.memory
 
 
-def smallest_change(config: Config, shape: Shape, hardware: Hardware) -> str:
+def smallest_change(config: Config, shape: ModelFacts, hardware: Hardware) -> str:
     """Return a sentence that says how to make a run fit.
 
     Other layout settings come first, since they cost nothing. Then come more GPUs, and then shorter sequences.
@@ -189,7 +194,7 @@ def _it_fits_with(*arguments: str) -> str:
     return f"It fits with {' '.join(arguments)}."
 
 
-def _find_overrides(config: Config, shape: Shape, hardware: Hardware, changes: dict[str, Any]) -> list[str] | None:
+def _find_overrides(config: Config, shape: ModelFacts, hardware: Hardware, changes: dict[str, Any]) -> list[str] | None:
     """Choose a layout with these changes to the train section. Return the overrides for it, or None if none fits."""
     changed = config.with_train(**changes)
     layout = best_layout(changed, shape, hardware)
@@ -217,7 +222,7 @@ def _list_larger_hardware(hardware: Hardware) -> Iterator[Hardware]:
             yield replace(hardware, ranks=ranks, node_ranks=min(ranks, node_gpus))
 
 
-def _list_candidates(config: Config, shape: Shape, hardware: Hardware) -> Iterator[Layout]:
+def _list_candidates(config: Config, shape: ModelFacts, hardware: Hardware) -> Iterator[Layout]:
     """Yield the layouts that the settings allow, with a micro-batch of 1. Those that communicate least come first."""
     should_compile = _should_compile(config, shape, hardware)
     for parallel in _list_parallelisms(config, hardware):
@@ -243,7 +248,7 @@ def _list_choices(setting: bool | Literal["auto"], *, preferred: bool) -> list[b
     return [setting]
 
 
-def _should_compile(config: Config, shape: Shape, hardware: Hardware) -> bool:
+def _should_compile(config: Config, shape: ModelFacts, hardware: Hardware) -> bool:
     if hardware.device == "cuda" and config.train.precision == "bf16" and not hardware.bf16:
         return False  # torch.compile refuses emulated bf16
     if config.train.compile == "auto":
@@ -292,7 +297,7 @@ def _list_what_to_keep(config: Config, hardware: Hardware, parallel: Parallelism
     return list(itertools.product(weights, gradients))
 
 
-def _is_allowed(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> bool:
+def _is_allowed(config: Config, shape: ModelFacts, hardware: Hardware, layout: Layout) -> bool:
     """Tell whether a layout fits. If it keeps weights or gradients by our choice, it must leave memory to spare."""
     chose_weights = layout.keep_weights and config.train.keep_weights == "auto"
     chose_gradients = layout.keep_gradients and config.train.keep_gradients == "auto"
@@ -311,7 +316,7 @@ def _has_enough_tokens(config: Config, hardware: Hardware, layout: Layout, min_t
     return layout.micro_batch >= min(sequences_per_rank, min_tokens // config.data.seq_len)
 
 
-def _with_largest_micro_batch(config: Config, shape: Shape, hardware: Hardware, layout: Layout) -> Layout:
+def _with_largest_micro_batch(config: Config, shape: ModelFacts, hardware: Hardware, layout: Layout) -> Layout:
     """Return the layout with the largest micro-batch that fits, or with the micro-batch that the settings give."""
     if config.train.micro_batch != "auto":
         return replace(layout, micro_batch=config.train.micro_batch)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Self
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -58,7 +59,8 @@ class Checkpointer:
         copies = {}
         for name in self._names_to_write(state):
             rows = state[name]
-            copies[name] = Rows(rows.local.to("cpu", copy=True), rows.start)
+            copy = rows.local.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            copies[name] = rows._replace(local=copy)
         # The thread is a daemon, so that a rank that fails can exit while the thread waits for the other ranks.
         self._thread = threading.Thread(target=self._save_in_background, args=(step, copies), daemon=True)
         self._thread.start()
@@ -94,7 +96,7 @@ class Checkpointer:
     def _write_part(self, step: int, tensors: dict[str, Rows]) -> RankFile | JobFailed:
         """Write this rank's file. Return a failure instead of raising it, because all ranks must learn of it."""
         for name, rows in tensors.items():
-            if not _is_finite(rows.local):
+            if not rows.may_be_infinite and not _is_finite(rows.local):
                 summary = f"Step {step} was not saved: {name} is not finite, so the run has diverged."
                 return fault(CauseId.LOSS_DIVERGED, summary, "Start a new run with lower learning rates.")
         path = self._checkpoints.partial(step) / f"rank-{self._world.rank:05}.safetensors"

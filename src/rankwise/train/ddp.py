@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rankwise.model.transformer import Transformer
+from rankwise.errors import UserError
+from rankwise.model.custom.build import replace_in_place
+from rankwise.model.trainable import TrainableModel
 from rankwise.plan.layout import Layout
 from rankwise.plan.memory import BUCKET_ELEMENTS
 from rankwise.train.parallel import LocalParameter, Mesh
@@ -26,7 +28,7 @@ class Bucket:
     def __init__(self) -> None:
         self.members: list[LocalParameter] = []
         self.size = 0
-        self.missing = 0  # the number of members that have not had their gradient in this micro-step
+        self.missing: set[LocalParameter] = set()  # the members that have not had their gradient in this micro-step
         self._flat: Tensor | None = None
         self._all_reduce: Any = None
 
@@ -39,14 +41,19 @@ class Bucket:
         """Move the gradient of one micro-step from a member into the bucket."""
         grad = member.parameter.grad
         assert grad is not None
+        if self._all_reduce is not None:
+            raise UserError(
+                "A parameter got a second gradient after the ranks had exchanged its first. Do not call backward() in "
+                "the model or the loss, and give use_reentrant=False to torch.utils.checkpoint."
+            )
         if member.summed_grad is None:
             self._store_in(torch.empty(self.size, device=grad.device))
-        if is_first_micro_step:
+        if is_first_micro_step and member in self.missing:
             member.grad.copy_(grad)
         else:
             member.grad.add_(grad)
         member.parameter.grad = None
-        self.missing -= 1
+        self.missing.discard(member)
 
     def start_all_reduce(self, dtype: torch.dtype) -> None:
         """Start adding up the bucket over all ranks, in the background."""
@@ -67,7 +74,7 @@ class Bucket:
         self._flat = flat
         parts = flat.split([member.parameter.numel() for member in self.members])
         for member, part in zip(self.members, parts, strict=True):
-            member.summed_grad = part.view_as(member.parameter)
+            member.summed_grad = part.view(member.shape)
 
 
 class ReplicatedModel:
@@ -76,14 +83,14 @@ class ReplicatedModel:
     gradient_divisor = 1
 
     def __init__(
-        self, model: Transformer, layout: Layout, device: torch.device, dtype: torch.dtype, reduce_dtype: torch.dtype
+        self, model: TrainableModel, layout: Layout, device: torch.device, dtype: torch.dtype, reduce_dtype: torch.dtype
     ) -> None:
         self.module = model
         self.mesh = Mesh(layout.replicas, shards=1, rank=dist.get_rank())
-        matmul_dtype = dtype if layout.keep_weights else torch.float32
+        matmul_dtype = dtype if layout.keep_weights and model.allows_bf16_copies() else torch.float32
         self.parameters = _allocate(model, device, matmul_dtype)
         self._reduce_dtype = reduce_dtype
-        self._buckets = _make_buckets(list(self.parameters.values()))
+        self._buckets = _make_buckets([local for local in self.parameters.values() if local.parameter.requires_grad])
 
     @contextmanager
     def micro_step(self, number: int, count: int) -> Iterator[None]:
@@ -96,20 +103,23 @@ class ReplicatedModel:
         if is_last and self.mesh.replicas > 1:
             to_reduce = list(self._buckets)
 
-        def on_gradient(bucket: Bucket, member: LocalParameter, _: Tensor) -> None:
+        def on_gradient(bucket: Bucket, member: LocalParameter, _: Tensor | None = None) -> None:
             bucket.take_gradient(member, is_first_micro_step=number == 1)
             # Every rank must start its all-reduces in the same order, whichever bucket is full first.
-            while to_reduce and to_reduce[0].missing == 0:
+            while to_reduce and not to_reduce[0].missing:
                 to_reduce.pop(0).start_all_reduce(self._reduce_dtype)
 
         with ExitStack() as hooks:
             for bucket in self._buckets:
-                bucket.missing = len(bucket.members)
+                bucket.missing = set(bucket.members)
                 for member in bucket.members:
                     hook = partial(on_gradient, bucket, member)
                     hooks.enter_context(member.parameter.register_post_accumulate_grad_hook(hook))
             yield
-        assert not any(bucket.missing for bucket in self._buckets), "every parameter must get a gradient"
+        for bucket in self._buckets:
+            for unused in list(bucket.missing):  # other ranks or micro-steps may have used it
+                unused.parameter.grad = torch.zeros_like(unused.parameter)
+                on_gradient(bucket, unused)
         if is_last:
             for bucket in self._buckets:
                 bucket.finish()
@@ -125,16 +135,17 @@ def _make_buckets(parameters: list[LocalParameter]) -> list[Bucket]:
     return buckets
 
 
-def _allocate(model: Transformer, device: torch.device, matmul_dtype: torch.dtype) -> dict[str, LocalParameter]:
-    """Replace the meta parameters with real ones. A linear layer gets one in `matmul_dtype`, and an fp32 master."""
+def _allocate(model: nn.Module, device: torch.device, matmul_dtype: torch.dtype) -> dict[str, LocalParameter]:
+    """Give the parameters memory on the device. A linear layer's weight is in `matmul_dtype`, with an fp32 master."""
+    linear_weights = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
     parameters = {}
-    for name, meta in list(model.named_parameters()):
-        module = model.get_submodule(name.removesuffix(".weight"))
-        master = torch.empty(meta.shape, device=device)
-        if isinstance(module, nn.Linear) and matmul_dtype != torch.float32:
-            module.weight = nn.Parameter(torch.empty_like(master, dtype=matmul_dtype))
-            parameters[name] = LocalParameter(module.weight, fp32_master=master)
+    for name, parameter in model.named_parameters():
+        master = torch.empty(parameter.shape, device=device)
+        if parameter in linear_weights and matmul_dtype != torch.float32:
+            replace_in_place(parameter, torch.empty_like(master, dtype=matmul_dtype))
+            parameters[name] = LocalParameter(parameter, fp32_master=master)
         else:
-            module.weight = nn.Parameter(master)
-            parameters[name] = LocalParameter(module.weight)
+            replace_in_place(parameter, master)
+            parameters[name] = LocalParameter(parameter)
+    model.to(device)  # this moves the buffers
     return parameters

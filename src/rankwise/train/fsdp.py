@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from rankwise.model.transformer import Transformer
+from rankwise.model.custom.build import replace_in_place
+from rankwise.model.trainable import TrainableModel
 from rankwise.plan.layout import Layout
 from rankwise.train.parallel import LocalParameter, Mesh
 
@@ -20,19 +22,21 @@ class ShardedModel:
     """Takes a model on the meta device, and gives each rank memory for its own part only. The values are not set."""
 
     def __init__(
-        self, model: Transformer, layout: Layout, device: torch.device, dtype: torch.dtype, reduce_dtype: torch.dtype
+        self, model: TrainableModel, layout: Layout, device: torch.device, dtype: torch.dtype, reduce_dtype: torch.dtype
     ) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # this takes seconds to import
 
         self.mesh, device_mesh = _make_meshes(layout, device)
         # Casting a block's inputs would round the residual stream and the rotary tables.
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
-        for block in model.layers:
+        _make_shardable(model)
+        for block in model.blocks():
             fully_shard(block, mesh=device_mesh, mp_policy=policy, reshard_after_forward=not layout.keep_weights)
         fully_shard(model, mesh=device_mesh, mp_policy=policy, reshard_after_forward=False)
-        model.to_empty(device=device)
+        _allocate(model, device)
 
         self.module: Any = model
+        _exchange_unused_gradients(model)
         self.parameters = {name: LocalParameter(parameter) for name, parameter in model.named_parameters()}
         self.gradient_divisor = layout.ranks  # FSDP takes the mean over the ranks
         self._layout = layout
@@ -45,6 +49,26 @@ class ShardedModel:
         self.module.set_requires_gradient_sync(is_last or not self._layout.keep_gradients)
         self.module.set_requires_all_reduce(is_last)  # between HSDP's replicas
         yield
+
+
+def _make_shardable(model: nn.Module) -> None:
+    """Make all parameters fp32, and give each single number a dimension, which FSDP needs."""
+    for parameter in model.parameters():
+        replace_in_place(parameter, torch.empty(parameter.shape or (1,), device=parameter.device))
+
+
+def _allocate(model: nn.Module, device: torch.device) -> None:
+    """Give the sharded parameters memory on the device. The buffers keep their values."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device=device)
+    for name, values in buffers.items():
+        model.get_buffer(name).copy_(values)
+
+
+def _exchange_unused_gradients(model: Any) -> None:
+    """Send zeros for a parameter that this rank did not use, because another rank may have used it."""
+    if hasattr(model, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
+        model.set_reduce_scatter_unused_params(True)
 
 
 def _make_meshes(layout: Layout, device: torch.device) -> tuple[Mesh, Any]:

@@ -11,7 +11,7 @@ from rankwise.core.processes import host_name
 from rankwise.data.batches import plan_micro_steps
 from rankwise.data.stream import TokenStream
 from rankwise.errors import JobFailed, fault
-from rankwise.model.shape import Shape
+from rankwise.model.measured import ModelFacts
 from rankwise.plan.layout import Layout
 from rankwise.store.checkpoints import Checkpoint, TensorFiles
 from rankwise.store.run import RunFolder
@@ -41,7 +41,7 @@ class TrainPlan:
     run: RunFolder
     run_id: str
     config: Config
-    shape: Shape
+    shape: ModelFacts
     layout: Layout
     train: TokenStream
     val: TokenStream | None

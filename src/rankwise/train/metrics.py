@@ -15,6 +15,7 @@ from torch import Tensor
 from rankwise.core import files
 from rankwise.core.console import Progress, format_clock, format_count, log
 from rankwise.errors import JobFailed, fault
+from rankwise.model.measured import MeasuredModel
 from rankwise.train.job import TrainPlan
 from rankwise.train.optim import OPTIMIZERS
 from rankwise.train.optim.schedule import schedule
@@ -68,7 +69,9 @@ class MetricsLog:
         self._timer = _StepTimer()
 
         self._row: MetricsRow = {}  # of the step that was read last
+        self._figure_names = plan.shape.figures if isinstance(plan.shape, MeasuredModel) else ()
         self._val_loss: float | None = None
+        self._loss_limit: float | None = None
         self._consecutive_skips = 0
         self._consecutive_high_losses = 0
 
@@ -93,7 +96,7 @@ class MetricsLog:
         return self._consecutive_skips > 0
 
     def add(self, step: int, result: Tensor) -> None:
-        """Keep a step's [loss, gradient norm] for the next reading."""
+        """Keep a step's [loss, gradient norm, *figures] for the next reading."""
         self._unread[step] = result
 
     def read(self) -> None:
@@ -102,8 +105,9 @@ class MetricsLog:
         results = torch.stack(list(self._unread.values())).tolist()
         self._unread.clear()
         tokens_per_second = self._timer.lap(len(steps)) * self._config.tokens_per_step
-        for step, (loss, norm) in zip(steps, results, strict=True):
+        for step, (loss, norm, *figures) in zip(steps, results, strict=True):
             self._row = self._make_row(step, loss, norm, tokens_per_second)
+            self._row.update(zip(self._figure_names, figures, strict=True))
             if math.isfinite(norm):
                 self._consecutive_skips = 0
                 self._check_loss(step, loss)
@@ -179,8 +183,9 @@ class MetricsLog:
 
         Norm layers can keep a ruined model's loss finite. A spike that recovers stays near that of guessing, or below.
         """
-        guessing_loss = math.log(self._plan.shape.vocab)
-        if loss > guessing_loss + max(guessing_loss, MIN_LOSS_MARGIN):
+        if self._loss_limit is None:
+            self._loss_limit = self._choose_loss_limit(first_loss=loss)
+        if loss > self._loss_limit:
             self._consecutive_high_losses += 1
         else:
             self._consecutive_high_losses = 0
@@ -190,6 +195,13 @@ class MetricsLog:
             raise self._divergence_error(
                 f"for {count} steps, up to step {step}, the loss was over twice that of guessing"
             )
+
+    def _choose_loss_limit(self, first_loss: float) -> float:
+        guessing_loss = math.log(self._plan.shape.vocab)
+        limit = guessing_loss + max(guessing_loss, MIN_LOSS_MARGIN)
+        if self._config.model.is_builtin and not self._config.train.loss:
+            return limit
+        return max(limit, 2 * first_loss)  # a user's model or loss may start anywhere
 
     def _divergence_error(self, reason: str) -> JobFailed:
         lr_keys = OPTIMIZERS[self._config.optim.name].lr_keys

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from rankwise.model.transformer import Transformer
+from rankwise.model.trainable import Role, TrainableModel
 from rankwise.model.weights import Rows
 
 
@@ -56,6 +56,11 @@ class LocalParameter:
     summed_grad: Tensor | None = None  # set if the step's gradient is added up outside the parameter
 
     @property
+    def shape(self) -> torch.Size:
+        """The shape of the complete parameter. A single number counts as one row."""
+        return self.parameter.shape or torch.Size([1])
+
+    @property
     def master(self) -> Tensor:
         """The fp32 values."""
         if self.fp32_master is not None:
@@ -69,6 +74,11 @@ class LocalParameter:
             return self.summed_grad
         return _local_part(self.parameter.grad)
 
+    def fill_missing_grad(self) -> None:
+        """Give the parameter a gradient of zero if the step did not use it, as happens to an expert without tokens."""
+        if self.summed_grad is None and self.parameter.grad is None:
+            self.summed_grad = torch.zeros_like(self.master)
+
     def clear_grad(self) -> None:
         """Free the step's gradient."""
         self.parameter.grad = None
@@ -80,6 +90,7 @@ class Weight:
     """This rank's rows of one weight of a checkpoint. Several weights may be fused into one parameter of the model."""
 
     name: str
+    role: Role
     source: LocalParameter
     source_rows: range  # where the complete weight lies in the complete parameter
     local_rows: slice  # where our rows of the weight lie in our rows of the parameter
@@ -88,7 +99,11 @@ class Weight:
     @property
     def shape(self) -> torch.Size:
         """The shape of the complete weight."""
-        return torch.Size((len(self.source_rows), *self.source.parameter.shape[1:]))
+        return torch.Size((len(self.source_rows), *self.source.shape[1:]))
+
+    @property
+    def is_trained(self) -> bool:
+        return self.source.parameter.requires_grad
 
     @property
     def local(self) -> Tensor:
@@ -108,7 +123,7 @@ class Weight:
 
     def size_on(self, mesh: Mesh, shard: int) -> int:
         """Count the elements that a shard holds of this weight."""
-        held = mesh.rows_of(shard, len(self.source.parameter))
+        held = mesh.rows_of(shard, self.source.shape[0])
         row_size = self.shape[1:].numel()
         return len(_overlap(self.source_rows, held)) * row_size
 
@@ -125,18 +140,18 @@ class ParallelModel(Protocol):
         """Wrap the forward and backward pass of one of a step's `count` micro-steps. `number` counts from 1."""
 
 
-def list_weights(module: Transformer, parameters: Mapping[str, LocalParameter], mesh: Mesh) -> list[Weight]:
+def list_weights(module: TrainableModel, parameters: Mapping[str, LocalParameter], mesh: Mesh) -> list[Weight]:
     """Find this rank's rows of every weight of a checkpoint."""
     weights = []
-    for name, parameter_name, rows in module.stored_weights():
+    for name, parameter_name, rows, role in module.stored_weights():
         source = parameters[parameter_name]
-        held = mesh.rows_of(mesh.shard, len(source.parameter))
+        held = mesh.rows_of(mesh.shard, source.shape[0])
         ours = _overlap(rows, held)
         if ours:
             local_rows = slice(ours.start - held.start, ours.stop - held.start)
-            weights.append(Weight(name, source, rows, local_rows, start=ours.start - rows.start))
+            weights.append(Weight(name, role, source, rows, local_rows, start=ours.start - rows.start))
         else:
-            weights.append(Weight(name, source, rows, slice(0, 0), start=0))
+            weights.append(Weight(name, role, source, rows, slice(0, 0), start=0))
     return weights
 
 
@@ -170,6 +185,6 @@ def _overlap(one: range, other: range) -> range:
 def _local_part(tensor: Any) -> Tensor:
     """Return this rank's part of one of FSDP's distributed tensors, or all of a plain tensor."""
     if not hasattr(tensor, "to_local"):
-        return tensor.detach()
+        return torch.atleast_1d(tensor.detach())
     with torch.no_grad():
         return tensor.to_local()

@@ -46,11 +46,14 @@ def _describe_other_data(saved: RunManifest, wanted: RunManifest) -> str:
 
 def _describe_other_settings(saved: RunManifest, wanted: RunManifest) -> str:
     """List both values of each setting that has changed and may not. Return "" if there is none."""
+    old_values = saved.config.flat()
     new_values = wanted.config.flat()
     differences = []
-    for key, old in saved.config.flat().items():
-        if old != new_values[key] and not _may_change(key):
-            differences.append(f"{key}={old}, not {new_values[key]}")
+    for key in old_values | new_values:
+        old = old_values.get(key)
+        new = new_values.get(key)
+        if old != new and not _may_change(key):
+            differences.append(f"{key}={old}, not {new}")
     if wanted.config.steps < saved.first_steps:
         differences.append(f"train.steps={saved.first_steps}, not {wanted.config.steps}")
     return "; ".join(differences)

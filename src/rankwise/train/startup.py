@@ -10,9 +10,9 @@ from rankwise.core.console import log
 from rankwise.core.processes import host_name
 from rankwise.errors import UserError, ignore
 from rankwise.model import weights
-from rankwise.model.hf import hf_name
 from rankwise.store.events import ReadyEvent
 from rankwise.train.distributed import Communicator
+from rankwise.train.initial_weights import fill_initial_weights
 from rankwise.train.job import TrainPlan, node_fault
 from rankwise.train.step import Trainer
 
@@ -39,10 +39,8 @@ def build_trainer(plan: TrainPlan, world: Communicator) -> Trainer:
     trainer = Trainer(plan.config, plan.shape, plan.layout, device)
     if plan.resume:
         weights.load(trainer.state(), plan.resume.tensors)
-    elif plan.pretrained:
-        weights.load(trainer.weights(), plan.pretrained, hf_name)
     else:
-        weights.initialise(trainer.weights(), plan.config.train.seed)
+        fill_initial_weights(trainer, plan.pretrained, world)
     trainer.make_bf16_copies()
     _record_ready(plan, trainer, world)
     return trainer

@@ -1,5 +1,6 @@
 """The model, its optimizers and the training step. A step only queues work: nothing in it waits for the device."""
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,8 +13,10 @@ from rankwise.config import Config
 from rankwise.core import device as devices
 from rankwise.core.console import log
 from rankwise.data.batches import PADDING
-from rankwise.model.shape import Shape
-from rankwise.model.transformer import Transformer
+from rankwise.model.assemble import assemble
+from rankwise.model.custom.build import seed_generators
+from rankwise.model.measured import ModelFacts
+from rankwise.model.trainable import TrainableModel
 from rankwise.model.weights import Rows
 from rankwise.plan.layout import Layout
 from rankwise.train.ddp import ReplicatedModel
@@ -24,6 +27,7 @@ from rankwise.train.parallel import ParallelModel, list_weights, update_copies
 from rankwise.train.phases import phase
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+BROADCAST_BYTES = 2**28
 
 
 class Trainer:
@@ -32,7 +36,7 @@ class Trainer:
     After construction, fill in `weights()` or all of `state()`, and then call `make_bf16_copies`.
     """
 
-    def __init__(self, config: Config, shape: Shape, layout: Layout, device: torch.device) -> None:
+    def __init__(self, config: Config, shape: ModelFacts, layout: Layout, device: torch.device) -> None:
         self.config = config
         self.layout = layout
         self.device = device
@@ -40,8 +44,8 @@ class Trainer:
         if config.train.deterministic:
             _make_deterministic()
 
-        with torch.device("meta"):  # no memory is allocated yet, so no rank ever holds more than its part
-            model = Transformer(shape, recompute=layout.recompute, z_loss=config.optim.z_loss)
+        # The weights get no memory yet, so no rank ever holds more than its part.
+        model = assemble(config, shape, recompute=layout.recompute)
         self.compiled = layout.compile and devices.can_compile(device, self.dtype)
         if self.compiled:
             _compile(model)
@@ -49,14 +53,19 @@ class Trainer:
         reduce_dtype = DTYPES[config.train.reduce_precision]
         self.model: ParallelModel = model_class(model, layout, device, self.dtype, reduce_dtype)
         self._weights = list_weights(model, self.model.parameters, self.model.mesh)
+        self._trained = [local for local in self.model.parameters.values() if local.parameter.requires_grad]
         self._has_copies = False
 
         setup = OptimizerSetup(config.optim, self.model.mesh, self.dtype, self.compiled)
-        self.optimizers = OPTIMIZERS[config.optim.name].build(self._weights, setup)
+        trained_weights = [weight for weight in self._weights if weight.is_trained]
+        self.optimizers = OPTIMIZERS[config.optim.name].build(trained_weights, setup)
 
     def weights(self) -> dict[str, Rows]:
-        """Return this rank's rows of each weight, in fp32. Writing to them changes the model."""
-        return {weight.name: weight.rows() for weight in self._weights}
+        """Return this rank's rows of each weight, in fp32, and the buffers. Writing to them changes the model."""
+        weights = {weight.name: weight.rows() for weight in self._weights}
+        for name, buffer in self.model.module.stored_buffers().items():
+            weights[name] = Rows(torch.atleast_1d(buffer.detach()), 0, on_every_shard=True, may_be_infinite=True)
+        return weights
 
     def state(self) -> dict[str, Rows]:
         """Return all that a checkpoint needs besides the step, from which the data order and the schedule follow."""
@@ -73,56 +82,84 @@ class Trainer:
     def step(self, step: int, batch: NDArray[np.int64]) -> Tensor:
         """Train on [micro-steps, micro-batch, seq_len + 1]. Return [loss, gradient norm], the same on all ranks.
 
-        If the norm is not finite, every rank leaves its weights and optimizer state exactly as they were.
+        The figures of a user's loss follow those two. If the norm is not finite, every rank leaves its weights and
+        optimizer state exactly as they were.
         """
-        local_loss = self._compute_gradients(batch)
-        loss, norm = self._total_loss_and_norm(local_loss)
+        self._seed_step(step, stream=1 + self.model.mesh.rank)  # each rank needs dropout masks of its own
+        local_figures = self._compute_gradients(batch)
+        figures, norm = self._total_figures_and_norm(local_figures)
+        self._share_buffers()
+        self._seed_step(step, stream=0)  # replicas must take the same step, also with an optimizer that adds noise
         skip = (~norm.isfinite()).float()
         divisor = self._clipping_divisor(norm)
         lr_factor = schedule(self.config.optim, step, self.config.steps)
         with phase("optimizer"):
             for optimizer in self.optimizers:
                 optimizer.step(lr_factor, divisor, skip)
-        for parameter in self.model.parameters.values():
+        for parameter in self._trained:
             parameter.clear_grad()
-        return torch.stack([loss, norm])
+        return torch.cat([figures[:1], norm[None], figures[1:]])
 
     @torch.no_grad()
     def evaluate(self, micro_batches: Iterable[NDArray[np.int64]]) -> float:
         """Return the mean cross-entropy over all ranks' micro-batches."""
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)  # [cross-entropy, tokens]
+        self.model.module.eval()
         for micro_batch in micro_batches:
             ids = devices.upload(micro_batch, self.device)
             _, cross_entropy = self._forward(ids)
             totals[0] += cross_entropy
             totals[1] += (ids[:, 1:] != PADDING).sum()
+        self.model.module.train()
         dist.all_reduce(totals)
         return float(totals[0] / totals[1])
 
+    def _seed_step(self, step: int, stream: int) -> None:
+        """Make every random number a function of the seed and the step, so that a resume repeats it."""
+        if self.config.is_stock:  # it draws none
+            return
+        seeds = [self.config.train.seed, step]
+        shared_seed = np.random.SeedSequence(seeds).generate_state(1)[0]
+        torch_seed = np.random.SeedSequence(seeds, spawn_key=[stream]).generate_state(1, np.uint64)[0]
+        seed_generators(int(shared_seed), int(torch_seed))
+
     def _compute_gradients(self, batch: NDArray[np.int64]) -> Tensor:
-        """Run the micro-steps, which also add up the gradients over the ranks. Return this rank's part of the loss."""
+        """Run the micro-steps, which also add up the gradients over the ranks.
+
+        Return this rank's part of the loss, followed by that of each figure of a user's loss.
+        """
         tokens = self.config.tokens_per_step
         # The ranks' shares of the batch may differ, so each token gets its weight in the complete batch.
         token_weight = self.model.gradient_divisor / tokens
-        loss = torch.zeros((), device=self.device)
-        for number, micro_batch in enumerate(devices.upload(batch, self.device), start=1):
-            with self.model.micro_step(number, len(batch)):
+        sums = []
+        for index, micro_batch in enumerate(devices.upload(batch, self.device)):
+            if self.config.train.loss:
+                micro_batch = micro_batch[: _count_rows_for_user_loss(batch[index])]
+            with self.model.micro_step(index + 1, len(batch)):
                 with phase("forward"):
-                    objective, cross_entropy = self._forward(micro_batch)
+                    objective, figures = self._forward(micro_batch)
                 with phase("backward"):
                     (objective * token_weight).backward()
-            loss += cross_entropy / tokens
-        return loss
+            sums.append(figures.reshape(-1) / tokens)
+        for parameter in self._trained:
+            parameter.fill_missing_grad()
+        return functools.reduce(torch.add, sums)
 
-    def _total_loss_and_norm(self, local_loss: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the loss and the gradient norm over all ranks. The norm is NaN if the loss is not finite."""
-        grads = [parameter.grad for parameter in self.model.parameters.values()]
+    def _total_figures_and_norm(self, local_figures: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the figures and the gradient norm over all ranks. The norm is NaN if the loss is not finite."""
+        grads = [parameter.grad for parameter in self._trained]
         local_squares = devices.sum_of_squares(grads) / self.layout.replicas  # each replica holds the same gradients
-        totals = torch.stack([local_loss, local_squares])
-        dist.all_reduce(totals)  # one collective carries both numbers
-        loss = totals[0]
-        norm = torch.where(loss.isfinite(), totals[1].sqrt(), torch.nan)
-        return loss, norm
+        totals = torch.cat([local_squares[None], local_figures])
+        dist.all_reduce(totals)  # one collective carries all the numbers
+        figures = totals[1:]
+        norm = torch.where(figures[0].isfinite(), totals[0].sqrt(), torch.nan)
+        return figures, norm
+
+    def _share_buffers(self) -> None:
+        """Give all ranks the buffers of rank 0, such as running means, because a checkpoint has only one copy."""
+        buffers = list(self.model.module.stored_buffers().values())
+        if buffers and self.layout.ranks > 1:
+            dist._broadcast_coalesced(dist.group.WORLD, buffers, BROADCAST_BYTES, 0)  # type: ignore[attr-defined,arg-type]
 
     def _clipping_divisor(self, norm: Tensor) -> Tensor:
         """Return what the gradients must be divided by, so that their norm is at most optim.clip."""
@@ -138,6 +175,12 @@ class Trainer:
         targets = ids[:, 1:]
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             return self.model.module(inputs, targets)
+
+
+def _count_rows_for_user_loss(micro_batch: NDArray[np.int64]) -> int:
+    """Count the rows before the padding, which a user's loss need not know about. It gets at least one row."""
+    has_targets = (micro_batch[:, 1:] != PADDING).any(axis=1)
+    return max(1, int(has_targets.sum()))
 
 
 def _choose_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -156,14 +199,11 @@ def _make_deterministic() -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def _compile(model: Transformer) -> None:
-    """Compile block by block: all blocks share one compilation, and the ranks can communicate between them."""
+def _compile(model: TrainableModel) -> None:
     import torch._dynamo
     import torch._functorch.config
 
     torch._dynamo.config.recompile_limit = 64  # Muon is compiled for each shape of stack
     # Just below 1, cheap elementwise results are computed again inside the backward kernels instead of being kept.
     torch._functorch.config.activation_memory_budget = 0.99
-    for block in model.layers:
-        block.compile(fullgraph=True, dynamic=False)
-    model.loss.compile_softmax()
+    model.compile_parts()

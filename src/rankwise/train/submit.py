@@ -78,5 +78,5 @@ def write_scoring_script(run: RunFolder, options: SubmitOptions) -> None:
 
 
 def _uses_hub(config: Config) -> bool:
-    names = [config.model.init_from, config.data.tokenizer]
+    names = [config.model.init_from, config.model.hf_config, config.data.tokenizer]
     return any(name and name != "bytes" and not files.user_path(name).exists() for name in names)

@@ -2,28 +2,28 @@
 
 import shlex
 import uuid
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rankwise.config import Config, DataConfig, ModelConfig
 from rankwise.core import files
 from rankwise.core.console import format_count, log
-from rankwise.core.files import user_path
 from rankwise.data.batches import count_sequences
 from rankwise.data.corpus import Corpus, absolute_paths, open_corpus
 from rankwise.data.mixture import Mixture
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError, ignore
 from rankwise.evaluation import task_names
-from rankwise.model.hf import open_pretrained
-from rankwise.model.shape import Shape, resolve_shape
+from rankwise.model.choice import absolute_if_local, absolute_spec, choose_model
+from rankwise.model.measured import ModelFacts
+from rankwise.model.shape import resolve_shape
 from rankwise.recipe import DEFAULT_RECIPE, load_config, to_toml, validate
 from rankwise.store.checkpoints import Checkpoint, SharedCheck, TensorFiles
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
 from rankwise.train.job import TrainRequest
 from rankwise.train.resuming import check_same_experiment
+from rankwise.train.trial.launch import try_out
 
 Corpora = dict[str, Corpus]  # the corpora that are open already, by their settings, for checking many runs
 
@@ -35,7 +35,7 @@ class ValidatedRun:
     run: RunFolder
     saved: RunManifest | None  # the run's manifest so far, if it has taken a step
     manifest: RunManifest
-    shape: Shape
+    shape: ModelFacts
     corpus: Corpus
     tokenizer: Tokenizer | None
     resume: Checkpoint | None
@@ -67,7 +67,7 @@ class ValidatedRun:
         trained_tokens = config.steps * config.tokens_per_step
         corpus_tokens = len(self.corpus.train)
         log.info(
-            f"{self.shape.arch}, {format_count(self.shape.parameters)} parameters, {config.optim.name}: "
+            f"{self.shape.arch}, {format_count(self.shape.parameters)} parameters, {config.optim.label}: "
             f"{config.steps:,} steps of {config.tokens_per_step:,} tokens, "
             f"{format_count(trained_tokens / corpus_tokens)} epochs of {format_count(corpus_tokens)} tokens, "
             f"on {hardware}."
@@ -112,23 +112,20 @@ def check_request(
     corpus = _open_corpus_once(config.data, corpora)
     resume = run.newest_checkpoint(thorough=thorough, shared=shared_check)
 
-    model = config.model
-    pretrained = None
+    chosen = choose_model(config, corpus.vocab, saved.config.model if saved and resume else None)
     tokenizer = corpus.tokenizer
-    if model.init_from is not None:
-        # Once there is a checkpoint, the model that the run started from is not needed again.
-        saved_model = saved.config.model if saved and resume else None
-        model, pretrained = _open_starting_model(model, _absolute_if_local(model.init_from), saved_model)
-        tokenizer = _choose_tokenizer(run, corpus, pretrained)
-    shape = resolve_shape(model, config.data.seq_len, corpus.vocab)
-    _check_data(config, shape, corpus)
+    if chosen.settings.init_from:
+        tokenizer = _choose_tokenizer(run, corpus, chosen.source_folder)
+    config = _resolve_config(config, chosen.settings)
+    _check_data(config, corpus)
     _check_tasks(run, config.eval.tasks, tokenizer)
 
-    manifest = _make_manifest(_resolve_config(config, shape, model.init_from), corpus, tokenizer)
+    manifest = _make_manifest(config, corpus, tokenizer)
     if saved:
         manifest = manifest.model_copy(update={"id": saved.id, "first_steps": saved.first_steps})
         check_same_experiment(run, saved, manifest)
-    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, pretrained)
+    shape = resolve_shape(config.model, config.data.seq_len) if config.is_stock else try_out(config)
+    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen.pretrained)
 
 
 def _choose_recipe(run: RunFolder, request: TrainRequest, saved: RunManifest | None) -> str | Path:
@@ -152,32 +149,15 @@ def _open_corpus_once(data: DataConfig, corpora: Corpora | None) -> Corpus:
     return corpora[key]
 
 
-def _open_starting_model(
-    model: ModelConfig, name: str, saved: ModelConfig | None
-) -> tuple[ModelConfig, TensorFiles | None]:
-    """Return the settings of the model in model.init_from, and its weights unless `saved` makes them unnecessary."""
-    overrides = model.model_dump(exclude_unset=True, exclude={"init_from"})
-    if saved and saved.init_from in (name, absolute_paths(name)):
-        return saved.model_copy(update=overrides), None
-
-    source = open_pretrained(name)
-    source_shape = asdict(resolve_shape(source.model, 1))
-    for key, value in overrides.items():
-        may_differ = key == "context" or key.startswith("rope_")
-        if not may_differ and value != source_shape[key]:
-            raise UserError(f"model.{key}={value}, but {name} has {source_shape[key]}. Leave that key out.")
-    return source.model.model_copy(update=overrides | {"init_from": name}), source.tensors
-
-
-def _choose_tokenizer(run: RunFolder, corpus: Corpus, pretrained: TensorFiles | None) -> Tokenizer | None:
+def _choose_tokenizer(run: RunFolder, corpus: Corpus, source_folder: Path | None) -> Tokenizer | None:
     """Return the data's tokenizer. Bare token files have none, so for those return that of model.init_from."""
-    folder = pretrained.folder if pretrained else run.tokenizer  # a resumed run has its own copy
+    folder = source_folder or run.tokenizer  # a resumed run has its own copy
     if not (folder / "tokenizer.json").exists():
         return corpus.tokenizer
     model_tokenizer = load_tokenizer(str(folder.absolute()))
     if corpus.tokenizer is None:
         return model_tokenizer
-    if pretrained and corpus.tokenizer.fingerprint != model_tokenizer.fingerprint:
+    if source_folder and corpus.tokenizer.fingerprint != model_tokenizer.fingerprint:
         raise UserError(
             f"The data was made with the tokenizer {corpus.tokenizer.name}, whose ids mean something else to the model "
             "in model.init_from. Tokenize the text again, giving that model as --tokenizer."
@@ -185,11 +165,13 @@ def _choose_tokenizer(run: RunFolder, corpus: Corpus, pretrained: TensorFiles | 
     return corpus.tokenizer
 
 
-def _check_data(config: Config, shape: Shape, corpus: Corpus) -> None:
+def _check_data(config: Config, corpus: Corpus) -> None:
     """Refuse data that does not fit the model, or that is too short for one step."""
-    if corpus.max_id >= shape.vocab:
+    vocab = config.model.vocab
+    assert vocab is not None
+    if corpus.max_id >= vocab:
         raise UserError(
-            f"The token id {corpus.max_id} in {corpus.max_id_place} is beyond the vocabulary of {shape.vocab}. "
+            f"The token id {corpus.max_id} in {corpus.max_id_place} is beyond the vocabulary of {vocab}. "
             f"Set model.vocab to at least {corpus.max_id + 1}, or check data.dtype and the tokenizer."
         )
     tokens = len(corpus.train)
@@ -214,27 +196,19 @@ def _check_tasks(run: RunFolder, tasks: list[str] | None, tokenizer: Tokenizer |
     task_names.resolve(tasks)
 
 
-def _resolve_config(config: Config, shape: Shape, init_from: str | None) -> Config:
+def _resolve_config(config: Config, model: ModelConfig) -> Config:
     """Return the same settings with nothing left to derive, and with paths that hold in any working directory."""
-    settings: dict[str, Any] = config.flat()
-    for key, value in asdict(shape).items():
-        settings[f"model.{key}"] = value
-    settings["model.init_from"] = init_from
+    settings = config.model_copy(update={"model": model}).flat()
+    settings["optim.code"] = absolute_spec(config.optim.code)
+    settings["train.loss"] = absolute_spec(config.train.loss)
     settings["train.steps"] = config.steps
     settings["train.tokens"] = None
     settings["data.path"] = absolute_paths(config.data.path)
     settings["data.val"] = absolute_paths(config.data.val)
     settings["eval.tasks"] = task_names.normalize(config.eval.tasks or ())
     if config.data.tokenizer:
-        settings["data.tokenizer"] = _absolute_if_local(config.data.tokenizer)
+        settings["data.tokenizer"] = absolute_if_local(config.data.tokenizer)
     return validate(settings)
-
-
-def _absolute_if_local(name: str) -> str:
-    """Make a path absolute, and leave the name of a model on the hub as it is."""
-    if user_path(name).exists():
-        return str(absolute_paths(name))
-    return name
 
 
 def _make_manifest(config: Config, corpus: Corpus, tokenizer: Tokenizer | None) -> RunManifest:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rankwise.config import OptimConfig
+from rankwise.model.trainable import Role
 from rankwise.model.weights import Rows
 from rankwise.train.optim.adamw import AdamW
 from rankwise.train.optim.muon import Muon
@@ -56,16 +57,14 @@ def _build_adamw(weights: Sequence[Weight], setup: OptimizerSetup) -> list[Optim
 
 def _build_muon(weights: Sequence[Weight], setup: OptimizerSetup) -> list[Optimizer]:
     """Use Muon for the matrices inside the blocks, and AdamW for the embeddings, the output head and the norms."""
-    matrices = [weight for weight in weights if _is_block_matrix(weight)]
-    others = [weight for weight in weights if not _is_block_matrix(weight)]
-    return [
-        AdamW(others, setup.config, compiled=setup.compiled),
-        Muon(matrices, setup.config, setup.mesh, setup.dtype, compiled=setup.compiled),
-    ]
-
-
-def _is_block_matrix(weight: Weight) -> bool:
-    return weight.name.startswith("layers.") and len(weight.shape) == 2
+    matrices = [weight for weight in weights if weight.role is Role.HIDDEN_MATRIX]
+    others = [weight for weight in weights if weight.role is not Role.HIDDEN_MATRIX]
+    optimizers: list[Optimizer] = []
+    if others:
+        optimizers.append(AdamW(others, setup.config, compiled=setup.compiled))
+    if matrices:
+        optimizers.append(Muon(matrices, setup.config, setup.mesh, setup.dtype, compiled=setup.compiled))
+    return optimizers
 
 
 OPTIMIZERS = {

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from rankwise.config import OptimConfig
+from rankwise.model.trainable import Role
 from rankwise.model.weights import Rows
 from rankwise.plan.memory import UPDATE_ELEMENTS
 from rankwise.train.parallel import Weight, in_batches, update_copies
@@ -140,7 +141,7 @@ def _make_batches(weights: Sequence[Weight], weight_decay: float, max_elements: 
 
 
 def _is_decayed(weight: Weight) -> bool:
-    return len(weight.shape) == 2 and weight.name != "embed_tokens.weight"
+    return weight.role in (Role.HIDDEN_MATRIX, Role.OTHER_MATRIX)
 
 
 def _convert_to_fp32(grads: list[Tensor]) -> list[Tensor]:

@@ -1,0 +1,41 @@
+"""Filling a new trainer with the weights that its run starts from."""
+
+import torch
+import torch.distributed as dist
+
+from rankwise.model import weights
+from rankwise.model.custom.build import build_initial
+from rankwise.model.hf import hf_name
+from rankwise.store.checkpoints import TensorFiles
+from rankwise.train.distributed import Communicator
+from rankwise.train.step import Trainer
+
+
+def fill_initial_weights(trainer: Trainer, pretrained: TensorFiles | None, world: Communicator) -> None:
+    """Give the trainer the weights of step 0, which are the same for any layout. All ranks must call this."""
+    if not trainer.config.model.is_builtin:
+        _receive_from_rank_0(trainer, world)
+    elif pretrained:
+        weights.load(trainer.weights(), pretrained, hf_name)
+    else:
+        weights.initialise(trainer.weights(), trainer.config.train.seed)
+
+
+@torch.no_grad()
+def _receive_from_rank_0(trainer: Trainer, world: Communicator) -> None:
+    """Build the model on rank 0, and send it tensor by tensor.
+
+    A model's own code decides its initial values, and it needs the complete model for that. No other rank holds it.
+    """
+    tensors = {}
+    if world.rank == 0:
+        model = build_initial(trainer.config)
+        tensors = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+        del model
+    sizes = world.broadcast({name: tensor.shape or (1,) for name, tensor in tensors.items()})
+    for name, rows in trainer.weights().items():
+        complete = rows.local.new_empty(sizes[name])
+        if world.rank == 0:
+            complete.copy_(tensors.pop(name))  # the host's memory is freed as the model is sent
+        dist.broadcast(complete, src=0)
+        rows.fill(0, len(complete), complete)
