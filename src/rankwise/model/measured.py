@@ -19,6 +19,7 @@ class MeasuredModel:
     blocks: tuple[str, ...]  # the paths of the modules that can be sharded, compiled and recomputed one by one
     builds_empty: bool  # whether the model can be built without memory for its weights
     has_plain_head: bool  # whether the logits of a transformers model are just its last hidden state times a matrix
+    separates_chats: bool = False  # whether chats that share a row cannot see each other. Never so for a user's class
     figures: tuple[str, ...]  # the names of the further numbers that the user's loss returns
 
     def flops_per_token(self, seq_len: int) -> int:

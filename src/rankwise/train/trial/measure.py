@@ -39,6 +39,7 @@ def measure(config: Config) -> MeasuredModel:
         blocks=tuple(blocks),
         builds_empty=True,
         has_plain_head=False,
+        separates_chats=config.model.code is None,
         figures=(),
     )
     if not config.train.loss:
