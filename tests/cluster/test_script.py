@@ -32,9 +32,12 @@ SNELLIUS = r"""#!/bin/bash
 #SBATCH --requeue
 
 set -e
-trap 'echo "rankwise: the job script failed at: $BASH_COMMAND" >&2' ERR
+trap 'echo "rankwise: the job script failed at: ${rankwise_entry:-$BASH_COMMAND}" >&2' EXIT
+trap 'trap - EXIT TERM; kill $$' TERM  # a job that is cancelled has not failed
 trap '' USR1  # the warning must not kill the job before the command can handle it
+rankwise_entry='module load 2024 Python/3.12.3-GCCcore-13.3.0 NCCL/2.22.3-GCCcore-13.3.0-CUDA-12.6.0'
 module load 2024 Python/3.12.3-GCCcore-13.3.0 NCCL/2.22.3-GCCcore-13.3.0-CUDA-12.6.0
+rankwise_entry=
 
 export SRUN_CPUS_PER_TASK=64
 export SLURM_EXPORT_ENV=ALL

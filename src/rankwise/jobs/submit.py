@@ -12,6 +12,7 @@ from rankwise.errors import UserError
 from rankwise.jobs import queued
 from rankwise.jobs.scripts import SubmitOptions
 from rankwise.slurm import script
+from rankwise.slurm.trial import try_script
 from rankwise.store.array_job import ArrayFolder
 from rankwise.store.single_job import SingleJobFolder
 from rankwise.store.task import MERGE
@@ -58,7 +59,7 @@ def submit(folder: SingleJobFolder | ArrayFolder, options: SubmitOptions, check:
         else:
             job_ids = _queue_array(folder, spec)
     if estimate:
-        log.info(f"Slurm expects it {estimate.partition(' using ')[0]}.")
+        log.info(f"Slurm expects it {estimate}.")
     return SubmitResult(spec.scripts, job_ids)
 
 
@@ -68,14 +69,16 @@ def try_scripts(options: SubmitOptions, folder: Path, scripts: Sequence[str], *,
     if folder.is_relative_to("/tmp") and "SLURM_CONF" not in os.environ:
         log.warning(f"{folder} is under /tmp, which compute nodes seldom share with this one.")
     trial_file = folder / ".trial.sbatch"
-    estimates = []
+    answers = []
     try:
         for text in scripts:
             files.write_atomic(trial_file, text)
-            estimates.append(slurm.check(trial_file))
+            answers.append(try_script(trial_file))
     finally:
         trial_file.unlink(missing_ok=True)
-    return estimates[0]
+    if any(answer.lacks_nodes for answer in answers):
+        log.warning("The nodes that this job needs are out of service now, so it will wait. `sinfo -R` says why.")
+    return answers[0].estimate
 
 
 def _queue_single_job(folder: SingleJobFolder, spec: JobSpec) -> list[str]:

@@ -44,6 +44,8 @@ INHERITED_OPTIONS = ("partition", "account", "qos", "reservation", "constraint",
 class Refused(UserError):
     """Slurm answered, and refused the request."""
 
+    reason = ""  # Slurm's own words
+
 
 class Unreachable(UserError):
     """Slurm is missing or does not answer, so nothing is known."""
@@ -213,6 +215,18 @@ def settings() -> dict[str, str]:
     return records.parse_settings(_call("scontrol", "show", "config").stdout)
 
 
+def accounting_table(query: Sequence[str], fields: Sequence[str]) -> list[dict[str, str]]:
+    """Return the rows of `sacctmgr show QUERY`, or [] if the user cannot read them."""
+    command = ("sacctmgr", "--noheader", "--parsable2", "show", *query, f"format={','.join(fields)}")
+    try:
+        reply = _call(*command, retry_pauses=RETRY_PAUSES[:1])
+    except (Refused, Unreachable) as error:
+        log.debug("sacctmgr failed: %s", error)
+        return []
+    rows = [line.split("|") for line in reply.stdout.splitlines()]
+    return [dict(zip(fields, row, strict=True)) for row in rows if len(row) == len(fields)]
+
+
 def _validate_job_id(job_id: str) -> None:
     # scontrol takes an empty id or 0 to mean every job, and a number that is too large wraps around.
     number = re.split("[_+]", job_id)[0]
@@ -339,4 +353,6 @@ def _raise_unless_transient(program: str, problem: str, status: int) -> None:
     message = f"{program} refused: {problem}."
     if program == "sbatch":
         message += " Compare the site file with `sinfo`, and check --ranks and --time."
-    raise Refused(message)
+    refusal = Refused(message)
+    refusal.reason = problem
+    raise refusal

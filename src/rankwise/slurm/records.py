@@ -4,6 +4,7 @@ We read their plain text, because it has kept its format from version 22.05 to 2
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,6 +87,11 @@ class SlurmNode:
     cpus: int  # without those that are reserved for the system
     memory_mib: int  # without what is reserved for the system
     gpus: dict[str, int]  # the count of each type; the type is "" if the site gives none
+    cpus_per_core: int = 1  # more than 1 if Slurm counts hardware threads as CPUs
+
+    @property
+    def cores(self) -> int:
+        return self.cpus // self.cpus_per_core
 
     @property
     def usable(self) -> bool:
@@ -104,6 +110,9 @@ class Partition:
     max_memory_per_cpu_mib: int | None
     accounts: list[str]  # empty if all are allowed
     qos: list[str]  # empty if all are allowed
+    own_qos: str | None = None  # a QOS whose limits hold for every job in the partition
+    denied_accounts: Sequence[str] = ()
+    denied_qos: Sequence[str] = ()
 
 
 def parse_queue(text: str) -> dict[str, QueueEntry]:
@@ -174,6 +183,7 @@ def parse_nodes(text: str) -> dict[str, SlurmNode]:
             cpus=int(record.get("CPUEfctv") or record["CPUTot"]),
             memory_mib=int(record["RealMemory"]) - int(record.get("MemSpecLimit", 0)),
             gpus=_count_gpus(record.get("Gres", "")),
+            cpus_per_core=_count_cpus_per_core(record),
         )
     return nodes
 
@@ -190,6 +200,9 @@ def parse_partitions(text: str) -> dict[str, Partition]:
             max_memory_per_cpu_mib=_number(record.get("MaxMemPerCPU")),
             accounts=_names(record.get("AllowAccounts")),
             qos=_names(record.get("AllowQos")),
+            own_qos=_text(record.get("QoS")),
+            denied_accounts=_names(record.get("DenyAccounts")),
+            denied_qos=_names(record.get("DenyQos")),
         )
     return partitions
 
@@ -247,6 +260,14 @@ def _build_job(job_id: str, record: dict[str, str], step_states: list[str]) -> S
         cancelled_by=cancelled_by or None,
         step_states=step_states,
     )
+
+
+def _count_cpus_per_core(node: dict[str, str]) -> int:
+    """ThreadsPerCore does not tell, because a site may count only the cores of a node that has threads."""
+    cores = (_number(node.get("Sockets")) or 0) * (_number(node.get("CoresPerSocket")) or 0)
+    if not cores:
+        return 1
+    return max(int(node["CPUTot"]) // cores, 1)
 
 
 def _count_gpus(gres: str) -> dict[str, int]:

@@ -205,16 +205,29 @@ def _directive_lines(site: Site, spec: SbatchSpec, allocation: _Allocation) -> l
 
 
 def _setup_lines(site: Site, allocation: _Allocation) -> list[str]:
-    lines = ["set -e", f"""trap 'echo "rankwise: {SCRIPT_FAILED}: $BASH_COMMAND" >&2' ERR"""]
+    # bash's own name for the failed command would be a line inside the function `module` or `conda`, and a trap for
+    # ERR would miss a failure there. The trap for EXIT ends with the last line's `exec`.
+    lines = [
+        "set -e",
+        f"""trap 'echo "rankwise: {SCRIPT_FAILED}: ${{rankwise_entry:-$BASH_COMMAND}}" >&2' EXIT""",
+        "trap 'trap - EXIT TERM; kill $$' TERM  # a job that is cancelled has not failed",
+    ]
     if allocation.warning_seconds > 0:
         lines.append("trap '' USR1  # the warning must not kill the job before the command can handle it")
     for command in site.setup:
+        lines.append(f"rankwise_entry={_quote(_on_one_line(command))}")
         if "&&" in command:
             # `set -e` ignores a failure to the left of &&, but it notices when an eval around it fails.
             lines.append(f"eval {_quote(command)}")
         else:
             lines.append(command.rstrip("\n"))
+    if site.setup:
+        lines.append("rankwise_entry=")
     return lines
+
+
+def _on_one_line(command: str) -> str:
+    return "; ".join(line.strip() for line in command.split("\n") if line.strip())
 
 
 def _environment_lines(site: Site, allocation: _Allocation) -> list[str]:

@@ -1,217 +1,242 @@
-"""`rankwise site init`: a first site file for this cluster, from what Slurm says about its partitions and nodes."""
+"""`rankwise site init`: finding a site file that this cluster accepts.
 
-import json
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+Slurm shows its partitions, nodes and limits, but not the rules of a site's submit filter. So each draft goes to
+`sbatch --test-only`. If that refuses it, we try small changes: first one at a time, and then several together.
+"""
+
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, islice
 from pathlib import Path
+from typing import Any
 
 from rankwise import slurm
 from rankwise.core import files
-from rankwise.errors import UserError, suggest
-from rankwise.slurm.site import MIN_HOST_MIB
+from rankwise.core.console import log, plural, printable
+from rankwise.errors import UserError
+from rankwise.slurm.parse import DAY, HOUR
+from rankwise.slurm.site import Site, validate_site
+from rankwise.slurm.site_draft import Choices, Route, draft
+from rankwise.slurm.survey import PartitionWithNodes, Survey, survey_cluster
+from rankwise.slurm.trial import Acceptance, try_site
 
-CPUS_PER_RANK = 4  # on a partition without GPUs
-ROUND_ABOVE_MIB = 4096  # a larger size is rounded down to whole GiB
+MAX_DRAFTS = 64  # each one is a request to the controller
+MAX_CPU_DRAFTS = 12
+MAX_ALTERNATIVES = 3  # of other partitions, of accounts, and of QOS
+# What to try if the cluster refuses the nodes' or the partition's own figures.
+CORES_TO_TRY = (32, 24, 16, 12, 8, 6, 4, 2)
+SECONDS_TO_TRY = (7 * DAY, 5 * DAY, 3 * DAY, 2 * DAY, DAY, 20 * HOUR, 12 * HOUR, 8 * HOUR, 4 * HOUR, 2 * HOUR, HOUR)
 
-
-@dataclass(frozen=True)
-class NodeType:
-    """What a node offers to a job that uses one type of its GPUs."""
-
-    gpu_type: str
-    gpus: int
-    cpus_per_rank: int
-    mib_per_rank: int
-
-
-@dataclass(frozen=True)
-class PartitionWithNodes:
-    """A partition, and the nodes that belong to it."""
-
-    partition: slurm.Partition
-    nodes: list[slurm.SlurmNode]
-
-    @property
-    def name(self) -> str:
-        return self.partition.name
-
-    @property
-    def gpus(self) -> int:
-        return sum(sum(node.gpus.values()) for node in self.nodes)
+Change = Mapping[str, Any]  # new values for fields of Choices
 
 
-def write_draft(out: Path, partition: str | None = None) -> None:
-    """Ask Slurm about this cluster, and write a site file for it. An existing file is never overwritten."""
+def write_draft(out: Path, partition: str | None = None, account: str | None = None, qos: str | None = None) -> Site:
+    """Write a site file that this cluster accepts, and return the site. An existing file is never overwritten.
+
+    If the cluster accepts no draft, write the first one for the user to correct, and raise a UserError.
+    """
     if out.exists() or out.is_symlink():
         raise UserError(f"{out} already exists. Give another --out, or remove the file first.")
-    files.write_atomic(out, draft(slurm.partitions(), slurm.nodes(), slurm.settings(), partition))
+    survey = survey_cluster()
+    first = Choices(survey.choose_partition(partition), account=account, qos=qos)
+    search = DraftSearch(survey, first, may_change_partition=not partition)
+    choices = search.find()
+    notes = [printable(note) for note in search.notes]
+    files.write_atomic(out, draft(survey, choices or first, notes))
+    if choices is None:
+        raise UserError(
+            f"{notes[0]}\nThe draft is in {out}. The cluster's guide says what a job needs, such as an account or a "
+            f"constraint. Add that to the file, and run `rankwise site check {out}`."
+        )
+    for note in notes:
+        log.info(note)
+    return _to_site(survey, choices)
 
 
-def draft(
-    partitions: Mapping[str, slurm.Partition],
-    nodes: Mapping[str, slurm.SlurmNode],
-    settings: Mapping[str, str],
-    name: str | None = None,
-) -> str:
-    """Return a site file for the partition `name`.
+@dataclass(frozen=True)
+class SlurmAnswer:
+    """What Slurm says about a draft."""
 
-    Without a name, take the default partition if it has GPUs, and otherwise the one with the most GPUs.
-    """
-    candidates = _rank_partitions(partitions, nodes)
-    chosen = _choose_partition(candidates, name)
-    others = [candidate for candidate in candidates if candidate is not chosen]
-    node_types = _count_node_types(chosen)
-    node_type, _ = node_types.most_common(1)[0]
-    lines = [
-        *_header_lines(chosen, others, node_types, settings),
-        "",
-        *_partition_lines(chosen.partition, others),
-        *_node_lines(chosen, node_type, settings),
-        *_job_lines(chosen.partition, settings),
-    ]
-    return "\n".join(lines) + "\n"
+    acceptance: Acceptance | None
+    refusal: str = ""
 
 
-def _rank_partitions(
-    partitions: Mapping[str, slurm.Partition], nodes: Mapping[str, slurm.SlurmNode]
-) -> list[PartitionWithNodes]:
-    """Return the partitions that have nodes, with the best one for training first."""
-    candidates = []
-    for partition in partitions.values():
-        members = [node for node in nodes.values() if partition.name in node.partitions]
-        if members:
-            candidates.append(PartitionWithNodes(partition, members))
+class DraftSearch:
+    """The search for a draft that sbatch accepts. `notes` then says what was changed, and what is left to do."""
 
-    def preference(candidate: PartitionWithNodes) -> tuple[bool, bool, bool, int]:
-        return candidate.partition.up, candidate.gpus > 0, candidate.partition.default, candidate.gpus
+    def __init__(self, survey: Survey, first: Choices, *, may_change_partition: bool) -> None:
+        self._survey = survey
+        self._first = first
+        self._may_change_partition = may_change_partition
+        self.notes: list[str] = []
 
-    return sorted(candidates, key=preference, reverse=True)
+    def find(self) -> Choices | None:
+        """Return the accepted choices that differ least from the first ones, or None if there are none."""
+        choices = self._first
+        answer = self._ask(choices)
+        if answer.acceptance is None:
+            changed = self._find_changes()
+            if changed is None:
+                self.notes.append(f"Slurm accepts no draft. About this one it says: {answer.refusal}.")
+                return None
+            choices = self._raise_again(changed, "max_seconds", SECONDS_TO_TRY)
+            choices = self._raise_again(choices, "max_cores", CORES_TO_TRY)
+            self.notes.append(f"Slurm refused the first draft: {answer.refusal}.")
+            self.notes.append(f"So this draft {' and '.join(_describe_changes(self._first, choices))}.")
+        elif answer.acceptance.lacks_nodes:
+            self.notes.append("The partition's nodes are out of service now, so jobs will wait until they are back.")
+        self._try_whole_node(choices)
+        return self._add_cpu_route(choices)
+
+    def _find_changes(self) -> Choices | None:
+        in_other_partition = None
+        for change in islice(_combine(self._possible_changes()), MAX_DRAFTS):
+            choices = replace(self._first, **change)
+            answer = self._ask(choices)
+            if answer.acceptance is None:
+                continue
+            if choices.names_partition or not _is_elsewhere(answer, choices):
+                return choices
+            # The cluster has chosen another partition. That is the last resort, if the user has asked for this one.
+            in_other_partition = in_other_partition or self._move(choices, answer.acceptance.partition)
+            if in_other_partition and self._may_change_partition:
+                break
+        return in_other_partition
+
+    def _possible_changes(self) -> list[Change]:
+        """List the changes to try, with those that most clusters need first."""
+        first = self._first
+        changes: list[Change] = [{"names_partition": False}, {"asks_for_memory": False}]
+        changes += self._access_changes(first)
+        changes += [{"max_seconds": SECONDS_TO_TRY[-1]}, {"max_cores": CORES_TO_TRY[-1]}, {"requeue": False}]
+        if first.partition.gpus:
+            changes += [{"names_gpu_type": False}, {"whole_nodes": True}]
+        if self._may_change_partition:
+            others = self._open_partitions(with_gpus=first.partition.gpus > 0)
+            others = [other for other in others if other.name != first.partition.name]
+            changes += [{"partition": other} for other in others[:MAX_ALTERNATIVES]]
+        return changes
+
+    def _access_changes(self, route: Route) -> list[Change]:
+        """List the accounts and QOS to try, unless the user has chosen them. A filter may want even the default."""
+        accounts = self._survey.accounts
+        partition = route.partition.partition
+        changes: list[Change] = []
+        if route.account is None:
+            changes += [{"account": name} for name in accounts.accounts_for(partition)[:MAX_ALTERNATIVES]]
+        if route.qos is None:
+            names = accounts.qos_for(partition, route.access(self._survey).account)
+            changes += [{"qos": name} for name in names[:MAX_ALTERNATIVES]]
+        return changes
+
+    def _move(self, choices: Choices, name: str | None) -> Choices | None:
+        """Describe the partition to which the cluster sends the job. Return None if the job cannot run there."""
+        for candidate in self._survey.ranked_partitions():
+            if candidate.name == name:
+                moved = replace(choices, partition=candidate)
+                return moved if self._ask(moved).acceptance else None
+        return choices  # that partition is hidden
+
+    def _raise_again(self, choices: Choices, field: str, values: Sequence[int]) -> Choices:
+        """If the search has lowered this field, return the choices with the highest value that Slurm accepts."""
+        if getattr(choices, field) is None:
+            return choices
+        for value in values[:-1]:
+            change: Change = {field: value}
+            if self._ask(replace(choices, **change)).acceptance:
+                return replace(choices, **change)
+        return choices
+
+    def _try_whole_node(self, choices: Choices) -> None:
+        site = _to_site(self._survey, choices)
+        ranks = site.gpus_per_node or site.ranks_per_node or 1
+        ranks = min(ranks, choices.limits(self._survey).gpus or ranks)
+        answer = _ask_slurm(site, ranks)
+        if answer.acceptance is None:
+            self.notes.append(f"Slurm refuses a job with {plural(ranks, 'rank')} on one node: {answer.refusal}.")
+
+    def _add_cpu_route(self, choices: Choices) -> Choices:
+        """Find a way for jobs without GPUs."""
+        if not choices.partition.gpus:
+            return choices
+        refusal = ""
+        for route in islice(self._cpu_routes(choices), MAX_CPU_DRAFTS):
+            if route and route.why_barred(self._survey):
+                continue
+            with_route = replace(choices, cpu_route=route)
+            answer = _ask_slurm(_to_site(self._survey, with_route).for_cpu_jobs(), ranks=1)
+            if answer.acceptance:
+                return with_route
+            refusal = refusal or answer.refusal
+        self.notes.append(f"Slurm refuses jobs without GPUs, such as tokenizing: {refusal}. Fill in the cpu keys.")
+        return choices
+
+    def _cpu_routes(self, choices: Choices) -> Iterator[Route | None]:
+        """Yield the ways to try for jobs without GPUs. None stands for the way of the jobs with GPUs."""
+        partitions = self._open_partitions(with_gpus=False)[:MAX_ALTERNATIVES]
+        routes = [Route(partition, choices.names_partition) for partition in partitions]
+        for route in routes:
+            if choices.account:  # stay with one account, if that is possible
+                yield replace(route, account=choices.account)
+            yield route
+        yield None
+        route = routes[0] if routes else Route(choices.partition, choices.names_partition)
+        for change in _combine([*self._access_changes(route), {"names_partition": not route.names_partition}]):
+            yield replace(route, **change)
+
+    def _open_partitions(self, *, with_gpus: bool) -> list[PartitionWithNodes]:
+        candidates = [each for each in self._survey.ranked_partitions() if self._survey.is_open(each.partition)]
+        return [candidate for candidate in candidates if (candidate.gpus > 0) == with_gpus]
+
+    def _ask(self, choices: Choices) -> SlurmAnswer:
+        site = _to_site(self._survey, choices)
+        answer = _ask_slurm(site, site.gpus_per_node if choices.whole_nodes else 1)
+        barrier = choices.why_barred(self._survey)
+        is_routed = not choices.names_partition and _is_elsewhere(answer, choices)
+        if answer.acceptance and barrier and not is_routed:
+            return SlurmAnswer(None, barrier)
+        return answer
 
 
-def _choose_partition(candidates: list[PartitionWithNodes], name: str | None) -> PartitionWithNodes:
-    if not candidates:
-        raise UserError("Slurm shows no partition with nodes. Ask the administrators whether your account is set up.")
-    if not name:
-        return candidates[0]
-    by_name = {candidate.name: candidate for candidate in candidates}
-    if name not in by_name:
-        raise UserError(f"This cluster has no partition {name} with nodes in it. {suggest(name, by_name)}")
-    return by_name[name]
+def _is_elsewhere(answer: SlurmAnswer, choices: Choices) -> bool:
+    """Tell whether Slurm would run the job in another partition than the draft describes."""
+    return answer.acceptance is not None and answer.acceptance.partition not in (None, choices.partition.name)
 
 
-def _count_node_types(chosen: PartitionWithNodes) -> Counter[NodeType]:
-    """Count the partition's nodes by type. In a partition with GPUs, the nodes without GPUs do not count."""
-    has_gpus = chosen.gpus > 0
-    counts: Counter[NodeType] = Counter()
-    for node in chosen.nodes:
-        for node_type in _types_of(node):
-            if node_type.gpus or not has_gpus:
-                counts[node_type] += 1
-    return counts
+def _combine(changes: Sequence[Change]) -> Iterator[Change]:
+    """Yield each change, then each pair of changes to different fields, and so on."""
+    for count in range(1, len(changes) + 1):
+        for group in combinations(changes, count):
+            combined = {field: value for change in group for field, value in change.items()}
+            if len(combined) == count:
+                yield combined
 
 
-def _types_of(node: slurm.SlurmNode) -> list[NodeType]:
-    """Return one NodeType for each type of GPU in the node, or a single one if it has no GPU."""
-    ranks = sum(node.gpus.values())
-    if ranks == 0:
-        ranks = max(node.cpus // CPUS_PER_RANK, 1)
-    cpus_per_rank = max(node.cpus // ranks, 1)
-    mib_per_rank = node.memory_mib // ranks
-    if not node.gpus:
-        return [NodeType("", 0, cpus_per_rank, mib_per_rank)]
-    return [NodeType(gpu_type, count, cpus_per_rank, mib_per_rank) for gpu_type, count in node.gpus.items()]
+def _to_site(survey: Survey, choices: Choices) -> Site:
+    return validate_site(tomllib.loads(draft(survey, choices)), "The draft")
 
 
-def _header_lines(
-    chosen: PartitionWithNodes,
-    others: list[PartitionWithNodes],
-    node_types: Counter[NodeType],
-    settings: Mapping[str, str],
-) -> list[str]:
-    cluster = settings.get("ClusterName", "this cluster")
-    lines = [f"# A draft for {cluster}, from Slurm's own description. Check it, and fill in setup."]
-    gpu_partitions = [other.name for other in others if other.gpus]
-    if gpu_partitions:
-        lines.append(f"# Other partitions with GPUs, for --partition: {', '.join(gpu_partitions)}")
-    if len(node_types) > 1:
-        difference = "The partition's nodes differ"
-        if chosen.gpus:
-            descriptions = {f"{node_type.gpus} x {node_type.gpu_type or 'GPU'}" for node_type in node_types}
-            difference += f" ({', '.join(sorted(descriptions))})"
-        lines.append(f"# {difference}. This file describes {max(node_types.values())} of {len(chosen.nodes)} nodes.")
-    return lines
+def _ask_slurm(site: Site, ranks: int) -> SlurmAnswer:
+    try:
+        return SlurmAnswer(try_site(site, ranks))
+    except slurm.Refused as refusal:
+        log.debug("A draft was refused: %s", refusal)
+        return SlurmAnswer(None, refusal.reason)
 
 
-def _partition_lines(partition: slurm.Partition, others: list[PartitionWithNodes]) -> list[str]:
-    cpu_partitions = [other.name for other in others if other.partition.up and not other.gpus]
-    cpu_partition = cpu_partitions[0] if cpu_partitions else None
-    return [
-        _key_line("partition", partition.name),
-        _key_line("cpu_partition", cpu_partition, example="cpu", comment="for work without GPUs"),
-        _key_line("account", example="my-project", comment=_describe_allowed(partition.accounts)),
-        _key_line("qos", example="normal", comment=_describe_allowed(partition.qos)),
-    ]
-
-
-def _node_lines(chosen: PartitionWithNodes, node_type: NodeType, settings: Mapping[str, str]) -> list[str]:
-    lines = [_key_line("gpus_per_node", node_type.gpus)]
-    if node_type.gpus:
-        model = node_type.gpu_type.upper().replace("_", " ") or None
-        lines.append(_key_line("gpu", model, example="A100", comment="the model, for its memory and peak FLOP/s"))
-        lines.append(_key_line("gres", f"gpu:{node_type.gpu_type}".rstrip(":")))
-    else:
-        min_cpus = min(node.cpus for node in chosen.nodes)
-        lines.append(_key_line("ranks_per_node", max(min_cpus // node_type.cpus_per_rank, 1)))
-    lines.append(_key_line("cpus_per_gpu", node_type.cpus_per_rank))
-    memory = _memory_per_rank(chosen.partition, node_type, settings)
-    lines.append(_key_line("memory_per_gpu", memory, example="64G", comment="host memory"))
-    return lines
-
-
-def _memory_per_rank(partition: slurm.Partition, node_type: NodeType, settings: Mapping[str, str]) -> str | None:
-    """Return the host memory to ask for, or None if the cluster does not schedule memory."""
-    mib = node_type.mib_per_rank
-    if partition.max_memory_per_cpu_mib:
-        mib = min(mib, node_type.cpus_per_rank * partition.max_memory_per_cpu_mib)
-    if mib > ROUND_ABOVE_MIB:
-        mib -= mib % 1024
-    # A cluster that does not schedule memory leaves RealMemory at 1, and refuses requests for more.
-    schedules_memory = "MEMORY" in settings.get("SelectTypeParameters", "").upper()
-    if not schedules_memory or mib < MIN_HOST_MIB:
-        return None
-    return slurm.format_memory(mib)
-
-
-def _job_lines(partition: slurm.Partition, settings: Mapping[str, str]) -> list[str]:
-    max_time = None
-    if partition.max_seconds:
-        max_time = slurm.format_time(partition.max_seconds)
-    allows_requeue = settings.get("JobRequeue") != "0"
-    return [
-        _key_line("max_time", max_time, example="2-00:00:00", comment="a QOS or an account may allow less"),
-        _key_line("requeue", allows_requeue, comment="if false, a job submits a new job in order to resume"),
-        _key_line("scratch", example="/local/$USER", comment="for compile caches, in place of the temporary folder"),
-        _key_line("setup", example=["module load python"], comment="shell commands that run first in each job"),
-        _key_line("sbatch", example=["--constraint=ib"], comment="more options for sbatch"),
-        "",
-        "# [env]",
-        '# NCCL_SOCKET_IFNAME = "ib0"',
-    ]
-
-
-def _key_line(key: str, value: object = None, *, example: object = None, comment: str = "") -> str:
-    """Write a line of the site file. If the value is not known, the line is commented out and shows the example."""
-    if value is None:
-        line = f"# {key} = {json.dumps(example)}"
-    else:
-        line = f"{key} = {json.dumps(value, ensure_ascii=False)}"
-    if comment:
-        line += f"  # {comment}"
-    return line
-
-
-def _describe_allowed(names: list[str]) -> str:
-    if names:
-        return f"the partition allows: {', '.join(names)}"
-    return "if the site requires one"
+def _describe_changes(first: Choices, accepted: Choices) -> list[str]:
+    """Say how the accepted draft differs from the first, in words that follow "this draft"."""
+    descriptions = {
+        "partition": f"is for the partition {accepted.partition.name}",
+        "names_partition": "names no partition",
+        "asks_for_memory": "asks for no memory",
+        "account": f"names the account {accepted.account}",
+        "qos": f"names the QOS {accepted.qos}",
+        "max_seconds": f"asks for {slurm.format_time(accepted.max_seconds or 0)}",
+        "max_cores": f"asks for {accepted.max_cores} cores for each rank",
+        "requeue": "does not requeue",
+        "names_gpu_type": "names no type of GPU",
+        "whole_nodes": "works only if --ranks fills whole nodes",
+    }
+    return [text for field, text in descriptions.items() if getattr(first, field) != getattr(accepted, field)]
