@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import tempfile
 from itertools import groupby
 
 import pytest
@@ -34,6 +35,13 @@ def pytest_collection_modifyitems(config, items):
         files = [list(group) for _, group in groupby(long, lambda item: item.path)]
         place = {item: number / len(file) for file in files for number, item in enumerate(file)}
         items.sort(key=lambda item: place.get(item, 1))
+
+
+def pytest_configure(config):
+    """Keep the key that signs a run's code out of the real home."""
+    state = tempfile.TemporaryDirectory(prefix="rankwise-state-")
+    os.environ["XDG_STATE_HOME"] = state.name
+    config.add_cleanup(state.cleanup)
 
 
 def pytest_collection_finish():

@@ -76,11 +76,13 @@ def train(
     out: str | Path,
     ranks: int | None = None,
     watching: Watching | None = None,
+    trust_code: bool = False,
 ) -> Trained:
     """Start or resume the run in `out`, and return when it has finished or was stopped.
 
     `recipe` is a TOML file or a packaged name. Without one, an existing run keeps its own settings, and a new run
-    uses "tiny". `overrides` has dotted keys, as in {"optim.lr": 3e-4}.
+    uses "tiny". `overrides` has dotted keys, as in {"optim.lr": 3e-4}. `trust_code` allows the code of a run that
+    somebody else made to run.
 
     Under torchrun or srun, call this function in every process.
     """
@@ -89,7 +91,7 @@ def train(
     from rankwise.train.rendezvous import SrunTasks
     from rankwise.train.supervise import train_locally, train_under_srun
 
-    request = TrainRequest(user_path(out), recipe, overrides or {}, ranks)
+    request = TrainRequest(user_path(out), recipe, overrides or {}, ranks, trust_code=trust_code)
     options = read_watching(watching)
     if rank.under_torchrun():
         if watching not in (None, Watching()):
@@ -115,12 +117,13 @@ def submit_training(
     queueing: Queueing,
     ranks: int | None = None,
     watching: Watching | None = None,
+    trust_code: bool = False,
 ) -> Submitted:
     """Check a run as `train` does, and queue it on Slurm. There it resumes after time limits and failures."""
     from rankwise.train.job import TrainRequest
     from rankwise.train.submit import submit_training
 
-    request = TrainRequest(user_path(out).resolve(), recipe, overrides or {}, ranks)
+    request = TrainRequest(user_path(out).resolve(), recipe, overrides or {}, ranks, trust_code=trust_code)
     return to_submitted(submit_training(request, read_queueing(queueing, watching)))
 
 

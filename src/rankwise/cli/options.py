@@ -54,6 +54,13 @@ def add_checkpoint(parser: ArgumentParser) -> None:
     parser.add_argument("--tokenizer", metavar="NAME|DIR", help="the tokenizer, if the run's token files had none")
 
 
+def add_trust_code(parser: ArgumentParser) -> None:
+    """Add the flag of every command that may execute a run's code."""
+    parser.add_argument(
+        "--trust-code", action="store_true", help="allow the Python code of a run that somebody else made to run"
+    )
+
+
 def add_dtype(container: _ActionsContainer) -> None:
     """Add the flag that gives the type of the ids in token files."""
     container.add_argument(

@@ -4,7 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from rankwise import api
-from rankwise.cli.options import add_settings, add_watching, split_recipe, to_watching
+from rankwise.cli.options import add_settings, add_trust_code, add_watching, split_recipe, to_watching
 from rankwise.cli.queueing import add_queueing, follow_run, queueing
 
 
@@ -19,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="the number of processes, one per GPU (default: all local GPUs, or 1; with --site, as last time, or 1)",
     )
+    add_trust_code(parser)
     add_queueing(parser)
     add_watching(parser)
 
@@ -32,11 +33,19 @@ def run(args: Namespace) -> int:
     slurm_options = queueing(args)
     if slurm_options:
         submitted = api.submit_training(
-            recipe, overrides, out=args.out, queueing=slurm_options, ranks=args.ranks, watching=watching
+            recipe,
+            overrides,
+            out=args.out,
+            queueing=slurm_options,
+            ranks=args.ranks,
+            watching=watching,
+            trust_code=args.trust_code,
         )
         return follow_run(args, submitted)
 
-    trained = api.train(recipe, overrides, out=args.out, ranks=args.ranks, watching=watching)
+    trained = api.train(
+        recipe, overrides, out=args.out, ranks=args.ranks, watching=watching, trust_code=args.trust_code
+    )
     if _is_first_process():
         line = f"{args.out}: {trained.state} at step {trained.step}"
         if trained.state == "stopped":

@@ -1,13 +1,11 @@
 """Finding and importing the class or function that a setting such as model.code names."""
 
 import importlib
-import importlib.util
-import sys
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from rankwise.core import private_package
 from rankwise.core.files import user_path
 from rankwise.errors import UserError, suggest
 
@@ -41,11 +39,21 @@ def parse_spec(text: str) -> CodeSpec:
     return CodeSpec(place, name)
 
 
+def absolute_spec(text: str | None) -> str | None:
+    """Make the file in FILE.py:NAME absolute."""
+    if text is None:
+        return None
+    spec = parse_spec(text)
+    if spec.file is None:
+        return text
+    return str(CodeSpec(str(spec.file.absolute()), spec.name))
+
+
 def load(text: str) -> Any:
     """Import the file or module of a spec, which runs its code, and return the thing that the spec names."""
     spec = parse_spec(text)
     if spec.file:
-        found: Any = _import_file(spec.file)
+        found: Any = private_package.import_file(spec.file)
     else:
         found = importlib.import_module(spec.place)
     for name in spec.name.split("."):
@@ -67,18 +75,3 @@ def restore_none(value: Any) -> Any:
 
 def _is_dotted_name(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
-
-
-def _import_file(file: Path) -> ModuleType:
-    """Import a file once. As in a script, its own imports find the modules beside it."""
-    file = file.resolve()
-    if not file.is_file():
-        raise UserError(f"There is no file {file}. Check the path.")
-    name = f"rankwise_user_{abs(hash(file))}"
-    if name not in sys.modules:
-        sys.path.insert(0, str(file.parent))
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rankwise.config import GENERAL_MODEL_KEYS, Config, ModelConfig
-from rankwise.core import user_code
 from rankwise.core.files import user_path
+from rankwise.core.user_code import absolute_spec
 from rankwise.errors import UserError
 from rankwise.model.hf import fetch_weights, open_pretrained, stated_vocab
 from rankwise.model.shape import UNKNOWN_VOCAB, resolve_shape
@@ -37,16 +37,6 @@ def choose_model(config: Config, data_vocab: int | None, saved: ModelConfig | No
 def absolute_if_local(name: str) -> str:
     """Make a path absolute, and leave the name of a model on the hub as it is."""
     return _absolute(name) if user_path(name).exists() else name
-
-
-def absolute_spec(text: str | None) -> str | None:
-    """Make the file in FILE.py:NAME absolute."""
-    if text is None:
-        return None
-    spec = user_code.parse_spec(text)
-    if spec.file is None:
-        return text
-    return str(user_code.CodeSpec(_absolute(spec.place), spec.name))
 
 
 def _absolute(path: str) -> str:

@@ -1,1 +1,1 @@
-"""A run's own copy of the user's code: making it, comparing it, and deciding whether it may run. This needs no torch."""
+"""A run's own copy of the user's code: making it, comparing it, and deciding whether it may run."""

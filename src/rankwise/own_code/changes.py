@@ -2,9 +2,11 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
+from typing import NoReturn
 
 from rankwise.core.console import printable
 from rankwise.core.sources import Source
+from rankwise.errors import UserError
 from rankwise.own_code.kept import digest_files, read_copy
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import KeptFiles
@@ -19,7 +21,13 @@ def is_same_code(copy: KeptFiles, source: Source) -> bool:
     return renamed == copy.files
 
 
-def format_diff(run: RunFolder, copy: KeptFiles, source: Source) -> str:
+def refuse_changed_code(run: RunFolder, key: str, source: Source, way_out: str) -> NoReturn:
+    """Raise the error that shows how the given files differ from the run's copy."""
+    diff = _format_diff(run, run.manifest().code[key], source)
+    raise UserError(f"The files of {key} differ from those that {run.path} was started with:\n{diff}\n{way_out}")
+
+
+def _format_diff(run: RunFolder, copy: KeptFiles, source: Source) -> str:
     """Write the start of a unified diff from the run's copy to the given files."""
     old = read_copy(run, copy)
     others = sorted((old.files.keys() - {old.entry}) | (source.files.keys() - {source.entry}))

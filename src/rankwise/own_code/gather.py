@@ -26,11 +26,14 @@ def gather_code(
     *,
     trust_code: bool,
     out: RunFolder | None = None,
+    derived: Collection[str] = (),
     known: KnownSources | None = None,
 ) -> RunCode:
     """Read the files that the settings name, without running any. `given` has the keys that override the recipe.
 
-    If the recipe is a run's config.toml, its code is that run's copy, and needs the user's trust.
+    If the recipe is a run's config.toml, its code is that run's copy, and needs the user's trust. The same
+    holds for the copy in `out`, which stands in for files that are gone, and for the keys that were `derived` from
+    model.init_from when that run started.
     """
     if known is None:
         known = {}
@@ -41,14 +44,18 @@ def gather_code(
         value = settings[key]
         if not value:
             continue
-        if lender and key not in given and _names_it(lender, key):
+        if out and key in derived and out.has_progress():
+            source = borrow(out, key, trust_code=trust_code)
+        elif lender and key not in given and key not in derived:
             source = _borrow_from_recipe(lender, key, value, trust_code=trust_code)
-        elif out and is_gone(key, value) and has_copy_of(out, key, value):
+        elif out and is_gone(key, value, known) and has_copy_of(out, key, value):
             source = borrow(out, key, trust_code=trust_code)
         else:
             source = read_once(key, value, known)
         if source:
             found[key] = source
+    if found and out and out.code.exists() and not kept.has_copy(out):
+        raise UserError(f"The run would keep its code in {out.code}, which exists already. Give another --out.")
     return RunCode(found)
 
 
@@ -76,17 +83,21 @@ def name_source(key: str, value: str) -> str:
     return str(user_path(value).absolute())
 
 
-def is_gone(key: str, value: str) -> bool:
-    """Tell whether a setting names a file or a folder that does not exist."""
+def is_gone(key: str, value: str, known: KnownSources) -> bool:
+    """Tell whether the user has no file, folder or module of the name that a setting gives."""
     path = user_path(value) if key == HF_CONFIG else parse_spec(value).file
-    return path is not None and not path.exists()
+    if path is None:
+        return read_once(key, value, known) is None
+    return not path.exists()
 
 
 def has_copy_of(run: RunFolder, key: str, value: str) -> bool:
     """Tell whether a run keeps a copy that was made from this very path."""
     with ignore(UserError):
         manifest = run.manifest()
-        return key in manifest.code and name_source(key, manifest.config.flat()[key]) == name_source(key, value)
+        return key in manifest.code and name_source(key, manifest.config.flat()[key] or value) == name_source(
+            key, value
+        )
     return False
 
 
@@ -105,11 +116,6 @@ def _is_run(run: RunFolder) -> bool:
     with ignore(UserError):  # other tools write a run.json too
         return run.attempts_file.is_file() or run.manifest() is not None
     return False
-
-
-def _names_it(run: RunFolder, key: str) -> bool:
-    """Tell whether a setting comes from the run's config.toml, and was not derived from model.init_from."""
-    return bool(load_config(run.config_file).flat()[key])
 
 
 def _borrow_from_recipe(run: RunFolder, key: str, value: str, *, trust_code: bool) -> Source | None:

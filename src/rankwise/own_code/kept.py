@@ -55,6 +55,12 @@ def list_arguments(config: Config) -> dict[str, Any]:
     return {key: value for key, value in config.flat().items() if key.startswith(ARGUMENT_PREFIXES)}
 
 
+def name_in(key: str, config: Config) -> str | None:
+    """Return the NAME in a setting's FILE.py:NAME, or None if it has none."""
+    spec = list_specs(config).get(key)
+    return parse_spec(spec).name if spec else None
+
+
 def require_trust(run: RunFolder, manifest: RunManifest, signatures: Sequence[str] = ()) -> None:
     """Refuse a run that has code which this user has not signed."""
     specs = list_specs(manifest.config)
@@ -73,7 +79,7 @@ def point_at_copy(config: Config, kept: Mapping[str, KeptFiles], folder: Path) -
     """Return the settings with the paths of the copies in `folder`."""
     settings = config.flat()
     for key, copy in kept.items():
-        if not settings.get(key):
+        if key not in FOLDERS or not settings[key]:
             continue
         place = folder.absolute() / copy.folder
         value = str(place)
@@ -115,7 +121,7 @@ def digest_files(source: Source) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class RunCode:
-    """All files that a run keeps, in memory. So what is checked is what is written, whatever the user edits meanwhile."""
+    """All files that a run keeps, in memory. So what is checked is written, whatever the user edits meanwhile."""
 
     sources: dict[str, Source]  # by the key of the setting
 
@@ -131,7 +137,7 @@ class RunCode:
     def write(self, folder: Path) -> None:
         """Make `folder` hold these files, unless it does already."""
         kept = self.describe()
-        if kept and _find_damage(folder, kept):
+        if _find_damage(folder, kept):
             partial = folder.with_name(f".{folder.name}.partial")
             shutil.rmtree(partial, ignore_errors=True)
             for file, content in self._list_files(partial):
@@ -143,6 +149,9 @@ class RunCode:
     @contextmanager
     def temporary_copy(self, config: Config) -> Iterator[Config]:
         """Yield the settings with the paths of a temporary copy. A UserError from the block gets the user's paths."""
+        if not self.sources:
+            yield config
+            return
         with tempfile.TemporaryDirectory(prefix="rankwise-code-") as name:
             folder = Path(name).resolve()
             for file, content in self._list_files(folder):
@@ -168,7 +177,22 @@ class RunCode:
         return message
 
 
-def add_signature(run: RunFolder, manifest: RunManifest) -> RunManifest:
+def store(run: RunFolder, manifest: RunManifest, code: RunCode) -> None:
+    """Write a run's signed manifest and its copy of the code."""
+    if not manifest.code and has_copy(run):
+        shutil.rmtree(run.code, ignore_errors=True)
+    files.write_json(run.manifest_file, _add_signature(run, manifest).model_dump(mode="json"))
+    code.write(run.code)
+
+
+def has_copy(run: RunFolder) -> bool:
+    """Tell whether RUN/code is the run's, and not a folder of the user's that has the same name."""
+    with ignore(UserError):
+        return bool(run.manifest().code)
+    return False
+
+
+def _add_signature(run: RunFolder, manifest: RunManifest) -> RunManifest:
     """Sign the code of a manifest that is about to replace the run's. Other homes' signatures of that code stay."""
     if not list_specs(manifest.config):
         return manifest
@@ -197,7 +221,9 @@ def _describe_signed(manifest: RunManifest) -> dict[str, Any]:
 def _find_shared_folder(kept: Mapping[str, KeptFiles], digests: dict[str, str]) -> str | None:
     """Return a folder that has some of these files already, and no other file under any of their names."""
     for folder in dict.fromkeys(copy.folder for copy in kept.values()):
-        present = {name: digest for copy in kept.values() if copy.folder == folder for name, digest in copy.files.items()}
+        present = {
+            name: digest for copy in kept.values() if copy.folder == folder for name, digest in copy.files.items()
+        }
         shared = present.keys() & digests.keys()
         if shared and all(present[name] == digests[name] for name in shared):
             return folder

@@ -33,6 +33,7 @@ class RunFolder(SingleJobFolder, TaskOwner):
         self.metrics_file = path / "metrics.jsonl"
         self.scores_file = path / "scores.jsonl"
         self.tokenizer = path / "tokenizer"
+        self.code = path / "code"  # the run's own copy of the user's code
         self.watch_file = path / "watch.json"  # a third-party job has this in place of run.json
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.scores = ScoresFile(self.scores_file)

@@ -1,14 +1,38 @@
 """The format of run.json, which identifies a run and records its settings."""
 
 from pathlib import Path
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError, model_validator
 
 from rankwise.config import Config
 from rankwise.core import files
 from rankwise.errors import UserError
 
 FORMAT = 1
+
+
+def _check_inner_path(text: str) -> str:
+    if Path(text).is_absolute() or ".." in Path(text).parts or "\0" in text:
+        raise ValueError("should be a path inside the run's folder")
+    return text
+
+
+InnerPath = Annotated[str, AfterValidator(_check_inner_path)]
+
+
+class KeptFiles(BaseModel):
+    """The run's copy of the files that one setting needs."""
+
+    folder: InnerPath  # within RUN/code
+    entry: InnerPath  # the file that the setting names, within that folder
+    files: dict[InnerPath, str]  # the SHA-256 of each file
+
+    @model_validator(mode="after")
+    def _require_entry(self) -> Self:
+        if self.entry not in self.files:
+            raise ValueError("should list its entry among its files")
+        return self
 
 
 class RunManifest(BaseModel):
@@ -23,6 +47,8 @@ class RunManifest(BaseModel):
     val_data: str | None
     tokenizer: str | None
     eos: int | None
+    code: dict[str, KeptFiles] = {}  # by the key of the setting, such as model.code
+    signatures: list[str] = []  # of the code, by those who trust it
 
 
 def read_manifest(path: Path) -> RunManifest:

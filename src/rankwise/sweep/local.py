@@ -58,6 +58,7 @@ def run_trials(
     jobs = []
     for trial in trials:
         command = processes.python("rankwise", "train", "--out", trial.path, f"--ranks={ranks}", *options.flags())
+        command.append("--trust-code")  # the sweep has just checked the trial and written its code
         jobs.append(LocalJob(trial, command, trial.logs / "sweep.log"))
     ended = itertools.count(1)
 

@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from rankwise.data.batches import plan_micro_steps
 from rankwise.data.stream import TokenStream
 from rankwise.errors import JobFailed, fault
 from rankwise.model.measured import ModelFacts
+from rankwise.own_code.gather import KnownSources
 from rankwise.plan.layout import Layout
 from rankwise.store.checkpoints import Checkpoint, TensorFiles
 from rankwise.store.run import RunFolder
@@ -32,6 +33,8 @@ class TrainRequest:
     # Under srun or torchrun: the number of processes that share the ranks, in all and on this node.
     tasks: int = 1
     node_tasks: int = 1
+    trust_code: bool = False  # whether to run the code of a run that somebody else made
+    known_sources: KnownSources = field(default_factory=dict)  # the trials of a sweep share this
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from rankwise.core import lock
 from rankwise.core.processes import host_name
 from rankwise.errors import ignore
 from rankwise.jobs.queued import ensure_not_queued
+from rankwise.own_code.kept import point_at_copy
 from rankwise.plan.hardware import find_hardware
 from rankwise.plan.layout import LAYOUT_KEYS, Layout, choose_layout
 from rankwise.slurm import env
@@ -49,7 +50,8 @@ def prepare_again(request: TrainRequest, overrides: Mapping[str, Any]) -> TrainP
 
     This uses the run's own settings, because the recipe may have been edited since the first attempt.
     """
-    return _prepare_attempt(RunFolder(request.out), replace(request, recipe=None, overrides=overrides))
+    again = replace(request, recipe=None, overrides=overrides, trust_code=True)  # the first attempt has checked that
+    return _prepare_attempt(RunFolder(request.out), again)
 
 
 def _prepare_attempt(
@@ -66,7 +68,7 @@ def _prepare_attempt(
     plan = TrainPlan(
         run=RunFolder(run.path.absolute()),  # other nodes may start in another directory
         run_id=validated.manifest.id,
-        config=config,
+        config=point_at_copy(config, validated.manifest.code, run.code),
         shape=validated.shape,
         layout=layout,
         train=validated.corpus.train,

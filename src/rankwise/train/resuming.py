@@ -1,6 +1,10 @@
 """What a resume may change. Any other change would make the run a different experiment, so it is refused."""
 
+import shlex
+
 from rankwise.errors import UserError
+from rankwise.own_code.changes import is_same_code, refuse_changed_code
+from rankwise.own_code.kept import RunCode, name_in
 from rankwise.plan.layout import LAYOUT_KEYS
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
@@ -23,8 +27,13 @@ CHANGEABLE_KEYS = {
 }
 
 
-def check_same_experiment(run: RunFolder, saved: RunManifest, wanted: RunManifest) -> None:
-    """Refuse to resume with other data, or with settings that would change what the run computes."""
+def check_same_experiment(run: RunFolder, saved: RunManifest, wanted: RunManifest, code: RunCode) -> None:
+    """Refuse to resume with other code or data, or with settings that would change what the run computes."""
+    for key, source in code.sources.items():
+        if key in saved.code and not is_same_code(saved.code[key], source):
+            resume = shlex.join(["rankwise", "train", "--out", str(run.path)])
+            way_out = f"To resume with the run's own copy, run `{resume}`. To train the new code, give another --out."
+            refuse_changed_code(run, key, source, way_out)
     difference = _describe_other_data(saved, wanted) or _describe_other_settings(saved, wanted)
     if difference:
         raise UserError(f"{run.path} was started with {difference}. Go back to that, or give another --out.")
@@ -52,7 +61,12 @@ def _describe_other_settings(saved: RunManifest, wanted: RunManifest) -> str:
     for key in old_values | new_values:
         old = old_values.get(key)
         new = new_values.get(key)
-        if old != new and not _may_change(key):
+        is_kept = key in saved.code and key in wanted.code
+        if is_kept and name_in(key, saved.config) == name_in(key, wanted.config):
+            continue  # the files are compared by their contents
+        if old == new and key in wanted.code:
+            differences.append(f"{key}={old} from an installed library, not from your own files")
+        elif old != new and not _may_change(key):
             differences.append(f"{key}={old}, not {new}")
     if wanted.config.steps < saved.first_steps:
         differences.append(f"train.steps={saved.first_steps}, not {wanted.config.steps}")

@@ -9,6 +9,7 @@ from rankwise.core.console import plural
 from rankwise.jobs.scripts import SubmitOptions, render_job, render_task
 from rankwise.jobs.submit import JobSpec, SubmitResult, submit
 from rankwise.jobs.submit_third_party import check_metrics_nodes
+from rankwise.own_code.kept import list_specs
 from rankwise.slurm import script
 from rankwise.store.run import RunFolder
 from rankwise.train import preflight
@@ -61,6 +62,8 @@ def render_training(
         # The job reads the cache that the checks have filled, whatever HF_HOME is on its nodes.
         driver_flags.append(f"--hub-cache={hub.cache_folder()}")
     command = processes.python("rankwise", "train", "--out", out, f"--ranks={ranks}", *options.watch.flags())
+    if any(map(list_specs, configs)):
+        command.append("--trust-code")  # the submission has checked that, and a node may not see the user's key
     return render_job(options, name=name, log=log, driver_flags=driver_flags, command=command, ranks=ranks, array=array)
 
 

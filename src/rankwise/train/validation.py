@@ -5,18 +5,21 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise.config import Config, DataConfig, ModelConfig
+from rankwise.config import Config, DataConfig, ModelConfig, flatten
 from rankwise.core import files
 from rankwise.core.console import format_count, log
+from rankwise.core.user_code import absolute_spec
 from rankwise.data.batches import count_sequences
 from rankwise.data.corpus import Corpus, absolute_paths, open_corpus
 from rankwise.data.mixture import Mixture
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError, ignore
 from rankwise.evaluation import task_names
-from rankwise.model.choice import absolute_if_local, absolute_spec, choose_model
+from rankwise.model.choice import absolute_if_local, choose_model
 from rankwise.model.measured import ModelFacts
 from rankwise.model.shape import resolve_shape
+from rankwise.own_code import kept
+from rankwise.own_code.gather import gather_code
 from rankwise.recipe import DEFAULT_RECIPE, load_config, to_toml, validate
 from rankwise.store.checkpoints import Checkpoint, SharedCheck, TensorFiles
 from rankwise.store.run import RunFolder
@@ -40,14 +43,15 @@ class ValidatedRun:
     tokenizer: Tokenizer | None
     resume: Checkpoint | None
     pretrained: TensorFiles | None
+    code: kept.RunCode
 
     @property
     def is_finished(self) -> bool:
         return self.resume is not None and self.resume.step >= self.manifest.config.steps
 
     def write(self) -> None:
-        """Store the settings and the tokenizer in the run folder."""
-        files.write_json(self.run.manifest_file, self.manifest.model_dump(mode="json"))
+        """Store the settings, the code and the tokenizer in the run folder."""
+        kept.store(self.run, self.manifest, self.code)
         files.write_atomic(self.run.config_file, to_toml(self.manifest.config))
         if self.tokenizer and not self.resume:
             self.tokenizer.save(self.run.tokenizer)
@@ -108,7 +112,8 @@ def check_request(
     """
     run.refuse_if_foreign()
     saved = run.manifest() if run.has_progress() else None
-    config = load_config(_choose_recipe(run, request, saved), request.overrides)
+    recipe = _choose_recipe(run, request, saved)
+    config = load_config(recipe, request.overrides)
     corpus = _open_corpus_once(config.data, corpora)
     resume = run.newest_checkpoint(thorough=thorough, shared=shared_check)
 
@@ -116,16 +121,28 @@ def check_request(
     tokenizer = corpus.tokenizer
     if chosen.settings.init_from:
         tokenizer = _choose_tokenizer(run, corpus, chosen.source_folder)
+    unset = [key for key, value in config.flat().items() if value is None]
     config = _resolve_config(config, chosen.settings)
+    code = _gather_code(run, request, recipe, config, unset)
     _check_data(config, corpus)
     _check_tasks(run, config.eval.tasks, tokenizer)
 
-    manifest = _make_manifest(config, corpus, tokenizer)
+    manifest = _make_manifest(config, corpus, tokenizer).model_copy(update={"code": code.describe()})
     if saved:
         manifest = manifest.model_copy(update={"id": saved.id, "first_steps": saved.first_steps})
-        check_same_experiment(run, saved, manifest)
-    shape = resolve_shape(config.model, config.data.seq_len) if config.is_stock else try_out(config)
-    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen.pretrained)
+        check_same_experiment(run, saved, manifest, code)
+    with code.temporary_copy(config) as runnable:
+        shape = resolve_shape(config.model, config.data.seq_len) if config.is_stock else try_out(runnable)
+    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen.pretrained, code)
+
+
+def _gather_code(
+    run: RunFolder, request: TrainRequest, recipe: str | Path, config: Config, derived: list[str]
+) -> kept.RunCode:
+    given = flatten(request.overrides)
+    return gather_code(
+        config, recipe, given, trust_code=request.trust_code, out=run, derived=derived, known=request.known_sources
+    )
 
 
 def _choose_recipe(run: RunFolder, request: TrainRequest, saved: RunManifest | None) -> str | Path:
