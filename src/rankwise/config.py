@@ -12,6 +12,7 @@ from rankwise.core.user_code import parse_spec
 from rankwise.errors import ignore
 
 DEFAULT_STEPS = 1000
+DEFAULT_LORA_SCALE = 2.0
 # The keys of the model section that apply to every model. All others describe only the built-in decoder.
 GENERAL_MODEL_KEYS = ("vocab", "context", "init_from", "code", "hf_config", "args")
 
@@ -274,6 +275,13 @@ class LoraConfig(Section):
     """An adapter's output is multiplied by alpha / rank. The default is twice the rank."""
     targets: Annotated[list[Text] | None, BeforeValidator(_parse_list)] = None
     """The names of the linear layers to adapt, such as q_proj. The default is all of them inside the blocks."""
+
+    @property
+    def scale(self) -> float:
+        """The factor of an adapter's output."""
+        if self.alpha is None or self.rank is None:
+            return DEFAULT_LORA_SCALE
+        return self.alpha / self.rank
 
 
 class CheckpointConfig(Section):

@@ -5,6 +5,7 @@ import math
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from rankwise.config import GENERAL_MODEL_KEYS, Config, flatten
+from rankwise.core.console import log
 from rankwise.core.files import read_toml
 from rankwise.core.user_code import NONE
 from rankwise.core.validation import describe_problem
@@ -57,7 +59,7 @@ def load_config(recipe: str | Path = DEFAULT_RECIPE, overrides: Mapping[str, Any
     for key in _list_replaced_keys(settings, overrides):
         settings.pop(key, None)
     config = validate(settings | overrides)
-    _refuse_unused_overrides(config, overrides)
+    _warn_of_unused_overrides(config, overrides)
     return config
 
 
@@ -133,6 +135,10 @@ def _refuse_conflicts(config: Config) -> None:
         )
     for key, reserved in (("model.args", {"vocab", "seq_len"}), ("optim.args", {"lr"})):
         _refuse_reserved_arguments(config, key, reserved)
+    if config.lora.rank and not model.init_from:
+        raise UserError("lora.rank freezes the model, so it needs a trained one. Set model.init_from.")
+    if not config.lora.rank and (config.lora.alpha or config.lora.targets):
+        raise UserError("lora.alpha and lora.targets do nothing without lora.rank. Set it, as in lora.rank=16.")
     if config.optim.z_loss and config.train.loss:
         raise UserError(
             f"optim.z_loss={config.optim.z_loss} is part of the built-in loss, which train.loss replaces. "
@@ -148,16 +154,20 @@ def _refuse_reserved_arguments(config: Config, table: str, names: set[str]) -> N
             raise UserError(f"rankwise sets {table}.{name} itself. {_suggest_key(name)}")
 
 
-def _refuse_unused_overrides(config: Config, overrides: Mapping[str, Any]) -> None:
-    """Refuse an override for the built-in optimizers if the run uses another one. A recipe may still hold such keys."""
-    if not config.optim.code:
-        return
-    for key in BUILTIN_OPTIMIZER_KEYS:
-        if overrides.get(key) is not None:
-            raise UserError(
-                f"{key} changes only the built-in optimizers, but optim.code chooses another one. "
-                "Leave it out, and give that optimizer's own arguments as optim.args.NAME=VALUE."
-            )
+def _warn_of_unused_overrides(config: Config, overrides: Mapping[str, Any]) -> None:
+    """Point out overrides for the built-in optimizers if the run uses another one. Every recipe has such keys."""
+    unused = [key for key in BUILTIN_OPTIMIZER_KEYS if overrides.get(key) is not None]
+    if unused and config.optim.code:
+        _warn_once(
+            f"{config.optim.label} does not use {', '.join(unused)}, which only the built-in optimizers read. "
+            "Give its own arguments as optim.args.NAME=VALUE."
+        )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """Show a warning only the first time. A sweep reads its settings once for each trial."""
+    log.warning(message)
 
 
 def _parse_value(key: str, text: str) -> Any:

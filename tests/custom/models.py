@@ -12,15 +12,20 @@ from rankwise.data.batches import PADDING, plan_micro_steps
 from rankwise.model.choice import choose_model
 from rankwise.plan.layout import choose_layout
 from rankwise.recipe import load_config
+from rankwise.store.run import RunFolder
+from rankwise.train.checkpointer import Checkpointer
 from rankwise.train.distributed import Communicator
-from rankwise.train.initial_weights import fill_initial_weights
+from rankwise.train.initial_weights import fill_from_checkpoint, fill_initial_weights
 from rankwise.train.step import Trainer
 from rankwise.train.trial.measure import measure
 from tests import tiny
 
 VOCAB = 257
 OWN = Path(__file__).parent / "code/own.py"
-SETTINGS = {key: value for key, value in tiny.SETTINGS.items() if not key.startswith("model.")} | {"optim.z_loss": 0}
+OPTIMIZERS = OWN.with_name("optimizers.py")
+SETTINGS = {
+    key: value for key, value in tiny.SETTINGS.items() if not key.startswith(("model.", "optim.z", "optim.muon"))
+}
 SMALL = {
     "vocab_size": VOCAB,
     "hidden_size": 20,
@@ -57,15 +62,27 @@ def resolve(settings):
     return config.model_copy(update={"model": choose_model(config, VOCAB).settings})
 
 
-def build_trainer(config, facts=None):
+def build_trainer(config, facts=None, checkpoint=None):
     """Build a trainer with its initial weights, as one rank of the process group that the caller has joined."""
     facts = facts or measure(config)
     world = Communicator(dist.get_rank(), dist.get_world_size(), local_rank=0)
     layout = choose_layout(config, facts, Hardware("cpu", world.size, world.size, 2**34, bf16=True))
     trainer = Trainer(config, facts, layout, torch.device("cpu"))
-    fill_initial_weights(trainer, None, world)
+    if checkpoint:
+        fill_from_checkpoint(trainer, checkpoint.tensors, world)
+    else:
+        fill_initial_weights(trainer, None, world)
     trainer.make_bf16_copies()
     return trainer
+
+
+def save(trainer, folder, step):
+    """Write a checkpoint as a run does, and return it."""
+    run = RunFolder(folder)
+    world = Communicator(dist.get_rank(), dist.get_world_size(), local_rank=0)
+    with Checkpointer(run, 2, trainer.model.mesh, world) as checkpointer:
+        checkpointer.save(step, trainer.state())
+    return run.checkpoints.at(step)
 
 
 def global_batch(config, step):

@@ -10,7 +10,17 @@ from rankwise.core import user_code
 from rankwise.train.distributed import join
 from rankwise.train.optim.schedule import schedule
 from rankwise.train.trial.measure import measure
-from tests.custom.models import FAMILIES, OWN, VOCAB, build_trainer, global_batch, resolve, take_step, write_hf_config
+from tests.custom.models import (
+    FAMILIES,
+    OPTIMIZERS,
+    OWN,
+    VOCAB,
+    build_trainer,
+    global_batch,
+    resolve,
+    take_step,
+    write_hf_config,
+)
 from tests.train.forked_ranks import run_on_ranks
 
 STEPS = 10
@@ -23,6 +33,9 @@ CASES = {
     **{family: ADAMW | {"model.hf_config": family} for family in FAMILIES},
     "own": ADAMW | {"model.code": f"{OWN}:Model"},
     "own loss": ADAMW | {"model.code": f"{OWN}:Model", "train.loss": f"{OWN}:smoothed_loss"},
+    "SGD": {"model.code": f"{OWN}:Model", "optim.code": "torch.optim:SGD", "optim.args.momentum": 0.9},
+    "AdamW": {"model.hf_config": "qwen2", "optim.code": "torch.optim:AdamW", "optim.args.betas": [0.8, 0.9]},
+    "own optimizer": {"model.code": f"{OWN}:Model", "optim.code": f"{OPTIMIZERS}:Normalised", "optim.lr": 0.1},
 }
 
 
@@ -82,8 +95,8 @@ def test_ten_steps_equal_a_plain_loop(tmp_path):
     configs = {}
     expected = {}
     for case, settings in CASES.items():
-        if case in FAMILIES:
-            settings = settings | {"model.hf_config": write_hf_config(tmp_path / case, case)}
+        if "model.hf_config" in settings:
+            settings = settings | {"model.hf_config": write_hf_config(tmp_path / case, settings["model.hf_config"])}
         facts = measure(resolve(settings))
         expected[case] = train_plainly(resolve(settings))
         for layout, layout_settings in LAYOUTS.items():

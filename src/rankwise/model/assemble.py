@@ -5,6 +5,7 @@ from torch import nn
 
 from rankwise.config import Config
 from rankwise.core import user_code
+from rankwise.model import lora
 from rankwise.model.custom import build
 from rankwise.model.custom.wrapper import CustomModel, TransformersModel
 from rankwise.model.measured import MeasuredModel, ModelFacts
@@ -25,6 +26,8 @@ def assemble(config: Config, facts: ModelFacts, *, recompute: bool) -> Trainable
         model = _build_decoder(config, shape, recompute=recompute)
     else:
         module = build.build_empty(config) if facts.builds_empty else build.build_fresh(config)
+        if config.lora.rank:
+            lora.add_adapters(module, config.lora)
         model = wrap(config, facts, module)
         if recompute:
             model.recompute_blocks()

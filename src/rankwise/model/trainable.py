@@ -48,6 +48,10 @@ class TrainableModel(nn.Module):
         """Tell whether the weights of linear layers may be bf16. Unknown code may need them in fp32."""
         return False
 
+    def works_in_bf16(self) -> bool:
+        """Tell whether FSDP may gather all weights in bf16, the norms and the embedding included."""
+        return True
+
     def compile_parts(self) -> None:
         """Compile block by block: equal blocks share one compilation, and the ranks can communicate between them."""
         raise NotImplementedError

@@ -53,6 +53,9 @@ class ModelWithUserLoss(TrainableModel):
     def stored_buffers(self) -> dict[str, Tensor]:
         return self.model.stored_buffers()
 
+    def works_in_bf16(self) -> bool:
+        return self.model.works_in_bf16()
+
     def compile_parts(self) -> None:
         self.model.compile_parts()
 

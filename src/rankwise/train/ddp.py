@@ -19,7 +19,7 @@ from rankwise.model.custom.build import replace_in_place
 from rankwise.model.trainable import TrainableModel
 from rankwise.plan.layout import Layout
 from rankwise.plan.memory import BUCKET_ELEMENTS
-from rankwise.train.parallel import LocalParameter, Mesh
+from rankwise.train.parallel import LocalParameter, Mesh, allocate_like
 
 
 class Bucket:
@@ -140,12 +140,12 @@ def _allocate(model: nn.Module, device: torch.device, matmul_dtype: torch.dtype)
     linear_weights = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
     parameters = {}
     for name, parameter in model.named_parameters():
-        master = torch.empty(parameter.shape, device=device)
+        master = allocate_like(parameter, device)
         if parameter in linear_weights and matmul_dtype != torch.float32:
             replace_in_place(parameter, torch.empty_like(master, dtype=matmul_dtype))
             parameters[name] = LocalParameter(parameter, fp32_master=master)
         else:
             replace_in_place(parameter, master)
-            parameters[name] = LocalParameter(parameter)
+            parameters[name] = LocalParameter(parameter, marks=vars(parameter))
     model.to(device)  # this moves the buffers
     return parameters

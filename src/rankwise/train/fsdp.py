@@ -15,7 +15,7 @@ from torch import nn
 from rankwise.model.custom.build import replace_in_place
 from rankwise.model.trainable import TrainableModel
 from rankwise.plan.layout import Layout
-from rankwise.train.parallel import LocalParameter, Mesh
+from rankwise.train.parallel import LocalParameter, Mesh, allocate_like
 
 
 class ShardedModel:
@@ -27,9 +27,11 @@ class ShardedModel:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # this takes seconds to import
 
         self.mesh, device_mesh = _make_meshes(layout, device)
+        gathered_dtype = dtype if model.works_in_bf16() else torch.float32
         # Casting a block's inputs would round the residual stream and the rotary tables.
-        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy(param_dtype=gathered_dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
         _make_shardable(model)
+        marks = {name: vars(parameter) for name, parameter in model.named_parameters()}  # FSDP makes new parameters
         for block in model.blocks():
             fully_shard(block, mesh=device_mesh, mp_policy=policy, reshard_after_forward=not layout.keep_weights)
         fully_shard(model, mesh=device_mesh, mp_policy=policy, reshard_after_forward=False)
@@ -37,7 +39,7 @@ class ShardedModel:
 
         self.module: Any = model
         _exchange_unused_gradients(model)
-        self.parameters = {name: LocalParameter(parameter) for name, parameter in model.named_parameters()}
+        self.parameters = {name: LocalParameter(each, marks=marks[name]) for name, each in model.named_parameters()}
         self.gradient_divisor = layout.ranks  # FSDP takes the mean over the ranks
         self._layout = layout
 
@@ -52,9 +54,9 @@ class ShardedModel:
 
 
 def _make_shardable(model: nn.Module) -> None:
-    """Make all parameters fp32, and give each single number a dimension, which FSDP needs."""
+    """Give each parameter the dtype in which it is kept, and give each single number a dimension, which FSDP needs."""
     for parameter in model.parameters():
-        replace_in_place(parameter, torch.empty(parameter.shape or (1,), device=parameter.device))
+        replace_in_place(parameter, torch.atleast_1d(allocate_like(parameter, parameter.device)))
 
 
 def _allocate(model: nn.Module, device: torch.device) -> None:

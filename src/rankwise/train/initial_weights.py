@@ -1,10 +1,12 @@
-"""Filling a new trainer with the weights that its run starts from."""
+"""Filling a new trainer with the weights that its attempt starts from."""
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from rankwise.model import weights
-from rankwise.model.custom.build import build_initial
+from rankwise.config import Config
+from rankwise.model import lora, weights
+from rankwise.model.custom.build import build_initial, seed_generators
 from rankwise.model.hf import hf_name
 from rankwise.store.checkpoints import TensorFiles
 from rankwise.train.distributed import Communicator
@@ -21,6 +23,25 @@ def fill_initial_weights(trainer: Trainer, pretrained: TensorFiles | None, world
         weights.initialise(trainer.weights(), trainer.config.train.seed)
 
 
+def fill_from_checkpoint(trainer: Trainer, checkpoint: TensorFiles, world: Communicator) -> None:
+    """Give the trainer the state in a checkpoint, and under LoRA the frozen model too. All ranks must call this."""
+    if not trainer.config.lora.rank:
+        trainer.load(checkpoint)
+        return
+    _receive_from_rank_0(trainer, world)
+    found = trainer.weights()[lora.FINGERPRINT].local.clone()
+    trainer.load(checkpoint)
+    lora.check_base(found, trainer.weights()[lora.FINGERPRINT].local)
+
+
+def _build_with_adapters(config: Config) -> nn.Module:
+    model = build_initial(config)
+    if config.lora.rank:
+        seed_generators(config.train.seed, config.train.seed)
+        lora.add_adapters(model, config.lora)
+    return model
+
+
 @torch.no_grad()
 def _receive_from_rank_0(trainer: Trainer, world: Communicator) -> None:
     """Build the model on rank 0, and send it tensor by tensor.
@@ -29,7 +50,7 @@ def _receive_from_rank_0(trainer: Trainer, world: Communicator) -> None:
     """
     tensors = {}
     if world.rank == 0:
-        model = build_initial(trainer.config)
+        model = _build_with_adapters(trainer.config)
         tensors = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
         del model
     sizes = world.broadcast({name: tensor.shape or (1,) for name, tensor in tensors.items()})

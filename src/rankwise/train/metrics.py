@@ -17,7 +17,7 @@ from rankwise.core.console import Progress, format_clock, format_count, log
 from rankwise.errors import JobFailed, fault
 from rankwise.model.measured import MeasuredModel
 from rankwise.train.job import TrainPlan
-from rankwise.train.optim import OPTIMIZERS
+from rankwise.train.optim import find_optimizer
 from rankwise.train.optim.schedule import schedule
 from rankwise.train.trackers import MetricsRow, Tracker, start_trackers
 from rankwise.verdict import CauseId
@@ -204,7 +204,7 @@ class MetricsLog:
         return max(limit, 2 * first_loss)  # a user's model or loss may start anywhere
 
     def _divergence_error(self, reason: str) -> JobFailed:
-        lr_keys = OPTIMIZERS[self._config.optim.name].lr_keys
+        lr_keys = find_optimizer(self._config.optim).lr_keys
         fix = f"Start a new run with lower {' and '.join(lr_keys)}, or a longer optim.warmup."
         return fault(CauseId.LOSS_DIVERGED, f"The run has diverged: {reason}.", fix)
 

@@ -7,7 +7,7 @@ optimizers and checkpoints see only that mesh and each weight's local rows, so t
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -54,6 +54,7 @@ class LocalParameter:
     parameter: nn.Parameter  # what the model computes with
     fp32_master: Tensor | None = None  # set if the parameter is only a bf16 copy
     summed_grad: Tensor | None = None  # set if the step's gradient is added up outside the parameter
+    marks: Mapping[str, Any] = field(default_factory=dict)  # attributes that a model has set on it, for its optimizer
 
     @property
     def shape(self) -> torch.Size:
@@ -138,6 +139,12 @@ class ParallelModel(Protocol):
 
     def micro_step(self, number: int, count: int) -> AbstractContextManager[None]:
         """Wrap the forward and backward pass of one of a step's `count` micro-steps. `number` counts from 1."""
+
+
+def allocate_like(parameter: nn.Parameter, device: torch.device) -> Tensor:
+    """Return memory for a parameter's values. A trained one is fp32, and a frozen one may also be bf16."""
+    is_narrow = not parameter.requires_grad and parameter.dtype == torch.bfloat16
+    return torch.empty(parameter.shape, dtype=torch.bfloat16 if is_narrow else torch.float32, device=device)
 
 
 def list_weights(module: TrainableModel, parameters: Mapping[str, LocalParameter], mesh: Mesh) -> list[Weight]:

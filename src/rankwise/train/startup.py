@@ -9,10 +9,9 @@ from rankwise.core import device as devices
 from rankwise.core.console import log
 from rankwise.core.processes import host_name
 from rankwise.errors import UserError, ignore
-from rankwise.model import weights
 from rankwise.store.events import ReadyEvent
 from rankwise.train.distributed import Communicator
-from rankwise.train.initial_weights import fill_initial_weights
+from rankwise.train.initial_weights import fill_from_checkpoint, fill_initial_weights
 from rankwise.train.job import TrainPlan, node_fault
 from rankwise.train.step import Trainer
 
@@ -38,7 +37,7 @@ def build_trainer(plan: TrainPlan, world: Communicator) -> Trainer:
         log.info("Compiling the model takes about a minute. Set train.compile=false to skip it.")
     trainer = Trainer(plan.config, plan.shape, plan.layout, device)
     if plan.resume:
-        weights.load(trainer.state(), plan.resume.tensors)
+        fill_from_checkpoint(trainer, plan.resume.tensors, world)
     else:
         fill_initial_weights(trainer, plan.pretrained, world)
     trainer.make_bf16_copies()

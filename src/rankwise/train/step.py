@@ -13,15 +13,17 @@ from rankwise.config import Config
 from rankwise.core import device as devices
 from rankwise.core.console import log
 from rankwise.data.batches import PADDING
+from rankwise.model import lora
 from rankwise.model.assemble import assemble
 from rankwise.model.custom.build import seed_generators
 from rankwise.model.measured import ModelFacts
 from rankwise.model.trainable import TrainableModel
-from rankwise.model.weights import Rows
+from rankwise.model.weights import Rows, load
 from rankwise.plan.layout import Layout
+from rankwise.store.checkpoints import TensorFiles
 from rankwise.train.ddp import ReplicatedModel
 from rankwise.train.fsdp import ShardedModel
-from rankwise.train.optim import OPTIMIZERS, OptimizerSetup
+from rankwise.train.optim import OptimizerSetup, find_optimizer
 from rankwise.train.optim.schedule import schedule
 from rankwise.train.parallel import ParallelModel, list_weights, update_copies
 from rankwise.train.phases import phase
@@ -33,7 +35,7 @@ BROADCAST_BYTES = 2**28
 class Trainer:
     """One rank's part of the model and of its optimizers.
 
-    After construction, fill in `weights()` or all of `state()`, and then call `make_bf16_copies`.
+    After construction, fill in `weights()` or `load` a checkpoint, and then call `make_bf16_copies`.
     """
 
     def __init__(self, config: Config, shape: ModelFacts, layout: Layout, device: torch.device) -> None:
@@ -46,6 +48,8 @@ class Trainer:
 
         # The weights get no memory yet, so no rank ever holds more than its part.
         model = assemble(config, shape, recompute=layout.recompute)
+        if config.lora.rank:
+            lora.narrow_frozen_layers(model, self.dtype)
         self.compiled = layout.compile and devices.can_compile(device, self.dtype)
         if self.compiled:
             _compile(model)
@@ -58,7 +62,7 @@ class Trainer:
 
         setup = OptimizerSetup(config.optim, self.model.mesh, self.dtype, self.compiled)
         trained_weights = [weight for weight in self._weights if weight.is_trained]
-        self.optimizers = OPTIMIZERS[config.optim.name].build(trained_weights, setup)
+        self.optimizers = find_optimizer(config.optim).build(trained_weights, setup)
 
     def weights(self) -> dict[str, Rows]:
         """Return this rank's rows of each weight, in fp32, and the buffers. Writing to them changes the model."""
@@ -69,10 +73,16 @@ class Trainer:
 
     def state(self) -> dict[str, Rows]:
         """Return all that a checkpoint needs besides the step, from which the data order and the schedule follow."""
-        state = self.weights()
+        state = self._saved_weights()
         for optimizer in self.optimizers:
             state.update(optimizer.state())
         return state
+
+    def load(self, checkpoint: TensorFiles) -> None:
+        """Fill in all that `state` returns."""
+        load(self._saved_weights(), checkpoint)
+        for optimizer in self.optimizers:
+            optimizer.load(checkpoint)
 
     def make_bf16_copies(self) -> None:
         """Make the bf16 copies of the weights that were just filled in. After this, the optimizers update them."""
@@ -113,6 +123,15 @@ class Trainer:
         self.model.module.train()
         dist.all_reduce(totals)
         return float(totals[0] / totals[1])
+
+    def _saved_weights(self) -> dict[str, Rows]:
+        """Return the weights and buffers, without the frozen model of a LoRA run, which is read from its source."""
+        weights = self.weights()
+        if self.config.lora.rank:
+            for weight in self._weights:
+                if not weight.is_trained:
+                    del weights[weight.name]
+        return weights
 
     def _seed_step(self, step: int, stream: int) -> None:
         """Make every random number a function of the seed and the step, so that a resume repeats it."""

@@ -11,6 +11,7 @@ class Model(nn.Module):
         super().__init__()
         self.tokens = nn.Embedding(vocab, width)
         self.positions = nn.Parameter(torch.randn(1, seq_len, width) * 0.02)
+        self.positions.is_slow = True
         self.blocks = nn.ModuleList(Block(width, seq_len, dropout) for _ in range(2))
         self.norm = nn.LayerNorm(width)
         self.norm.bias.requires_grad_(False)

@@ -66,6 +66,9 @@ class CustomModel(TrainableModel):
     def stored_buffers(self) -> dict[str, Tensor]:
         return {name: self.model.get_buffer(name) for name in self._stored_buffers}
 
+    def works_in_bf16(self) -> bool:
+        return False  # it may have been written for autocast, under which the weights are fp32
+
     def compile_parts(self) -> None:
         for module in self.blocks() or [self.model]:
             module.compile(dynamic=False)
@@ -105,6 +108,9 @@ class TransformersModel(CustomModel):
             tokens = (targets != PADDING).sum()
             objective = objective + self.model.config.router_aux_loss_coef * balancing_loss * tokens
         return objective, cross_entropy
+
+    def works_in_bf16(self) -> bool:
+        return True
 
     def compile_parts(self) -> None:
         super().compile_parts()

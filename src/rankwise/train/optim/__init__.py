@@ -14,8 +14,10 @@ from torch import Tensor
 from rankwise.config import OptimConfig
 from rankwise.model.trainable import Role
 from rankwise.model.weights import Rows
+from rankwise.store.checkpoints import TensorFiles
 from rankwise.train.optim.adamw import AdamW
 from rankwise.train.optim.muon import Muon
+from rankwise.train.optim.user import UserOptimizer
 from rankwise.train.parallel import Mesh, Weight
 
 
@@ -24,6 +26,9 @@ class Optimizer(Protocol):
 
     def state(self) -> dict[str, Rows]:
         """Return this rank's rows of the optimizer's state, by their names in a checkpoint."""
+
+    def load(self, source: TensorFiles) -> None:
+        """Fill the state from a checkpoint, after the weights have been filled from it."""
 
     def step(self, lr_factor: float, divisor: Tensor, skip: Tensor) -> None:
         """Update the weights from their gradients divided by `divisor`. Change nothing if `skip` is 1.
@@ -65,6 +70,18 @@ def _build_muon(weights: Sequence[Weight], setup: OptimizerSetup) -> list[Optimi
     if matrices:
         optimizers.append(Muon(matrices, setup.config, setup.mesh, setup.dtype, compiled=setup.compiled))
     return optimizers
+
+
+def _build_user_optimizer(weights: Sequence[Weight], setup: OptimizerSetup) -> list[Optimizer]:
+    """Use the optimizer in optim.code for all weights."""
+    return [UserOptimizer(weights, setup.config, setup.mesh)]
+
+
+def find_optimizer(config: OptimConfig) -> OptimizerKind:
+    """Return the optimizer that the settings choose."""
+    if config.code:
+        return OptimizerKind(_build_user_optimizer, lr_keys=("optim.lr",))
+    return OPTIMIZERS[config.name]
 
 
 OPTIMIZERS = {

@@ -9,8 +9,9 @@ from torch.optim.adamw import adamw
 
 from rankwise.config import OptimConfig
 from rankwise.model.trainable import Role
-from rankwise.model.weights import Rows
+from rankwise.model.weights import Rows, load
 from rankwise.plan.memory import UPDATE_ELEMENTS
+from rankwise.store.checkpoints import TensorFiles
 from rankwise.train.parallel import Weight, in_batches, update_copies
 
 EPSILON = 1e-8
@@ -75,6 +76,10 @@ class AdamW:
             state[f"adamw.square.{weight.name}"] = weight.rows(self._square_of(weight))
         return state
 
+    def load(self, source: TensorFiles) -> None:
+        """Fill the state from a checkpoint."""
+        load(self.state(), source)
+
     def step(self, lr_factor: float, divisor: Tensor, skip: Tensor) -> None:
         """Update the weights from their gradients divided by `divisor`. Change nothing if `skip` is 1."""
         lr = self._config.lr * lr_factor
@@ -103,7 +108,7 @@ class AdamW:
         weights = batch.weights
         adamw(
             params=[weight.local for weight in weights],
-            grads=_convert_to_fp32([weight.grad for weight in weights]),
+            grads=convert_to_fp32([weight.grad for weight in weights]),
             exp_avgs=[self._mean_of(weight) for weight in weights],
             exp_avg_sqs=[self._square_of(weight) for weight in weights],
             max_exp_avg_sqs=[],
@@ -144,7 +149,7 @@ def _is_decayed(weight: Weight) -> bool:
     return weight.role in (Role.HIDDEN_MATRIX, Role.OTHER_MATRIX)
 
 
-def _convert_to_fp32(grads: list[Tensor]) -> list[Tensor]:
+def convert_to_fp32(grads: list[Tensor]) -> list[Tensor]:
     """Return the gradients in fp32. Those in bf16 are converted, with one launch for all of them."""
     results = []
     sources = []

@@ -19,8 +19,9 @@ from torch import Tensor
 from torch.optim.sgd import sgd
 
 from rankwise.config import OptimConfig
-from rankwise.model.weights import Rows
+from rankwise.model.weights import Rows, load
 from rankwise.plan.memory import UPDATE_ELEMENTS
+from rankwise.store.checkpoints import TensorFiles
 from rankwise.train.parallel import Mesh, Weight, in_batches, update_copies
 
 MOMENTUM = 0.95
@@ -128,6 +129,10 @@ class Muon:
             for weight, momentum in zip(batch.weights, momenta, strict=True):
                 state[f"muon.momentum.{weight.name}"] = weight.rows(momentum)
         return state
+
+    def load(self, source: TensorFiles) -> None:
+        """Fill the state from a checkpoint."""
+        load(self.state(), source)
 
     def step(self, lr_factor: float, divisor: Tensor, skip: Tensor) -> None:
         """Update the weights from their gradients divided by `divisor`. Change nothing if `skip` is 1."""
