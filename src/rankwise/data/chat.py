@@ -19,6 +19,7 @@ ANSWER_KEYS = ("solution", "answer")  # a worked answer in some corpora, and a b
 LABELLED_KEYS = ("reward_model", "source_prompt")  # they mark DAPO-Math, where `solution` is always a label
 ROLLOUT_KEYS = ("gts", "step")  # they mark the rollouts that verl writes
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+MESSAGE_KEYS = ({"role", "content"}, {"from", "value"}, {"role", "tool_calls"})
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")  # not a TeX command, and not a variable of one letter
@@ -55,10 +56,9 @@ class Example:
 
 def examples_in(record: Record, corpus_format: str) -> list[Example]:
     """Return an example for each response in a record, or one if it has none. `corpus_format` is one of FORMATS."""
-    # Parquet gives every record every column, and spreadsheets capitalise the names.
-    record = {key.strip().lower(): value for key, value in record.items() if value is not None}
-    text = _first_filled(record, TEXT_KEYS)
-    chat = _decode_messages(_first_filled(record, CHAT_KEYS))
+    record = clean_fields(record)
+    text = first_filled(record, TEXT_KEYS)
+    chat = decode_messages(first_filled(record, CHAT_KEYS))
 
     may_be_text = corpus_format in ("auto", "prompt-only") and text and not chat
     if corpus_format == "text" or (may_be_text and not _has_prompt_and_response(record)):
@@ -75,7 +75,12 @@ def examples_in(record: Record, corpus_format: str) -> list[Example]:
 
     if corpus_format == "messages":
         raise Unusable("no messages")
-    return _with_responses(record, _find_prompt(record, corpus_format), corpus_format)
+    return _with_responses(record, find_prompt(record, corpus_format), corpus_format)
+
+
+def clean_fields(record: Record) -> Record:
+    """Drop null fields and lower the names. Parquet gives every record every column, and spreadsheets use capitals."""
+    return {key.strip().lower(): value for key, value in record.items() if value is not None}
 
 
 def turns_of(messages: Any) -> Turns:
@@ -100,8 +105,8 @@ def turns_of(messages: Any) -> Turns:
 def reasoning_key(record: Record) -> str | None:
     """Return the name of a separate field for reasoning, in the record or in one of its messages."""
     places = [record]
-    for value in map(_decode_messages, record.values()):
-        if _starts_with_dict(value):
+    for value in map(decode_messages, record.values()):
+        if starts_with_dict(value):
             places += [message for message in value if isinstance(message, dict)]
     for place in places:
         for key in REASONING_KEYS:
@@ -123,12 +128,12 @@ def _split_chat(turns: Turns, corpus_format: str) -> tuple[Turns, str | None]:
     return turns[:last], turns[last].content
 
 
-def _find_prompt(record: Record, corpus_format: str) -> Turns | str:
+def find_prompt(record: Record, corpus_format: str) -> Turns | str:
     """Return the prompt of a record that is not a chat."""
     keys: tuple[str, ...] = PROMPT_KEYS
     if corpus_format == "rollout":
         keys = ("input", *PROMPT_KEYS)
-    prompt = _decode_messages(_first_filled(record, keys))
+    prompt = decode_messages(first_filled(record, keys))
     if isinstance(prompt, list):
         return _with_system_prompt(record, turns_of(prompt))
     if not isinstance(prompt, str):
@@ -138,7 +143,7 @@ def _find_prompt(record: Record, corpus_format: str) -> Turns | str:
     if corpus_format == "rollout" or looks_like_rollout:
         return prompt
     if prompt is record.get("instruction"):
-        context = _first_filled(record, ("input", "context"))
+        context = first_filled(record, ("input", "context"))
         if isinstance(context, str):
             prompt = f"{prompt}\n\n{context}"
     return _with_system_prompt(record, (Turn("user", prompt),))
@@ -146,7 +151,7 @@ def _find_prompt(record: Record, corpus_format: str) -> Turns | str:
 
 def _with_system_prompt(record: Record, turns: Turns) -> Turns:
     """Put the record's system prompt before the turns, unless they begin with one."""
-    system = _first_filled(record, ("system", "system_prompt"))
+    system = first_filled(record, ("system", "system_prompt"))
     if isinstance(system, str) and turns[0].role != "system":
         return (Turn("system", system), *turns)
     return turns
@@ -163,14 +168,14 @@ def _with_responses(record: Record, prompt: Turns | str, corpus_format: str) -> 
     if corpus_format in ("auto", "question-answer") and not has_only_labels:
         for key in ANSWER_KEYS:
             answer = record.get(key)
-            if isinstance(answer, str) and _is_worked(answer):
+            if isinstance(answer, str) and is_worked(answer):
                 return [Example(prompt=prompt, response=answer, from_answer=True)]
     return [Example(prompt=prompt)]
 
 
 def _find_responses(record: Record) -> list[str]:
-    responses = _decode_messages(_first_filled(record, RESPONSE_KEYS))
-    if _starts_with_dict(responses):  # a completion in the form of a chat
+    responses = decode_messages(first_filled(record, RESPONSE_KEYS))
+    if starts_with_dict(responses):  # a completion in the form of a chat
         answers = [turn.content for turn in turns_of(responses) if turn.role == "assistant"]
         responses = answers[:1]
     elif not isinstance(responses, list):
@@ -178,7 +183,7 @@ def _find_responses(record: Record) -> list[str]:
     return [response for response in responses if isinstance(response, str) and response.strip()]
 
 
-def _is_worked(answer: str) -> bool:
+def is_worked(answer: str) -> bool:
     """Check whether an answer has a sentence or several steps. A label such as \\frac{1}{2} has neither."""
     steps = [line for line in answer.splitlines() if "=" in line or line.startswith("####")]
     return (
@@ -190,10 +195,10 @@ def _is_worked(answer: str) -> bool:
 
 def _has_prompt_and_response(record: Record) -> bool:
     """Check for both fields. They win over `text`, which in Alpaca only repeats them."""
-    return bool(_first_filled(record, PROMPT_KEYS) and _first_filled(record, RESPONSE_KEYS))
+    return bool(first_filled(record, PROMPT_KEYS) and first_filled(record, RESPONSE_KEYS))
 
 
-def _first_filled(record: Record, keys: tuple[str, ...]) -> Any:
+def first_filled(record: Record, keys: tuple[str, ...]) -> Any:
     """Return the value of the first of these fields that is not empty or blank, or None."""
     for key in keys:
         value = record.get(key)
@@ -202,7 +207,7 @@ def _first_filled(record: Record, keys: tuple[str, ...]) -> Any:
     return None
 
 
-def _decode_messages(value: Any) -> Any:
+def decode_messages(value: Any) -> Any:
     """Decode messages that are stored as a string of JSON, as in a CSV file. Return any other value unchanged."""
     if isinstance(value, str) and value.startswith("["):
         with ignore(ValueError, RecursionError):
@@ -215,12 +220,12 @@ def _decode_messages(value: Any) -> Any:
 def _is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    return value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"}
+    return any(value.keys() >= keys for keys in MESSAGE_KEYS)
 
 
 def _is_list_of_dicts(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
-def _starts_with_dict(value: Any) -> bool:
+def starts_with_dict(value: Any) -> bool:
     return isinstance(value, list) and len(value) > 0 and isinstance(value[0], dict)

@@ -1,7 +1,7 @@
 """Reading a token folder that holds chats. docs/formats.md describes it.
 
-A shard has the tokens of its chats, one after another, and then a table with the length and the number of trained tokens
-of each chat. A token is 32 bits: the top bit says whether it is trained, and the others are its id.
+A shard has the tokens of its chats, one after another, and then a table with the length and the number of trained
+tokens of each chat. A token is 32 bits: the top bit says whether it is trained, and the others are its id.
 
 "Trained" means that the token is a target, which the model predicts from the tokens before it. So the first token of a
 chat is never trained, and every chat has at least one token that is.

@@ -1,0 +1,1 @@
+"""Writing a chat with a chat template, and finding the tokens that are trained. Start with `masks.py`."""

@@ -1,0 +1,117 @@
+"""Keeping a marker that is typed in a message apart from the same marker that the template writes.
+
+A marker is a token such as <|im_start|>. Before the template runs, each typed marker is replaced by a code. So every
+marker in the template's output is its own. The codes are digits, because no filter of a template changes those.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from rankwise.data.chat import Unusable
+from rankwise.data.tokenizer import Tokenizer
+
+CODE_PREFIX = "73019458266104937158"
+CODE = re.compile(CODE_PREFIX + "[0-9]{7}")
+# An answer may hold its own reasoning between these, so there they are tokens and not typed markers.
+REASONING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+
+
+class Words:
+    """Some fixed strings, which can be found in a text."""
+
+    def __init__(self, words: Iterable[str]) -> None:
+        self.words = sorted(set(words), key=lambda word: (-len(word), word))
+        self.pattern = re.compile("({})".format("|".join(map(re.escape, self.words)) or "(?!)"))
+        self._first_characters = {word[0] for word in self.words}
+
+    def occur_in(self, text: str) -> bool:
+        """Check for any of them. Most texts have no "<", and looking for that is much faster than the pattern."""
+        for character in self._first_characters:
+            if character in text:
+                return self.pattern.search(text) is not None
+        return False
+
+
+def added_tokens(tokenizer: Tokenizer) -> dict[str, tokenizers.AddedToken]:
+    """Return the tokens that are cut out of a text before the rest is split, apart from those of white space."""
+    tokens = tokenizer.backend.get_added_tokens_decoder().values()
+    return {token.content: token for token in tokens if token.content.strip()}
+
+
+class Markers(Words):
+    """The special tokens, and any other added token that the template puts around the turns in `sample`."""
+
+    def __init__(self, tokenizer: Tokenizer, sample: str) -> None:
+        self.tokenizer = tokenizer
+        added = added_tokens(tokenizer)
+        in_sample = set(Words(added).pattern.findall(sample)) - set(REASONING_TAGS)
+        super().__init__(text for text, token in added.items() if token.special or text in in_sample)
+        self.ids = [tokenizer.ids[marker] for marker in self.words]
+        # A text that looks like a code gets a code too.
+        self._codes = {text: f"{CODE_PREFIX}{number:07}" for number, text in enumerate([*self.words, CODE_PREFIX])}
+        self._typed = {code: text for text, code in self._codes.items()}
+        self._hidden = Words(self._codes).pattern
+        self._marker_or_code = re.compile(f"{self.pattern.pattern}|{CODE.pattern}")
+
+    def count(self, text: str) -> int:
+        """Count the markers in a text."""
+        return len(self.pattern.findall(text))
+
+    def hide(self, value: Any, keep: Sequence[str] = ()) -> Any:
+        """Replace the markers by codes in every string of a JSON value, except for those in `keep`."""
+        if isinstance(value, str):
+            return self._hidden.sub(lambda found: found[0] if found[0] in keep else self._codes[found[0]], value)
+        if isinstance(value, list):
+            return [self.hide(item, keep) for item in value]
+        if isinstance(value, dict):
+            return {self.hide(key, keep): self.hide(item, keep) for key, item in value.items()}
+        return value
+
+    def encode(self, pieces: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
+        """Encode a text that has codes. Returns its ids, and which tokens reach into the second, fourth, ... piece.
+
+        This is slow, but it works with any tokenizer, because the tokenizer itself says where each token is.
+        """
+        backend, true_ids = self._swapped_tokenizer
+        swapped = [self._marker_or_code.sub(self._swap, piece) for piece in pieces]
+        encoding = backend.encode("".join(swapped), add_special_tokens=False)
+        ids = true_ids[encoding.ids]
+        is_marker = np.isin(ids, self.ids)
+        if is_marker.sum() != sum(map(self.count, pieces)):
+            raise Unusable(f"has a marker in a message, which {self.tokenizer.name} cannot write as text. Remove it")
+
+        starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        bounds = [0, *accumulate(map(len, swapped))]
+        inside = np.zeros(len(ids), bool)
+        for index in range(1, len(swapped), 2):
+            start, stop = bounds[index : index + 2]
+            # The marker of a header may have swallowed the white space with which the answer begins.
+            first_word = stop - len(swapped[index].lstrip())
+            reaches_in = np.where(is_marker, stops > first_word, stops > start)
+            inside |= reaches_in & (starts < stop)
+        return ids, inside
+
+    def _swap(self, found: re.Match[str]) -> str:
+        """Turn a marker into its code, and a code into the text that was typed."""
+        return self._codes.get(found[0]) or self._typed.get(found[0], found[0])
+
+    @cached_property
+    def _swapped_tokenizer(self) -> tuple[tokenizers.Tokenizer, NDArray[np.uint32]]:
+        """A copy of the tokenizer in which the codes are the markers, and the true id for each of its ids."""
+        definition = json.loads(self.tokenizer.definition)
+        for token in definition["added_tokens"]:
+            token["content"] = self._codes.get(token["content"], token["content"])
+        definition["post_processor"] = None  # it may cut white space out of the tokens' offsets
+        backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        true_ids = np.arange(self.tokenizer.vocab + len(definition["added_tokens"]), dtype=np.uint32)
+        for token in definition["added_tokens"]:
+            true_ids[backend.token_to_id(token["content"])] = token["id"]
+        return backend, true_ids
