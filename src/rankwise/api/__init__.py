@@ -8,7 +8,16 @@ Each function imports what it needs only when it is called, so that the command 
 """
 
 from rankwise.api import lens
-from rankwise.api._data import Inspected, Tokenized, inspect, submit_tokenizing, tokenize, wait_for_tokens
+from rankwise.api._data import (
+    ChatCounts,
+    Inspected,
+    Stretch,
+    Tokenized,
+    inspect,
+    submit_tokenizing,
+    tokenize,
+    wait_for_tokens,
+)
 from rankwise.api._jobs import (
     Trained,
     Watched,
@@ -35,6 +44,7 @@ from rankwise.verdict import Verdict
 
 __all__ = [
     "Candidate",
+    "ChatCounts",
     "Evaluated",
     "Inspected",
     "JobFailed",
@@ -44,6 +54,7 @@ __all__ = [
     "Scale",
     "Score",
     "Status",
+    "Stretch",
     "Submitted",
     "Tokenized",
     "Trained",

@@ -1,15 +1,40 @@
 """The public functions that turn text into tokens, and that inspect tokens."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from rankwise.api._settings import Queueing, Submitted, as_list, optional_name, read_queueing, to_submitted
 from rankwise.core.files import user_path
+from rankwise.errors import UserError
 
 if TYPE_CHECKING:
+    from rankwise.data.chat_folder import ChatFolder
     from rankwise.data.folder import TokenManifest
+    from rankwise.data.inspect import ChatInspection
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatCounts:
+    """What a token folder of chats has beside its other counts."""
+
+    train_on: str
+    train_trained_tokens: int
+    val_trained_tokens: int
+    lengths: dict[str, int]  # of the chats in tokens: "min", "p50", "p90", "p99" and "max"
+    end_of_turn: list[int]
+    left_out: dict[str, int]  # for each kind of text that the template does not write, the number of chats
+    typed_markers: int  # the number of chats that have a marker as ordinary text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stretch:
+    """Tokens that follow each other in a chat, and that are all trained or all untrained."""
+
+    text: str
+    trained: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +47,7 @@ class Tokenized:
     val_documents: int
     empty_documents: int
     skipped_records: int
+    chats: ChatCounts | None = None  # None for plain text. Otherwise a document is a chat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +65,8 @@ class Inspected:
     eos: int | None
     sample_ids: list[int]
     sample: str | None
+    sample_trained: list[bool] | None = None  # for chats: whether each of `sample_ids` is trained
+    sample_stretches: list[Stretch] | None = None  # for chats: `sample`, cut wherever that changes
 
 
 def tokenize(
@@ -51,17 +79,21 @@ def tokenize(
     eos: int | str | None = None,
     workers: int | None = None,
     skip_bad: bool = False,
+    chat_template: str | Path | None = None,
+    train_on: Literal["assistant", "last", "all"] | None = None,
 ) -> Tokenized:
     """Write a token folder, or resume writing it.
 
     An input is a file, a folder, a glob, "hf://datasets/..." or "-". `tokenizer` is a hub name, a folder or "bytes".
+    Records that are chats are read as chats. If they also have a text, that takes `train_on` or `chat_template`.
     """
     from rankwise.tokenize.job import tokenize
     from rankwise.tokenize.pipeline import TokenizeRequest
 
     names = [str(path) for path in as_list(inputs)]
-    request = TokenizeRequest(names, str(tokenizer), user_path(out), val_fraction, text_field, eos, workers, skip_bad)
-    return _add_up([tokenize(request)])
+    settings = (val_fraction, text_field, eos, workers, skip_bad, optional_name(chat_template), train_on)
+    request = TokenizeRequest(names, str(tokenizer), user_path(out), *settings)
+    return _count_folder(request.out, tokenize(request))
 
 
 def submit_tokenizing(
@@ -75,13 +107,16 @@ def submit_tokenizing(
     eos: int | str | None = None,
     workers: int | None = None,
     skip_bad: bool = False,
+    chat_template: str | Path | None = None,
+    train_on: Literal["assistant", "last", "all"] | None = None,
 ) -> Submitted:
     """Queue the work of `tokenize` on Slurm, as an array of CPU tasks and a merge job. The id is the merge job's."""
     from rankwise.tokenize.job import submit_tokenizing
     from rankwise.tokenize.pipeline import TokenizeRequest
 
     names = [str(path) for path in as_list(inputs)]
-    request = TokenizeRequest(names, str(tokenizer), user_path(out), val_fraction, text_field, eos, workers, skip_bad)
+    settings = (val_fraction, text_field, eos, workers, skip_bad, optional_name(chat_template), train_on)
+    request = TokenizeRequest(names, str(tokenizer), user_path(out), *settings)
     return to_submitted(submit_tokenizing(request, read_queueing(queueing)))
 
 
@@ -89,15 +124,27 @@ def wait_for_tokens(out: str | Path) -> Tokenized:
     """Wait until the jobs of `submit_tokenizing` have ended, and return the folder's counts."""
     from rankwise.tokenize.job import wait
 
-    return _add_up([wait(user_path(out))])
+    return _count_folder(user_path(out), wait(user_path(out)))
 
 
 def inspect(
-    path: str | Path, *, dtype: Literal["uint16", "uint32"] | None = None, tokenizer: str | Path | None = None
+    path: str | Path,
+    *,
+    dtype: Literal["uint16", "uint32"] | None = None,
+    tokenizer: str | Path | None = None,
+    chat: int | None = None,
 ) -> Inspected:
-    """Describe a token folder, a glob of folders or another tool's token files, and verify any checksums."""
-    from rankwise.data.inspect import inspect
+    """Describe a token folder, a glob of folders or another tool's token files, and verify any checksums.
 
+    In a folder of chats, the sample is the training chat with the number `chat`, or else the first one.
+    """
+    from rankwise.data.inspect import holds_chats, inspect, inspect_chats
+
+    if holds_chats(user_path(path)):
+        number = 1 if chat is None else chat
+        return _describe_chats(inspect_chats(user_path(path), dtype, optional_name(tokenizer), number))
+    if chat is not None:
+        raise UserError(f"--chat {chat} was given, but {path} is not a token folder of chats. Leave it out.")
     found = inspect(user_path(path), dtype, optional_name(tokenizer))
     corpus = found.corpus
     files = list(corpus.train.files)
@@ -123,6 +170,52 @@ def inspect(
         sample_ids=found.sample_ids,
         sample=found.sample,
     )
+
+
+def _describe_chats(found: "ChatInspection") -> Inspected:
+    counts = _count_chats(found.folders)
+    tokenizer = found.folders[0].tokenizer
+    return Inspected(
+        train_tokens=counts.train_tokens,
+        val_tokens=counts.val_tokens,
+        counts=counts,
+        files=sum(len(folder.train.files) + len(folder.val.files) for folder in found.folders),
+        verified=True,
+        dtype="uint32",
+        tokenizer=tokenizer.name,
+        vocab=tokenizer.vocab,
+        eos=tokenizer.eos,
+        sample_ids=found.sample_ids,
+        sample="".join(text for text, _ in found.sample_stretches),
+        sample_trained=found.sample_trained,
+        sample_stretches=[Stretch(text=text, trained=trained) for text, trained in found.sample_stretches],
+    )
+
+
+def _count_folder(folder: Path, manifest: "TokenManifest") -> Tokenized:
+    from rankwise.data.chat_folder import open_chat_folder
+
+    if manifest.chats:
+        return _count_chats([open_chat_folder(folder)])
+    return _add_up([manifest])
+
+
+def _count_chats(folders: Sequence["ChatFolder"]) -> Tokenized:
+    """Add up the counts of some token folders of chats."""
+    from rankwise.data.inspect import summarize_lengths
+
+    manifests = [folder.manifest for folder in folders]
+    settings = [manifest.chats for manifest in manifests if manifest.chats]
+    chats = ChatCounts(
+        train_on=", ".join(sorted({each.train_on for each in settings})),
+        train_trained_tokens=sum(folder.train.trained_tokens for folder in folders),
+        val_trained_tokens=sum(folder.val.trained_tokens for folder in folders),
+        lengths=summarize_lengths(folders),
+        end_of_turn=sorted({token for each in settings for token in each.end_of_turn}),
+        left_out=dict(sum((Counter(each.left_out) for each in settings), Counter[str]())),
+        typed_markers=sum(each.typed_markers for each in settings),
+    )
+    return replace(_add_up(manifests), chats=chats)
 
 
 def _add_up(manifests: Sequence["TokenManifest"]) -> Tokenized:

@@ -1,11 +1,24 @@
-"""Turn text into a token folder."""
+"""Turn text or chats into a token folder."""
 
+import shlex
 from argparse import SUPPRESS, ArgumentParser, Namespace
 
 from rankwise import api
+from rankwise.cli.inspect import describe_chats
 from rankwise.cli.queueing import add_queueing, follow_submission, name_job, queueing
+from rankwise.report.tables import align_columns
 
-API_OPTIONS = ("tokenizer", "out", "val_fraction", "text_field", "eos", "workers", "skip_bad")
+API_OPTIONS = (
+    "tokenizer",
+    "out",
+    "val_fraction",
+    "text_field",
+    "eos",
+    "workers",
+    "skip_bad",
+    "chat_template",
+    "train_on",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,6 +40,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--eos", "--eos_token", metavar="ID", help="the id or token after each document (default: the tokenizer's EOS)")
     add("--workers", "--num_procs", type=int, metavar="N", help="threads (default: one per core; 4 in a Slurm task)")
     add("--skip-bad", action="store_true", help="skip and count broken records instead of stopping (default: False)")
+    add(
+        "--chat-template",
+        metavar="FILE|MODEL|plain",
+        help="for chats: a Jinja file, a model to take it from, or the word plain (default: the tokenizer's own)",
+    )
+    add(
+        "--train-on",
+        choices=("assistant", "last", "all"),
+        help="for chats: train every answer, only the last one, or all tokens (default: assistant)",
+    )
     add(
         "--input_json",
         "--input_jsonl",
@@ -59,10 +82,14 @@ def run(args: Namespace) -> int:
 
 def _print_counts(out: str, counts: api.Tokenized) -> int:
     """Print what the token folder contains, and return the exit status."""
-    documents = f"documents: {counts.train_documents:,} and {counts.val_documents:,}"
+    noun = "chats" if counts.chats else "documents"
+    documents = f"{noun}: {counts.train_documents:,} and {counts.val_documents:,}"
     if counts.empty_documents:
         documents += f"; {counts.empty_documents:,} empty dropped"
     if counts.skipped_records:
         documents += f"; {counts.skipped_records:,} broken skipped"
     print(f"{out}: {counts.train_tokens:,} training and {counts.val_tokens:,} validation tokens ({documents})")
+    if counts.chats:
+        print(align_columns(list(describe_chats(counts.chats, counts.train_tokens).items())))
+        print(f"`rankwise inspect {shlex.quote(out)}` shows which tokens are trained.")
     return 0

@@ -217,6 +217,11 @@ def decode_messages(value: Any) -> Any:
     return value
 
 
+def is_list_of_messages(value: Any) -> bool:
+    """Decide whether a value is a list that begins with a message."""
+    return starts_with_dict(value) and _is_message(value[0])
+
+
 def _is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False

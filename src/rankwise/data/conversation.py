@@ -16,7 +16,7 @@ WEIGHT_KEYS = ("weight", "train")
 # All other keys of a message are passed on to the template as they are.
 READ_KEYS = {"role", "from", "content", "value", "tool_calls", CALL_ROLE, *WEIGHT_KEYS, *chat.REASONING_KEYS}
 
-# It has `role` and `content`, which are strings. It may have `reasoning_content`, `tool_calls` and `weight`, which is 0.
+# It has the strings `role` and `content`. It may have `reasoning_content`, `tool_calls` and `weight`, which is 0.
 Message = dict[str, Any]
 
 

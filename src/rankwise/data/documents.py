@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rankwise.data.conversation import is_chat
 from rankwise.data.readers.base import BrokenRecord, Record, RecordReader, Span, describe_invalid_text, normalize_name
 from rankwise.data.readers.input_file import MAX_RECORD, InputFile, identify
 from rankwise.data.readers.text import last_break
 from rankwise.data.records import open_reader
 from rankwise.errors import UserError
 
-__all__ = ["SURROGATE", "Document", "Documents", "FilePiece", "last_break", "refuse_invalid"]
+__all__ = ["SURROGATE", "Document", "Documents", "FilePiece", "find_field", "last_break", "refuse_invalid"]
 
 # An invalid byte becomes such a character when a file is decoded, and so does a JSON escape of half a pair.
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -43,6 +44,7 @@ class Documents:
     def __init__(self, inputs: Sequence[Path | FilePiece], text_field: str) -> None:
         self.pieces = [_to_piece(each) for each in inputs]
         self.text_field = text_field
+        self.only_field: str | None = text_field  # a reader may leave out all other fields
         self.total_bytes = sum(piece.size for piece in self.pieces)
         self._finished_bytes = 0
         self._current: tuple[RecordReader, FilePiece] | None = None
@@ -61,11 +63,15 @@ class Documents:
         for piece in self.pieces:
             is_entire_file = piece.span == (0, piece.source.path.stat().st_size)
             span = None if is_entire_file else piece.span
-            with open_reader(piece.source, self.text_field, span) as reader:
+            with open_reader(piece.source, self.only_field, span) as reader:
                 self._current = reader, piece
-                yield from _read_documents(reader, self.text_field)
+                yield from self.read(reader)
             self._current = None
             self._finished_bytes += piece.size
+
+    def read(self, reader: RecordReader) -> Iterator[Document | BrokenRecord]:
+        """Yield a document or an error for each record of one piece."""
+        return _read_documents(reader, self.text_field)
 
     @property
     def bytes_read(self) -> int:
@@ -104,7 +110,7 @@ def _read_documents(reader: RecordReader, field: str) -> Iterator[Document | Bro
             continue
         text = record.get(field, MISSING)
         if text is MISSING:
-            text = _find_field(record, field)
+            text = find_field(record, field)
         if isinstance(text, bytes):  # a binary column
             text = text.decode(errors="surrogateescape")
 
@@ -126,6 +132,11 @@ def _read_documents(reader: RecordReader, field: str) -> Iterator[Document | Bro
 
 
 def _missing_field_error(reader: RecordReader, record: Record, field: str) -> BrokenRecord:
+    if normalize_name(field) == "text" and is_chat(record):
+        return reader.broken(
+            "is a chat, but other records are plain text. Tokenize the two into separate folders. "
+            "If every record is a chat, add --train-on assistant."
+        )
     others = _list_fields(record)[:MAX_LISTED_FIELDS]
     return reader.broken(f"has no field {field!r}, only {others}. Choose one with --text-field.")
 
@@ -138,7 +149,7 @@ def _not_a_string_error(reader: RecordReader, value: Any, field: str) -> BrokenR
     )
 
 
-def _find_field(value: Any, field: str) -> Any:
+def find_field(value: Any, field: str) -> Any:
     """Return the value of `field`, or MISSING. It is a key, or a path such as `meta.body` or `messages.0.content`."""
     if isinstance(value, list):
         value = {str(index): item for index, item in enumerate(value)}
@@ -147,7 +158,7 @@ def _find_field(value: Any, field: str) -> Any:
     found = _get_in_any_case(value, field)
     if found is MISSING and "." in field:
         first, _, rest = field.partition(".")
-        return _find_field(_get_in_any_case(value, first), rest)
+        return find_field(_get_in_any_case(value, first), rest)
     return found
 
 

@@ -44,6 +44,10 @@ class ChatSettings(BaseModel):
 
     train_on: TrainOn
     end_of_turn: list[int]  # the ids with which the assistant ends its answer, so generation stops at them
+    template_sha256: str = ""  # it covers the special tokens too, which a template may write
+    date: str | None = None  # the time that a template got, if it writes the date
+    left_out: dict[str, int] = {}  # for each kind of text that the template does not write, the number of chats
+    typed_markers: int = 0  # the number of chats that have a marker as ordinary text
 
 
 class TokenManifest(BaseModel):

@@ -61,10 +61,14 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[np.unsignedinteger]]:
         """Return the ids of each text, without adding special tokens."""
-        if self.name == BYTES:
+        if self.name == BYTES and self.backend.encode_special_tokens:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    def recognize_markers(self) -> None:
+        """From now on, encode the text of a special token as that token. The output of a chat template needs this."""
+        self.backend.encode_special_tokens = False
 
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer` and transformers' AutoTokenizer read."""
@@ -99,8 +103,8 @@ def character_tokenizer(ids: Mapping[str, int]) -> Tokenizer:
     return Tokenizer("characters", backend, eos=None)
 
 
-def _byte_tokenizer() -> Tokenizer:
-    """Build the tokenizer whose ids 0 to 255 are the bytes of the UTF-8 text, and whose id 256 ends a document."""
+def byte_characters() -> dict[str, int]:
+    """Return the byte that each character of a byte-level tokenizer's tokens stands for."""
     # ByteLevel writes a printable byte as that character, and the other bytes, in order, as the characters from 256 up.
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     substitutes = iter(sorted(char for char in alphabet if ord(char) >= 256))
@@ -110,7 +114,12 @@ def _byte_tokenizer() -> Tokenizer:
         if char not in alphabet:
             char = next(substitutes)
         ids[char] = byte
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, []))
+    return ids
+
+
+def _byte_tokenizer() -> Tokenizer:
+    """Build the tokenizer whose ids 0 to 255 are the bytes of the UTF-8 text, and whose id 256 ends a document."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(byte_characters(), []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens([END_OF_TEXT])

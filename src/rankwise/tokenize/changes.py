@@ -6,7 +6,7 @@ from rankwise.data.folder import TokenManifest
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError
 from rankwise.tokenize.parts import hash_records, join_digests
-from rankwise.tokenize.plan import TokenizePlan, WorkFolder
+from rankwise.tokenize.plan import TokenizePlan, WorkFolder, make_renderer
 
 CHANGED_TEXT = "other input: its text has changed"
 WAY_OUT = "Go back to that, give another --out, or remove that folder."
@@ -18,7 +18,7 @@ def check_finished_folder(out: Path, found: TokenManifest, plan: TokenizePlan, t
     if difference is None:
         difference = _compare_sizes(found, plan.wanted)
     # Files with the same sizes but other names or times may be copies.
-    if difference is None and found.inputs != plan.wanted.inputs and _hash_text(plan) != found.text_sha256:
+    if difference is None and found.inputs != plan.wanted.inputs and _hash_text(plan, tokenizer) != found.text_sha256:
         difference = CHANGED_TEXT
     if difference:
         raise UserError(f"{out} already holds tokens made with {difference}. {WAY_OUT}")
@@ -53,6 +53,13 @@ def _compare_tokenizers(folder: Path, found: TokenManifest, tokenizer: Tokenizer
 
 def _compare_settings(found: TokenManifest, wanted: TokenManifest) -> str | None:
     """Describe the first setting that differs."""
+    if found.format != wanted.format:
+        return "chats, not plain text" if found.chats else "plain text, not chats"
+    if found.chats and wanted.chats:
+        if found.chats.train_on != wanted.chats.train_on:
+            return f"--train-on {found.chats.train_on}, not {wanted.chats.train_on}"
+        if found.chats.template_sha256 != wanted.chats.template_sha256:
+            return "another chat template"
     settings = [
         ("--eos", found.tokenizer.eos, wanted.tokenizer.eos),
         ("--text-field", found.text_field, wanted.text_field),
@@ -74,10 +81,11 @@ def _compare_sizes(found: TokenManifest, wanted: TokenManifest) -> str | None:
     return None
 
 
-def _hash_text(plan: TokenizePlan) -> str:
+def _hash_text(plan: TokenizePlan, tokenizer: Tokenizer) -> str:
     """Read all of the input, and return what its manifest's `text_sha256` would be."""
+    renderer = make_renderer(plan.wanted, tokenizer)
     digests = []
     for part in range(len(plan.parts)):
-        records = plan.documents(part).hashed()
+        records = plan.documents(part, renderer).hashed()
         digests.append(hash_records(records).hexdigest())
     return join_digests(digests)

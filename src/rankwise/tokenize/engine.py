@@ -111,7 +111,7 @@ class Engine:
     def encode(self, texts: Sequence[str], check_seed: int | None) -> EncodedTexts:
         """Encode the texts. A `check_seed` picks one to compare with the reference, which may raise FastokensFailed."""
         if not self._fastokens or not texts:
-            return _concatenate(self._encode_with_reference(texts))
+            return concatenate(self._encode_with_reference(texts))
         encoded = self._encode_fast(texts)
         if check_seed is not None:
             self._check_one(texts, encoded, check_seed)
@@ -143,7 +143,7 @@ class Engine:
         if not has_risky_text:
             try:
                 ids, bounds = self._fastokens.encode_batch_flat(
-                    texts, add_special_tokens=False, split_special_tokens=True
+                    texts, add_special_tokens=False, split_special_tokens=self.tokenizer.backend.encode_special_tokens
                 )
                 return EncodedTexts(np.frombuffer(ids, "<u4"), np.frombuffer(bounds, "<u8").tolist())
             except (KeyboardInterrupt, SystemExit):
@@ -151,8 +151,8 @@ class Engine:
             except BaseException as error:  # a panic in Rust is not an Exception
                 log.debug(f"fastokens refused a text: {error}")  # such as a byte that SmolLM2 has no token for
         if len(texts) == 1:
-            return _concatenate(self._encode_with_reference(texts))
-        return _concatenate([self._encode_fast([text]).ids for text in texts])
+            return concatenate(self._encode_with_reference(texts))
+        return concatenate([self._encode_fast([text]).ids for text in texts])
 
     def _encode_with_reference(self, texts: Sequence[str]) -> list[Ids]:
         try:
@@ -185,7 +185,8 @@ def _pick_text(texts: Sequence[str], seed: int) -> int:
     return choice % len(texts)
 
 
-def _concatenate(ids_of_texts: Sequence[Ids]) -> EncodedTexts:
+def concatenate(ids_of_texts: Sequence[Ids]) -> EncodedTexts:
+    """Join the ids of several texts."""
     if not ids_of_texts:
         return EncodedTexts(np.empty(0, np.uint32), [0])
     return EncodedTexts(np.concatenate(ids_of_texts), [0, *accumulate(map(len, ids_of_texts))])

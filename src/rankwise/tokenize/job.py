@@ -66,6 +66,8 @@ def submit_tokenizing(request: TokenizeRequest, options: SubmitOptions) -> Submi
             plan = pipeline.make_plan(request, tokenizer)
         if pipeline.check_folder(work, plan, tokenizer):
             return JobSpec([], set_up=None)
+        with pipeline.explain_broken_record(work):
+            pipeline.check_chats(plan, tokenizer)
         tasks = count_tasks(len(plan.parts))
 
         def set_up() -> None:

@@ -7,21 +7,24 @@ past those records without encoding them, and the hash shows whether they are st
 import hashlib
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 from rankwise.core import files, lock
 from rankwise.core.console import Progress, format_clock, log
 from rankwise.data.documents import Document, Documents
 from rankwise.data.readers.base import BrokenRecord
+from rankwise.data.rendering.masks import ChatRenderer, ChatText
 from rankwise.errors import UserError
 from rankwise.jobs.task import Task
+from rankwise.tokenize.chat_encoder import ChatEncoder
+from rankwise.tokenize.chats import count_notes
 from rankwise.tokenize.engine import EncodedTexts, Engine, EngineName, FastokensFailed
-from rankwise.tokenize.plan import TokenizePlan, WorkFolder
+from rankwise.tokenize.plan import TokenizePlan, WorkFolder, make_renderer
 from rankwise.tokenize.shards import Receipt, ShardWriter, read_receipt
 from rankwise.tokenize.split import SIDES, Side
 
@@ -36,6 +39,7 @@ MEGABYTE = 1e6
 BROKEN_RECORD_DIGEST = bytes(32)  # it stands for such a record in a part's hash
 
 Records = Iterator[Document | BrokenRecord]
+Encode = Callable[[Sequence[Any], int | None], EncodedTexts]  # it takes texts or chats, and a seed for its check
 Hash: TypeAlias = "hashlib._Hash"
 
 
@@ -53,6 +57,11 @@ class DocumentBatch:
 def run_parts(work: WorkFolder, plan: TokenizePlan, engine: Engine, parts: Sequence[int], task: Task) -> None:
     """Tokenize those of the parts that are unfinished. If fastokens proves wrong, redo its work with the reference."""
     unfinished = _find_unfinished(work, plan, parts)
+    renderer = make_renderer(plan.wanted, engine.tokenizer)
+    encode: Encode = engine.encode
+    if renderer:
+        engine.tokenizer.recognize_markers()
+        encode = ChatEncoder(engine, renderer).encode
     if unfinished and not work.fastokens_failed_marker.exists():
         engine.try_fastokens()
     total_bytes = sum(map(plan.size, parts))
@@ -61,7 +70,7 @@ def run_parts(work: WorkFolder, plan: TokenizePlan, engine: Engine, parts: Seque
         try:
             with Progress(total_bytes) as progress:
                 meter = _ByteMeter(progress, total_bytes, finished_bytes)
-                _PartTokenizer(work, plan, engine, meter, task).run(unfinished)
+                _PartTokenizer(work, plan, engine, encode, renderer, meter, task).run(unfinished)
         except FastokensFailed as error:
             work.fastokens_failed_marker.touch()
             engine.fall_back(error)
@@ -119,6 +128,8 @@ class _PartTokenizer:
     work: WorkFolder
     plan: TokenizePlan
     engine: Engine
+    encode: Encode
+    renderer: ChatRenderer | None
     meter: _ByteMeter
     task: Task
     skipped_records: int = 0
@@ -132,7 +143,7 @@ class _PartTokenizer:
                 self._tokenize_part(part)
 
     def _tokenize_part(self, part: int) -> None:
-        documents = self.plan.documents(part)
+        documents = self.plan.documents(part, self.renderer)
         receipt, records, running_hash = self._resume(part, documents)
         receipt.stamp = self.plan.stamp(part)
         self.meter.resumed_bytes += documents.bytes_read
@@ -250,13 +261,17 @@ class _PartTokenizer:
         check_seed = None
         if number % BATCHES_PER_CHECK == 0:
             check_seed = int(batch.digest[:12], 16)
-        return self.engine.encode(batch.texts["train"] + batch.texts["val"], check_seed)
+        return self.encode(batch.texts["train"] + batch.texts["val"], check_seed)
 
     def _write_batch(self, batch: DocumentBatch, encoded: EncodedTexts, writer: ShardWriter, receipt: Receipt) -> None:
         """Add a batch to the open shards, and count it in the receipt."""
         train_documents = len(batch.texts["train"])
         writer.add("train", encoded.ids, encoded.bounds[: train_documents + 1])
         writer.add("val", encoded.ids, encoded.bounds[train_documents:])
+        if self.renderer:
+            notes = count_notes(cast(list[ChatText], batch.texts["train"] + batch.texts["val"]))
+            notes.update(receipt.notes or {})
+            receipt.notes = dict(notes)
         receipt.records += batch.records
         receipt.empty += batch.empty
         receipt.skipped += batch.skipped

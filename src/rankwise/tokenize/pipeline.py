@@ -7,33 +7,47 @@
 """
 
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 from rankwise.core import files
-from rankwise.core.console import log, plural
-from rankwise.data.documents import Document, Documents, FilePiece
-from rankwise.data.folder import FORMAT, TokenizerIdentity, TokenManifest, read_manifest
+from rankwise.core.console import format_bytes, log, plural
+from rankwise.data.documents import Document, FilePiece
+from rankwise.data.folder import (
+    CHAT_FORMAT,
+    FORMAT,
+    InputIdentity,
+    TokenizerIdentity,
+    TokenManifest,
+    TrainOn,
+    read_manifest,
+)
 from rankwise.data.inputs import STREAM_COPY_PREFIX, find_sources, list_names
 from rankwise.data.readers.base import BrokenRecord, normalize_name
 from rankwise.data.readers.input_file import FileKind, InputFile
 from rankwise.data.records import is_plain_text
+from rankwise.data.rendering.template import read_chat_template
 from rankwise.data.tokenizer import SAVED_FILES, Tokenizer, load_tokenizer
 from rankwise.errors import UserError
 from rankwise.jobs.task import Task
+from rankwise.store.tokens import CHAT_SUFFIX, TEXT_SUFFIX
+from rankwise.tokenize import chats
 from rankwise.tokenize import plan as planning
 from rankwise.tokenize.changes import check_finished_folder, check_unfinished_folder
 from rankwise.tokenize.engine import Engine
 from rankwise.tokenize.parts import join_digests, run_parts
 from rankwise.tokenize.plan import TokenizePlan, WorkFolder
 from rankwise.tokenize.shards import Receipt, read_receipt
-from rankwise.tokenize.split import SIDES, plan_split
+from rankwise.tokenize.split import SIDES, ValidationSplit, plan_split
 
 MAX_WORKERS = 1024
 MAX_ID_DIGITS = 19
-OUTPUT_PATTERNS = ("train-[0-9]*.npy", "val-[0-9]*.npy", *SAVED_FILES)
+OUTPUT_PATTERNS = ("train-[0-9]*.npy", "val-[0-9]*.npy", "train-[0-9]*.chats", "val-[0-9]*.chats", *SAVED_FILES)
+CHECKED_CHAT_BYTES = 2**28  # more would keep a login node busy for minutes
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,8 @@ class TokenizeRequest:
     eos: int | str | None
     workers: int | None
     skip_bad: bool
+    chat_template: str | None = None
+    train_on: TrainOn | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.val_fraction < 1:
@@ -54,34 +70,80 @@ class TokenizeRequest:
             raise UserError(f"--workers {self.workers} should be between 1 and {MAX_WORKERS}.")
         if not self.text_field:
             raise UserError("--text-field is empty. Give the name of the field that holds the text.")
+        if self.train_on not in (None, *get_args(TrainOn)):
+            raise UserError(f"--train-on {self.train_on} should be assistant, last or all.")
 
 
 def make_plan(request: TokenizeRequest, tokenizer: Tokenizer) -> TokenizePlan:
     """Plan the job. Nothing is written to the output folder, except for the copy of a stream."""
-    eos = _choose_eos(tokenizer, request.eos)
+    if request.eos is not None:
+        tokenizer.eos = _choose_eos(tokenizer, request.eos)
+    if request.chat_template is not None:
+        tokenizer.settings["chat_template"] = read_chat_template(request.chat_template)
     sources = find_sources(request.inputs, request.out, WorkFolder(request.out).path)
     inputs = [planning.input_identity(source.path, source.name) for source in sources]
     sizes = [each.bytes for each in inputs]
     pieces = [FilePiece(source, (0, size)) for source, size in zip(sources, sizes, strict=True)]
-    _warn_of_plain_text([piece.source for piece in pieces if piece.size > 0], request.text_field)
+    manifest = _plan_manifest(request, tokenizer, pieces, inputs)
 
-    records = Documents(pieces, request.text_field).hashed()
-    identity = TokenizerIdentity(name=tokenizer.name, fingerprint=tokenizer.fingerprint, vocab=tokenizer.vocab, eos=eos)
-    manifest = TokenManifest(
-        dtype="uint16" if tokenizer.vocab <= 2**16 else "uint32",
-        tokenizer=identity,
-        inputs=inputs,
-        text_field=request.text_field,
-        val_fraction=request.val_fraction,
-    )
+    records = planning.open_documents(pieces, request.text_field, planning.make_renderer(manifest, tokenizer)).hashed()
+    split = plan_split(_without_broken(records, request.skip_bad), request.val_fraction)
+    if manifest.chats and split.single:
+        log.warning("There is only one chat, so none is kept for validation.")
+        split = ValidationSplit(0)
     return TokenizePlan(
+        format=manifest.format,
         wanted=manifest,
         paths=[(str(source.path.absolute()), source.name) for source in sources],
         parts=planning.cut_into_parts(sources, sizes),
         shard_tokens=planning.SHARD_TOKENS,
-        split=plan_split(_without_broken(records, request.skip_bad), request.val_fraction),
+        split=split,
         skip_bad=request.skip_bad,
     )
+
+
+def _plan_manifest(
+    request: TokenizeRequest, tokenizer: Tokenizer, pieces: Sequence[FilePiece], inputs: list[InputIdentity]
+) -> TokenManifest:
+    """Return the manifest, as far as it is known beforehand. This decides between plain text and chats."""
+    settings = None
+    has_chat_options = request.chat_template is not None or request.train_on is not None
+    if chats.holds_chats(pieces, request.text_field, has_chat_options=has_chat_options):
+        settings = chats.plan_chats(tokenizer, request.train_on or "assistant")
+        if tokenizer.eos is None:
+            tokenizer.eos = settings.end_of_turn[0]
+    else:
+        _warn_of_plain_text([piece.source for piece in pieces if piece.size > 0], request.text_field)
+        chats.warn_of_markers_in_text(pieces, request.text_field, tokenizer)
+
+    eos = _choose_eos(tokenizer, None)
+    return TokenManifest(
+        format=CHAT_FORMAT if settings else FORMAT,
+        dtype="uint32" if settings or tokenizer.vocab > 2**16 else "uint16",
+        tokenizer=TokenizerIdentity(
+            name=tokenizer.name, fingerprint=tokenizer.fingerprint, vocab=tokenizer.vocab, eos=eos
+        ),
+        inputs=inputs,
+        text_field=request.text_field,
+        val_fraction=request.val_fraction,
+        chats=settings,
+    )
+
+
+def check_chats(plan: TokenizePlan, tokenizer: Tokenizer) -> None:
+    """Read the first CHECKED_CHAT_BYTES of chats, so that a bad one is refused before the job waits in a queue."""
+    renderer = planning.make_renderer(plan.wanted, tokenizer)
+    if renderer is None or plan.skip_bad:
+        return
+    log.info("Checking the chats.")
+    checked_bytes = 0
+    for part in range(len(plan.parts)):
+        documents = plan.documents(part, renderer)
+        for _ in documents:  # this raises at a broken record
+            if checked_bytes + documents.bytes_read > CHECKED_CHAT_BYTES:
+                log.info(f"The first {format_bytes(CHECKED_CHAT_BYTES)} are good. The job checks the rest.")
+                return
+        checked_bytes += documents.total_bytes
 
 
 def check_folder(work: WorkFolder, plan: TokenizePlan, tokenizer: Tokenizer) -> TokenManifest | None:
@@ -108,6 +170,7 @@ def set_up(work: WorkFolder, plan: TokenizePlan, tokenizer: Tokenizer) -> None:
         for part_folder in work.path.glob("part-*"):
             shutil.rmtree(part_folder)
     if work.has_shards():
+        plan.wanted.chats = work.plan().wanted.chats  # a template that writes the date keeps that of the first start
         tokens = 0
         for receipt in _read_receipts(work, plan):
             tokens += sum(shard.tokens for shard in receipt.shards["train"])
@@ -120,7 +183,7 @@ def set_up(work: WorkFolder, plan: TokenizePlan, tokenizer: Tokenizer) -> None:
 def saved_engine(work: WorkFolder, plan: TokenizePlan, workers: int) -> Engine:
     """Build an engine from the tokenizer that `set_up` stored, because a Slurm job's nodes may be offline."""
     tokenizer = load_tokenizer(str(work.path.absolute()))
-    return Engine(replace(tokenizer, name=plan.wanted.tokenizer.name), workers)
+    return Engine(replace(tokenizer, name=plan.wanted.tokenizer.name, eos=plan.wanted.tokenizer.eos), workers)
 
 
 def complete(work: WorkFolder, plan: TokenizePlan, engine: Engine, task: Task) -> TokenManifest:
@@ -133,11 +196,16 @@ def complete(work: WorkFolder, plan: TokenizePlan, engine: Engine, task: Task) -
         where = list_names([name for _, name in plan.paths], 5)
         if manifest.skipped_records:
             where += f" apart from {plural(manifest.skipped_records, 'broken record')}"
+        if manifest.chats:
+            raise UserError(f"There is no chat in {where}. Check the input.")
         raise UserError(f"There is no text in {where}. Check the input and --text-field.")
     stored = manifest.model_dump(exclude_none=True)
     files.write_json(work.renames_file, {"format": FORMAT, "moves": moves, "manifest": stored})
     finish_renames(work)
-    _warn_of_uneven_split(manifest)
+    if manifest.chats:
+        chats.warn_of_notes(manifest.chats)
+    else:
+        _warn_of_uneven_split(manifest)
     return manifest
 
 
@@ -222,12 +290,17 @@ def _merge_receipts(work: WorkFolder, plan: TokenizePlan) -> tuple[TokenManifest
     manifest.engines = sorted({engine for receipt in receipts for engine in receipt.engines})
     manifest.empty_documents = sum(receipt.empty for receipt in receipts)
     manifest.skipped_records = sum(receipt.skipped for receipt in receipts)
+    if manifest.chats:
+        notes = sum((Counter(receipt.notes) for receipt in receipts), Counter[str]())
+        manifest.chats.typed_markers = notes.pop(chats.TYPED_MARKER, 0)
+        manifest.chats.left_out = dict(sorted(notes.items()))
 
+    suffix = CHAT_SUFFIX if manifest.chats else TEXT_SUFFIX
     moves = {name: name for name in SAVED_FILES}
     for side, final_shards in zip(SIDES, (manifest.train, manifest.val), strict=True):
         for part, receipt in enumerate(receipts):
             for shard in receipt.shards[side]:
-                final_name = f"{side}-{len(final_shards):05}.npy"
+                final_name = f"{side}-{len(final_shards):05}{suffix}"
                 moves[f"{work.part_folder(part).name}/{shard.file}"] = final_name
                 final_shards.append(shard.model_copy(update={"file": final_name}))
     return manifest, moves

@@ -7,15 +7,20 @@ whichever task does which part, and however often the tasks are interrupted.
 import hashlib
 import json
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from rankwise.core import files
+from rankwise.data.chat_documents import ChatDocuments
 from rankwise.data.documents import Documents, FilePiece
-from rankwise.data.folder import FORMAT, InputIdentity, TokenManifest
+from rankwise.data.folder import CHAT_FORMAT, FORMAT, InputIdentity, TokenManifest
 from rankwise.data.readers.input_file import InputFile, identify
 from rankwise.data.records import is_splittable
+from rankwise.data.rendering.masks import ChatRenderer
+from rankwise.data.rendering.style import ChatStyle
+from rankwise.data.tokenizer import Tokenizer
 from rankwise.errors import UserError
 from rankwise.store.tokens import TokenFolder
 from rankwise.tokenize.split import ValidationSplit
@@ -38,14 +43,14 @@ class TokenizePlan(BaseModel):
     split: ValidationSplit
     skip_bad: bool
 
-    def documents(self, part: int) -> Documents:
-        """Return the documents of a part."""
+    def documents(self, part: int, renderer: ChatRenderer | None) -> Documents:
+        """Return the documents of a part. `renderer` is from `make_renderer`."""
         self.check_inputs(part)
         pieces = []
         for index, start, stop in self.parts[part]:
             path, name = self.paths[index]
             pieces.append(FilePiece(identify(Path(path), name), (start, stop)))
-        return Documents(pieces, self.wanted.text_field)
+        return open_documents(pieces, self.wanted.text_field, renderer)
 
     def size(self, part: int) -> int:
         """Return the bytes of input in a part."""
@@ -89,8 +94,23 @@ class WorkFolder:
 
     def plan(self) -> TokenizePlan:
         """Read the stored plan."""
-        content = files.read_manifest(self.plan_file, FORMAT)
+        content = files.read_manifest(self.plan_file, CHAT_FORMAT)
         return TokenizePlan.model_validate(content)
+
+
+def make_renderer(manifest: TokenManifest, tokenizer: Tokenizer) -> ChatRenderer | None:
+    """Build what writes the chats of a folder. Returns None for plain text."""
+    if manifest.chats is None:
+        return None
+    now = datetime.fromisoformat(manifest.chats.date) if manifest.chats.date else datetime.now()
+    return ChatRenderer(ChatStyle(tokenizer, now), manifest.chats.train_on)
+
+
+def open_documents(pieces: Sequence[FilePiece], text_field: str, renderer: ChatRenderer | None) -> Documents:
+    """Return the texts of some pieces, or with a `renderer` their chats."""
+    if renderer is None:
+        return Documents(pieces, text_field)
+    return ChatDocuments(pieces, text_field, renderer)
 
 
 def input_identity(path: Path, name: str) -> InputIdentity:

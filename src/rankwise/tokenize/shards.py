@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from rankwise.core import files
+from rankwise.data.chat_folder import TRAINED_BIT
 from rankwise.data.folder import Shard, TokenManifest
 from rankwise.data.stream import DTYPES
 from rankwise.errors import UserError, ignore
@@ -35,6 +36,7 @@ class Receipt(BaseModel):
     engines: list[str] = []
     shards: dict[Side, list[Shard]] = {"train": [], "val": []}
     done: bool = False
+    notes: dict[str, int] | None = None  # only for chats: see `count_notes`
 
 
 def read_receipt(work: WorkFolder, plan: TokenizePlan, part: int) -> Receipt:
@@ -55,6 +57,8 @@ class _OpenShard:
         self.tokens = 0
         self.documents = 0
         self.max_id = 0
+        self.trained: int | None = None
+        self.table = bytearray()  # a shard of chats ends with it
         self._file = path.open("wb")
         self._hash = hashlib.sha256()
 
@@ -69,6 +73,8 @@ class _OpenShard:
 
     def finish(self) -> Shard:
         """Force the file to the disk and close it. Returns its entry for the receipt."""
+        if self.table:
+            self.write(bytes(self.table))
         with files.naming(self.path), self._file:
             self._file.flush()
             os.fsync(self._file.fileno())
@@ -78,6 +84,7 @@ class _OpenShard:
             documents=self.documents,
             max_id=self.max_id,
             sha256=self._hash.hexdigest(),
+            trained=self.trained,
         )
 
     def discard(self) -> None:
@@ -95,6 +102,7 @@ class ShardWriter:
         self._receipt = receipt
         self._dtype = DTYPES[manifest.dtype]
         self._eos = manifest.tokenizer.eos
+        self._holds_chats = manifest.chats is not None
         self._open_shards: dict[Side, _OpenShard] = {}
         if receipt.records == 0:  # an earlier receipt must not list files that are about to be overwritten
             (folder / RECEIPT).unlink(missing_ok=True)
@@ -111,10 +119,31 @@ class ShardWriter:
         return sum(shard.tokens for shard in self._open_shards.values())
 
     def add(self, side: Side, ids: NDArray[np.unsignedinteger], bounds: Sequence[int]) -> None:
-        """Write documents, each followed by EOS. Document i is ids[bounds[i] : bounds[i + 1]]."""
-        documents = len(bounds) - 1
-        if documents < 1:
+        """Write documents or chats. Number i is ids[bounds[i] : bounds[i + 1]]."""
+        if len(bounds) < 2:
             return
+        if self._holds_chats:
+            self._add_chats(side, ids, bounds)
+        else:
+            self._add_documents(side, ids, bounds)
+
+    def _add_chats(self, side: Side, ids: NDArray[np.unsignedinteger], bounds: Sequence[int]) -> None:
+        """Write chats whose trained ids have TRAINED_BIT set, and keep their rows for the shard's table."""
+        words = ids[bounds[0] : bounds[-1]].astype(self._dtype)
+        starts = np.array(bounds[:-1]) - bounds[0]
+        trained_counts = np.add.reduceat(words >= TRAINED_BIT, starts, dtype=np.int64)
+
+        shard = self._open_shard(side)
+        shard.tokens += len(words)
+        shard.documents += len(starts)
+        shard.trained = (shard.trained or 0) + int(trained_counts.sum())
+        shard.max_id = max(shard.max_id, int((words & (TRAINED_BIT - 1)).max()))
+        shard.table += np.column_stack([np.diff(bounds), trained_counts]).astype(self._dtype).tobytes()
+        shard.write(words.tobytes())
+
+    def _add_documents(self, side: Side, ids: NDArray[np.unsignedinteger], bounds: Sequence[int]) -> None:
+        """Write documents, each followed by EOS."""
+        documents = len(bounds) - 1
         first = bounds[0]
         stored_ids = ids[first : bounds[-1]].astype(self._dtype)
         view = stored_ids.data

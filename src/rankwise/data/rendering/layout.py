@@ -17,6 +17,7 @@ MAX_REMEMBERED_HEADERS = 256
 UNIT = re.compile(r"\s*(<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|\S)")  # a tag, a word or a sign, with the white space before it
 # A generation prompt may open the reasoning, which the template leaves out of an earlier turn.
 OPENS_REASONING = re.compile(r"\s*(<[^<>]*>)?[^\s\w]*\w*(think|thought)", re.IGNORECASE)
+CLOSES_REASONING = re.compile(r"\s*</think>")
 OTHER_TEMPLATE = "Change the chat, or give another --chat-template"
 
 
@@ -126,6 +127,9 @@ def _match_prompt(prompt: str, text: str) -> int | None:
     rest = prompt[in_prompt:]
     if rest.strip() and not OPENS_REASONING.match(rest):
         return None
+    without_reasoning = CLOSES_REASONING.match(text, in_text)
+    if rest.strip() and without_reasoning:  # DeepSeek's header ends with either <think> or </think>
+        return without_reasoning.end()
     for character in rest:
         if not character.isspace() or not text.startswith(character, in_text):
             break

@@ -32,7 +32,7 @@ class ChatStyle:
         self.template = ChatTemplate(tokenizer, now)
         self._added = Words(added_tokens(tokenizer)).pattern
         self._sample = self._try([ASKING, ANSWERING, ASKING_AGAIN])
-        self.markers = Markers(tokenizer, self._sample)
+        self.markers = Markers(tokenizer, self._sample + self._try([ASKING, ANSWERING]))
 
     def prepare(self, conversation: Conversation) -> tuple[Conversation, bool]:
         """Put a conversation into the form that the template reads. Also returns whether it has a typed marker."""
@@ -61,11 +61,13 @@ class ChatStyle:
     @cached_property
     def header(self) -> str:
         """The generation prompt. It is empty if the template has no header for the assistant, as Mistral's."""
-        without = self._try([ASKING])
+        without = self._added.split(self._try([ASKING]))
         prompted = self._try([ASKING], prompt=True)
-        if not prompted.startswith(without):
-            return ""
-        return prompted.removeprefix(without) + self.forgotten_header
+        for piece in without:  # Phi-3's ends with its EOS only if there is no generation prompt
+            if not prompted.startswith(piece):
+                break
+            prompted = prompted.removeprefix(piece)
+        return prompted + self.forgotten_header
 
     @cached_property
     def forgotten_header(self) -> str:
@@ -81,7 +83,7 @@ class ChatStyle:
         """The tokens with which the assistant hands over: after an answer, and after calling a tool."""
         stops = [self._find_end_of_answer()]
         after_call = self._find_end_of_call(stops[0])
-        if after_call and after_call not in stops:
+        if after_call in self.markers.words and after_call not in stops:
             stops.append(after_call)
         return stops
 
@@ -137,7 +139,8 @@ class ChatStyle:
         if self._call_form is None:
             return None
         at_end = self._tokens_after(FUNCTION, self._try([ASKING, self._call_form]))
-        if end_of_answer in at_end:
+        two_calls = self._call_form | {"tool_calls": 2 * self._call_form["tool_calls"]}
+        if end_of_answer in at_end + self._tokens_after(FUNCTION, self._try([ASKING, two_calls])):
             return end_of_answer
         return _last_shared(at_end, self._tokens_after(FUNCTION, self._try([ASKING, self._call_form, RESULT])))
 
