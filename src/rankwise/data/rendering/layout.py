@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChatLayout:
     literals: list[str]  # the template's own text: before the first slot, between the slots, and after the last one
     slots: list[int]  # the number of the slot after each literal but the last
     turns: dict[int, tuple[Place, Place]]  # the start and the stop for each assistant message, by its index
@@ -42,7 +42,7 @@ class LayoutFinder:
         self._style = style
         self._header_lengths: dict[tuple[str, str, str], int] = {}
 
-    def find(self, skeleton: Skeleton, variables: dict[str, Any]) -> Layout:
+    def find(self, skeleton: Skeleton, variables: dict[str, Any]) -> ChatLayout:
         """Write a skeleton with the template, and find its turns."""
         text = self._style.template.render(skeleton.messages, variables)
         pieces = SLOT.split(text)
@@ -61,7 +61,7 @@ class LayoutFinder:
             previous = slots[first - 1] if first else None
             header_length = self._measure_header(skeleton, variables, index, previous, literals[first])
             turns[index] = Place(first, header_length), self._find_stop(literals, positions, index)
-        return Layout(literals, slots, turns, self._style.markers.count(text), frozenset(left_out))
+        return ChatLayout(literals, slots, turns, self._style.markers.count(text), frozenset(left_out))
 
     def _find_stop(self, literals: list[str], positions: dict[int, list[int]], index: int) -> Place:
         """Return the place after the token that ends an assistant's message."""

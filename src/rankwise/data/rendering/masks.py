@@ -12,7 +12,7 @@ from itertools import accumulate
 from rankwise.data.chat import Unusable
 from rankwise.data.conversation import Conversation, Message
 from rankwise.data.folder import TrainOn
-from rankwise.data.rendering.layout import OTHER_TEMPLATE, Layout, LayoutFinder
+from rankwise.data.rendering.layout import OTHER_TEMPLATE, ChatLayout, LayoutFinder
 from rankwise.data.rendering.markers import REASONING_TAGS, Words
 from rankwise.data.rendering.skeleton import Skeleton
 from rankwise.data.rendering.style import ChatStyle
@@ -25,7 +25,7 @@ class ChatText(str):
 
     __slots__ = ("has_typed_marker", "layout", "trained")
     trained: list[tuple[int, int]]  # the start and the stop of each trained stretch, in order
-    layout: Layout
+    layout: ChatLayout
     has_typed_marker: bool
 
     def pieces(self) -> list[str]:
@@ -44,7 +44,7 @@ class ChatRenderer:
         self.train_on = train_on
         self._keywords = Words([*style.template.keywords, *REASONING_TAGS])
         self._finder = LayoutFinder(style)
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, ChatLayout] = {}
         self._remembered_chars = 0
 
     def render(self, conversation: Conversation) -> ChatText:
@@ -76,7 +76,7 @@ class ChatRenderer:
             raise Unusable("has an empty mask, because its answers have the weight 0. Give one of them the weight 1")
         return answers
 
-    def _find_layout(self, skeleton: Skeleton, conversation: Conversation) -> Layout:
+    def _find_layout(self, skeleton: Skeleton, conversation: Conversation) -> ChatLayout:
         key = repr((skeleton.messages, conversation.variables))
         if key not in self._layouts:
             layout = self._finder.find(skeleton, conversation.variables)
@@ -87,7 +87,7 @@ class ChatRenderer:
             self._remembered_chars += len(key) + sum(map(len, layout.literals))
         return self._layouts[key]
 
-    def _fit_loosely(self, text: str, layout: Layout) -> list[int]:
+    def _fit_loosely(self, text: str, layout: ChatLayout) -> list[int]:
         """Find where each literal begins if the template has changed the texts, as by quoting a tool's result.
 
         The literals are placed as early and as late as they can be. A turn is certain if both ways agree on it.
@@ -106,7 +106,7 @@ class ChatRenderer:
         )
 
 
-def _fit_exactly(text: str, layout: Layout, skeleton: Skeleton) -> list[int]:
+def _fit_exactly(text: str, layout: ChatLayout, skeleton: Skeleton) -> list[int]:
     """Return where each literal begins, if the text is the layout with the skeleton's texts in its slots."""
     pieces = [""] * (2 * len(layout.literals) - 1)
     pieces[::2] = layout.literals
