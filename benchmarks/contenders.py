@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from rankwise.config import Config
 from rankwise.core import device as devices
 from rankwise.core.architectures import NormPlacement, QkNorm
-from rankwise.model import weights
 from rankwise.model.hf import to_hf_config
 from rankwise.model.shape import Shape
 from rankwise.plan.hardware import find_hardware
 from rankwise.plan.layout import choose_layout
+from rankwise.train.distributed import Communicator
+from rankwise.train.initial_weights import fill_initial_weights
 from rankwise.train.optim.schedule import schedule
 from rankwise.train.step import Trainer
+from rankwise.train.trial.launch import try_out
 
 Step = Callable[[np.ndarray], Tensor]  # from ids of [passes, micro-batch, seq_len + 1] to the loss
 Loss = Callable[[Tensor, Tensor], Tensor]  # from inputs and targets to their mean cross-entropy
@@ -63,8 +65,9 @@ def build_step(contender: Contender, config: Config, shape: Shape, device: torch
 
 def rankwise_step(config: Config, shape: Shape, device: torch.device) -> Step:
     dist.init_process_group(devices.backend(), store=dist.HashStore(), rank=0, world_size=1)
-    trainer = Trainer(config, shape, choose_layout(config, shape, find_hardware(device.type, 1)), device)
-    weights.initialise(trainer.weights(), seed=1)
+    facts = shape if config.is_stock else try_out(config)
+    trainer = Trainer(config, facts, choose_layout(config, facts, find_hardware(device.type, 1)), device)
+    fill_initial_weights(trainer, None, Communicator(rank=0, size=1, local_rank=0))
     trainer.make_bf16_copies()
     return lambda ids: trainer.step(1, ids)[0]
 

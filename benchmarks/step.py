@@ -10,6 +10,7 @@ import json
 import math
 import statistics
 import sys
+import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +20,11 @@ import torch
 from contenders import CONTENDERS, OURS
 from worker import Result, Worker
 
-from rankwise.config import Config, split_list
+from rankwise.config import Config, ModelConfig, split_list
 from rankwise.core import device as devices
 from rankwise.core import gpus
 from rankwise.errors import UserError
+from rankwise.model.hf import to_hf_config
 from rankwise.model.load import pick_device
 from rankwise.model.shape import Shape, resolve_shape
 from rankwise.recipe import load_config, parse_overrides
@@ -64,6 +66,11 @@ def parse_arguments() -> argparse.Namespace:
         metavar="N",
         help="contenders in memory together: 2 sets rankwise against one peer at a time, and 1 runs each alone "
         "(default: 1 for llama3-1b on a GPU, 2 for it on a CPU, else all)",
+    )
+    parser.add_argument(
+        "--as-transformers",
+        action="store_true",
+        help="let rankwise train the model's class in transformers, as with model.hf_config, and not its own decoder",
     )
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
@@ -108,6 +115,12 @@ def choose_config(args: argparse.Namespace) -> Config:
     if train.batch % micro_batch:
         raise UserError(f"train.batch={train.batch} does not divide by train.micro_batch={micro_batch}. Change one.")
     return load_config(args.recipe, settings | {"train.micro_batch": micro_batch})
+
+
+def with_hf_config(config: Config, shape: Shape, folder: Path) -> Config:
+    """Write the model's config.json into `folder`, and return the settings that train it."""
+    (folder / "config.json").write_text(json.dumps(to_hf_config(shape, eos=None)))
+    return config.model_copy(update={"model": ModelConfig(hf_config=str(folder), vocab=shape.vocab)})
 
 
 def plan_heats(peers: list[str], at_once: int) -> list[list[str]]:
@@ -229,7 +242,10 @@ def main() -> int:
     if args.recipe == "llama3-1b":  # one contender can fill an 80 GB GPU
         at_once = 1 if config.train.device == "cuda" else 2
 
-    heats = [run_heat(names, config, shape, args.rounds) for names in plan_heats(peers, args.at_once or at_once)]
+    with tempfile.TemporaryDirectory() as folder:
+        if args.as_transformers:
+            config = with_hf_config(config, shape, Path(folder))
+        heats = [run_heat(names, config, shape, args.rounds) for names in plan_heats(peers, args.at_once or at_once)]
     figures = {name: summarise(name, heats, config, shape) for name in [OURS, *peers]}
     ratios = compare(heats)
     print_setting(args.recipe, config, shape, heats)

@@ -7,12 +7,12 @@ from torch import nn
 
 
 class Model(nn.Module):
-    def __init__(self, vocab, seq_len, width=12, dropout=0.0, drifts=False):
+    def __init__(self, vocab, seq_len, width=12, layers=2, dropout=0.0, drifts=False):
         super().__init__()
         self.tokens = nn.Embedding(vocab, width)
         self.positions = nn.Parameter(torch.randn(1, seq_len, width) * 0.02)
         self.positions.is_slow = True
-        self.blocks = nn.ModuleList(Block(width, seq_len, dropout) for _ in range(2))
+        self.blocks = nn.ModuleList(Block(width, seq_len, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.norm.bias.requires_grad_(False)
         self.head = nn.Linear(width, vocab, bias=False)
