@@ -56,6 +56,16 @@ def write_hf_config(folder, family):
     return folder
 
 
+def save_base(folder, family, seed=0):
+    """Write a model with random weights, for model.init_from."""
+    import transformers  # the ranks of many tests do not need it
+
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.from_pretrained(write_hf_config(folder, family))
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
 def resolve(settings):
     """Return the config of the tiny recipe with these settings, as a run would store it."""
     config = load_config("tiny", SETTINGS | settings)

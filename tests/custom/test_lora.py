@@ -11,7 +11,7 @@ from rankwise.errors import UserError
 from rankwise.model import lora
 from rankwise.train.distributed import join
 from rankwise.train.trial.measure import measure
-from tests.custom.models import build_trainer, global_batch, resolve, save, take_step, write_hf_config
+from tests.custom.models import build_trainer, global_batch, resolve, save, save_base, take_step
 from tests.tiny import assert_identical, state
 from tests.train.forked_ranks import run_on_ranks
 
@@ -24,13 +24,6 @@ LAYOUTS = {
     "ddp in bf16": {"train.parallel": "ddp", "train.precision": "bf16"},
     "fsdp in bf16": {"train.parallel": "fsdp", "train.precision": "bf16"},
 }
-
-
-def save_base(folder, family, seed=0):
-    torch.manual_seed(seed)
-    config = transformers.AutoConfig.from_pretrained(write_hf_config(folder, family))
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return folder
 
 
 def load_base(folder):

@@ -5,7 +5,7 @@ optimizer may need a complete matrix, or a sum over all weights. So under FSDP a
 of the weights for it, and runs it on all of them. That is right for every optimizer, but it saves no memory.
 """
 
-import hashlib
+import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -120,13 +120,11 @@ class UserOptimizer:
 
     def _check_state_can_be_saved(self) -> None:
         """Fail now, and not at the first checkpoint. A checkpoint has one copy of the state for all ranks."""
-        structure = self.state()[STRUCTURE].local
-        ranks = self._mesh.replicas * self._mesh.shards
-        if ranks == 1:
-            return
-        digests: list[Any] = [None] * ranks
-        dist.all_gather_object(digests, hashlib.sha256(structure.numpy().data).digest())
-        if len(set(digests)) > 1:
+        checksum = zlib.crc32(self.state()[STRUCTURE].local.numpy().data)
+        extremes = torch.tensor([checksum, -checksum], device=self._weights[0].local.device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX)
+        largest, negated_smallest = extremes.tolist()
+        if largest != -negated_smallest:
             raise UserError(
                 f"{self._config.label} keeps other state on each rank, so the run could not resume. Write it as for "
                 "one process, without torch.distributed or the clock: rankwise has already added up the gradients."
