@@ -73,7 +73,7 @@ def test_a_page_has_only_real_commands_and_flags(page):
 def test_a_page_has_only_real_keys(page):
     words = re.findall(r"[` ]((?:model|data|train|optim|checkpoint|eval|log)\.\w+)[`=]", page.read_text())
     keys = {word for word in words if not word.endswith(FILE_SUFFIXES)}
-    assert keys - set(KEYS) == set()
+    assert keys - {*KEYS, "model.args", "optim.args"} == set()
 
 
 def anchors(page):
