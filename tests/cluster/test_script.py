@@ -94,6 +94,7 @@ def test_cpu_work_asks_for_no_gpu():
     assert "--partition=rome" in script
     assert "gpu" not in script
     assert "--mem" not in script
+    assert "--cpus-per-task=16\n" in script
 
 
 def test_each_task_of_an_array_gets_its_own_folder():
@@ -163,16 +164,23 @@ def test_srun_gets_the_tasks_gpus_and_cpus(slurm, tmp_path):
 
 
 @pytest.mark.slurm
-def test_a_failing_setup_line_or_command_fails_the_job(slurm, tmp_path):
-    failing_lines = ["module load nothing", "false && true", "true\nfalse\ntrue"]
-    job = spec(tmp_path, log=Path("%j"), command=["sh", "-c", "echo ran; exit 7"])
-    with_bad_setup = [submit(tmp_path, site(setup=[line, "true"]), job) for line in failing_lines]
-    with_good_setup = submit(tmp_path, site(setup=["true"]), job)
-    for job_id in with_bad_setup:
+def test_a_failing_setup_entry_is_named_and_fails_the_job(slurm, lmod, tmp_path):
+    failing_entries = ["module load nope", "false && true", "true\nfalse\ntrue", "f() { false; true; }; f"]
+    job = spec(tmp_path, log=Path("%j"), command=["sh", "-c", "echo $TOOL; exit 7"])
+    with_bad_setup = [submit(tmp_path, site(setup=[*lmod, entry, "true"]), job) for entry in failing_entries]
+    with_good_setup = submit(tmp_path, site(setup=[*lmod, "module load tool"]), job)
+    cancelled = submit(tmp_path, site(setup=["touch loading", "sleep 60"]), job)
+    for job_id, entry in zip(with_bad_setup, failing_entries, strict=True):
         assert slurm.wait(job_id) == "FAILED"
-        assert "the job script failed at" in (tmp_path / job_id).read_text().splitlines()[-1]
+        last_line = (tmp_path / job_id).read_text().splitlines()[-1]
+        assert last_line == "rankwise: the job script failed at: " + entry.replace("\n", "; ")
     assert slurm.wait(with_good_setup) == "FAILED"
     assert client.job(with_good_setup).exit_status == 7
+    assert (tmp_path / with_good_setup).read_text() == "loaded\n"
+    slurm.until((tmp_path / "loading").exists)
+    client.cancel(cancelled)
+    assert slurm.wait(cancelled) == "CANCELLED"
+    assert "failed at" not in (tmp_path / cancelled).read_text()
 
 
 @pytest.mark.slurm

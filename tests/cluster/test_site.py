@@ -1,16 +1,10 @@
-"""Site files, and `rankwise site`."""
-
-import dataclasses
-import tomllib
+"""Site files, and `rankwise site show`."""
 
 import pytest
 
 from rankwise.cli import main
 from rankwise.errors import UserError
-from rankwise.slurm import Partition, SlurmNode, client
-from rankwise.slurm.script import SbatchSpec, render
-from rankwise.slurm.site import load_site, packaged_sites, validate_site
-from rankwise.slurm.site_init import draft
+from rankwise.slurm.site import load_site, packaged_sites
 
 REQUIRED_KEYS = 'partition = "gpu"\ngpus_per_node = 4\n'
 
@@ -65,6 +59,16 @@ def test_gres_loses_its_count(tmp_path, written, kept):
         ('sbatch = ["--exclusive\\nrm x"]', "should be one line"),
         ('sbatch = ["--exclusive -N2"]', "has -N, which rankwise sets itself; use --ranks"),
         ('sbatch = "--no-requeue"', "use the key requeue"),
+        ("max_jobs = 0", "max_jobs=0: it should be greater than 0"),
+        ('srun = ["--mpi=pmix -n4"]', "has -n, which rankwise sets itself; use --ranks"),
+        ('srun = "srun --mpi=pmix"', "should have only the options"),
+        ('srun = "--comment=\'a"', "has a quote that is not closed"),
+        ('python = ["uv run python"]', "one word in each string"),
+        ('cpu = "rome"', "cpu should be a table"),
+        ("[cpu]\nacount = 1", "unknown key cpu.acount. Did you mean account?"),
+        ('[cpu]\nsetup = "a"', "setup is below [cpu]"),
+        ('[cpu]\nsbatch = "-p a"', "has -p, which rankwise sets itself"),
+        ("[cpu]\nmemory = 16", "16 MiB. Write its unit"),
         ("ranks_per_node = 2", "is only for gpus_per_node=0"),
         ('[env]\n"A B" = "c"', "should be a variable's name"),
         ('[env]\nA = "b"\nmax_time = "1h"', "max_time is below [env]"),
@@ -84,64 +88,25 @@ def test_missing_keys_and_sites(tmp_path):
         load_site("snellius_h100")
 
 
-@pytest.mark.slurm
-def test_init_drafts_a_site_that_the_cluster_accepts_and_overwrites_nothing(slurm, tmp_path, monkeypatch, capsys):
+def test_a_command_may_be_one_string_or_a_list(tmp_path):
+    as_text = load(tmp_path, REQUIRED_KEYS + "python = \"uv run '/a b/python'\"\nsrun = \"--comment 'a b' -l\"")
+    as_list = load(
+        tmp_path, REQUIRED_KEYS + 'python = ["uv", "run", "/a b/python"]\nsrun = ["--comment", "\'a b\' -l"]'
+    )
+    assert as_text.python == as_list.python == ["uv", "run", "/a b/python"]
+    assert as_text.srun_words() == as_list.srun_words() == ["--comment", "a b", "-l"]
+
+
+def test_a_key_added_to_a_shown_site_counts_for_all_jobs(tmp_path):
+    site = load(tmp_path, REQUIRED_KEYS + '[cpu]\nqos = ""\nsbatch = []\nmax_time = "1h"\nmemory = "8G"')
+    assert load(tmp_path, site.to_toml()) == site
+    assert load(tmp_path, site.to_toml() + 'account = "mine"').account == "mine"
+
+
+@pytest.mark.parametrize("words", ["show a --out b", "check --partition a", "init --json", "check a --nodes 0"])
+def test_a_wrong_flag_is_named(words, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert main(["site", "init"]) == 0
-    site = load_site("site.toml")
-    assert site.partition == "gpu"
-    assert site.gres == "gpu:a6000"
-    assert site.gpus_per_node == 4
-    assert site.cpus_per_gpu == 16
-    assert site.memory_per_gpu == 65536
-    assert site.max_time == 5 * 86400
-    assert site.requeue
-    (tmp_path / "job").write_text(render(site, SbatchSpec("all", 12, tmp_path / "log", tmp_path, ["true"])))
-    client.check(tmp_path / "job")
-
-    assert main(["site", "init", "--partition", "urgent"]) == 2
-    assert load_site("site.toml") == site
-    assert main(["site", "init", "--partition", "urgant", "--out", "other.toml"]) == 2
-    assert "Did you mean urgent?" in capsys.readouterr().err
-    assert main(["site", "init", "--partition", "urgent", "--out", "other.toml"]) == 0
-    assert load_site("other.toml").max_time is None
-
-
-def draft_for_mixed_cluster(partition=None):
-    """Draft a site for a cluster with a default CPU partition, and a GPU partition with two types of node."""
-    partitions = {
-        "cpu": Partition("cpu", True, True, 3600, max_memory_per_cpu_mib=None, accounts=[], qos=[]),
-        "mixed": Partition("mixed", False, True, None, max_memory_per_cpu_mib=2000, accounts=["lab"], qos=[]),
-    }
-    large = SlurmNode("", ["IDLE"], "", ["mixed"], cpus=32, memory_mib=500_000, gpus={"rtx_a6000": 8})
-    nodes = {
-        "large1": large,
-        "large2": large,
-        "small": dataclasses.replace(large, gpus={"": 2}),
-        "cpu": SlurmNode("", [], "", ["cpu"], cpus=16, memory_mib=1, gpus={}),
-    }
-    settings = {"JobRequeue": "0", "SelectTypeParameters": "CR_CORE_MEMORY"}
-    return draft(partitions, nodes, settings, partition)
-
-
-def test_a_draft_describes_the_most_common_gpu_node():
-    text = draft_for_mixed_cluster()
-    assert "This file describes 2 of 3 nodes" in text
-    assert "allows: lab" in text
-    site = validate_site(tomllib.loads(text), "draft")
-    assert site.partition == "mixed"
-    assert site.cpu_partition == "cpu"
-    assert site.gpu == "RTX A6000"
-    assert site.gres == "gpu:rtx_a6000"
-    assert site.gpus_per_node == 8
-    assert site.cpus_per_gpu == 4
-    assert site.memory_per_gpu == 7 * 1024
-    assert not site.requeue
-
-
-def test_a_draft_for_a_partition_without_gpus():
-    site = validate_site(tomllib.loads(draft_for_mixed_cluster("cpu")), "draft")
-    assert site.gpus_per_node == 0
-    assert site.ranks_per_node == 4
-    assert site.memory_per_gpu is None
-    assert site.max_time == 3600
+    (tmp_path / "a").write_text(REQUIRED_KEYS)
+    assert main(["site", *words.split()]) == 2
+    (flag,) = [word for word in words.split() if word.startswith("--")]
+    assert flag in capsys.readouterr().err

@@ -36,9 +36,11 @@ from rankwise.api._jobs import (
 )
 from rankwise.api._models import evaluate, export, generate
 from rankwise.api._settings import Queueing, Submitted, Watching
+from rankwise.api._sites import check_site, init_site
 from rankwise.errors import JobFailed, UserError
 from rankwise.jobs.states import Candidate, Ranking, Status, Trial
 from rankwise.plan.results import Plan, Scale
+from rankwise.sitecheck.findings import SiteChecked, SiteFinding
 from rankwise.store.scores import Evaluated, Score
 from rankwise.verdict import Verdict
 
@@ -53,6 +55,8 @@ __all__ = [
     "Ranking",
     "Scale",
     "Score",
+    "SiteChecked",
+    "SiteFinding",
     "Status",
     "Stretch",
     "Submitted",
@@ -63,10 +67,12 @@ __all__ = [
     "Verdict",
     "Watched",
     "Watching",
+    "check_site",
     "doctor",
     "evaluate",
     "export",
     "generate",
+    "init_site",
     "inspect",
     "lens",
     "plan",

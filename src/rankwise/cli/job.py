@@ -29,6 +29,14 @@ def _make_parser() -> ArgumentParser:
     driver.add_argument("--hub-cache", help="use this Hugging Face cache, offline")
     driver.add_argument("command", nargs="+")
 
+    check = subparsers.add_parser(roles.CHECK)
+    check.set_defaults(run=_check_site)
+    check.add_argument("--out", type=Path, required=True)
+    check.add_argument("--elapsed", type=float, required=True, help="the seconds that the set-up lines took")
+    check.add_argument("--rendezvous-host")
+    check.add_argument("--gpu-bytes", type=int)
+    check.add_argument("command", nargs="+")
+
     for role, run in ((roles.TASK, _supervise), (roles.WORK, _work)):
         task = subparsers.add_parser(role)
         task.set_defaults(run=run)
@@ -43,6 +51,13 @@ def _drive(args: Namespace) -> int:
 
     options = DriverOptions(args.command, args.attempts, args.rendezvous_host, args.hub_cache)
     return drive(args.out, args.task, options)
+
+
+def _check_site(args: Namespace) -> int:
+    from rankwise.sitecheck.leader import lead
+
+    lead(args.out, args.command, args.elapsed, args.rendezvous_host, args.gpu_bytes)
+    return 0
 
 
 def _supervise(args: Namespace) -> int:

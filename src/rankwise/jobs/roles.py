@@ -7,6 +7,7 @@ from rankwise.core import processes
 from rankwise.store.task import TaskFolder
 
 COMMAND = "_job"
+CHECK = "check"  # the batch step of `rankwise site check`
 DRIVER = "driver"  # the batch step: it runs srun for each attempt
 RANK = "rank"  # one of srun's tasks for a third-party job
 TASK = "task"  # the supervisor of a task

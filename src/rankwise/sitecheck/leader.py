@@ -1,11 +1,13 @@
 """The batch step of a site check. It stands where the driver of a real job stands, and uses srun in the same way."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -20,8 +22,11 @@ from rankwise.slurm import env
 JOB_SECONDS = 120
 SECONDS_TO_FINISH = 10  # for srun to end, and for the results to be written
 PROBE_CHECKS = ("folder", "imports", "gpu", "compiler", "all-reduce")
+FATAL_CHECKS = ("imports", "all-reduce")  # a probe that fails one of these exits, and srun then kills the others
 MIN_PYTHON = [3, 11]
 QUOTED_LINES = 3
+# What Slurm prints after the real error.
+AFTERMATH = re.compile(r"srun: (error: \S+: tasks? |Terminating|Job step aborted|launch/)|\*\*\* STEP|srun --help")
 
 GREETING_MARK = "rankwise greeting: "
 # This must run in any Python 3, also one without rankwise. It describes its Python, and then waits for SIGUSR1.
@@ -45,7 +50,7 @@ FIXES_IF_UNFINISHED = {
     "imports": "If the file system is slow, run the check again. Otherwise install the packages again.",
     "gpu": "Run the check again. If it fails on the same node, tell the administrators.",
     "all-reduce": "Check that the nodes can reach each other. Under [env], set GLOO_SOCKET_IFNAME and "
-    "NCCL_SOCKET_IFNAME to the cluster's interface, such as ib0. NCCL_DEBUG = \"INFO\" puts more into the log.",
+    'NCCL_SOCKET_IFNAME to the cluster\'s interface, such as ib0. NCCL_DEBUG = "INFO" puts more into the log.',
 }
 
 
@@ -61,24 +66,26 @@ class StepOutput:
         if self.status is None:
             return "It did not finish within the job's two minutes."
         own_lines = [line for line in self.lines if line.strip() and MARK not in line and GREETING_MARK not in line]
-        # What srun says about the tasks' end follows the real error.
-        errors = [line for line in own_lines if not line.startswith("srun: ") and "*** STEP" not in line] or own_lines
+        errors = [line for line in own_lines if not AFTERMATH.search(line)] or own_lines
         quotes = dict.fromkeys(printable(line.strip())[:300] for line in errors[-QUOTED_LINES:])
         return " ".join([f"srun {describe_exit(self.status)}.", *quotes])
 
 
-def lead(folder: Path, srun: Sequence[str], probe_flags: Sequence[str], elapsed: float) -> None:
+def lead(folder: Path, srun: Sequence[str], elapsed: float, rendezvous_host: str | None, gpu_bytes: int | None) -> None:
     """Run the checks, and write their results. `srun` ends with the site's Python, and `setup` took `elapsed` s."""
     deadline = time.monotonic() + JOB_SECONDS - SECONDS_TO_FINISH - elapsed
     tasks = env.number("JOB_NUM_NODES", 1)
     findings = [SiteFinding("setup", "ok", f"The set-up lines ran in {elapsed:.0f} s.", hosts=[host_name()])]
     findings += _check_python(srun, tasks, deadline)
     if not any(finding.check == "python" and finding.state == "failed" for finding in findings):
-        findings += _probe_nodes([*srun, "-P", "-m", "rankwise.sitecheck.probe", *probe_flags], tasks, deadline)
+        flags = ["--out", str(folder), "--host", _first_node_address(rendezvous_host)]
+        if gpu_bytes is not None:
+            flags.append(f"--gpu-bytes={gpu_bytes}")
+        findings += _probe_nodes([*srun, "-P", "-m", "rankwise.sitecheck.probe", *flags], tasks, deadline)
     files.write_json(folder / RESULTS_FILE, {"findings": [asdict(finding) for finding in combine(findings)]})
 
 
-def first_node_address(rendezvous_host: str | None) -> str:
+def _first_node_address(rendezvous_host: str | None) -> str:
     """Return the address at which the ranks of a real job would meet."""
     if rendezvous_host:
         return rendezvous_host
@@ -130,16 +137,14 @@ def _probe_nodes(command: Sequence[str], tasks: int, deadline: float) -> list[Si
     """Run the probe on each node. If it dies or hangs, blame the first check that some node has not finished."""
     output = _run_step(command, deadline)
     findings = parse_findings(output.lines)
-    if output.status == 0:
+    if output.status == 0 or any(each.state == "failed" and each.check in FATAL_CHECKS for each in findings):
         return findings
-    for check in PROBE_CHECKS:
-        of_check = [finding for finding in findings if finding.check == check]
-        if len(of_check) < tasks:
-            if not any(finding.state == "failed" for finding in of_check):
-                fix = FIXES_IF_UNFINISHED.get(check, "Read the job's log.")
-                findings.append(SiteFinding(check, "failed", output.describe_end(), fix))
-            break
-    return findings
+    counts = Counter(finding.check for finding in findings)
+    check = next((check for check in PROBE_CHECKS if counts[check] < tasks), PROBE_CHECKS[-1])
+    if not findings:  # the probe itself imports some packages before its first check
+        check = "imports"
+    fix = FIXES_IF_UNFINISHED.get(check, "Read the job's log.")
+    return [*findings, SiteFinding(check, "failed", output.describe_end(), fix)]
 
 
 def _run_step(

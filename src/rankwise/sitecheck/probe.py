@@ -1,7 +1,6 @@
 """What a site check tries on each node. It runs under srun, in the site's Python."""
 
 import importlib
-import ipaddress
 import os
 import shutil
 import socket
@@ -17,6 +16,7 @@ from rankwise.errors import UserError, first_line
 from rankwise.sitecheck.findings import announce
 from rankwise.sitecheck.leader import FIXES_IF_UNFINISHED
 from rankwise.slurm import caches, env
+from rankwise.train import network
 
 PACKAGES = ("numpy", "torch", "tokenizers", "safetensors", "transformers")
 FOLDER_SECONDS = 20  # for a file from one node to show on the others
@@ -33,7 +33,8 @@ def main() -> None:
     args = _parse_arguments()
     rank = env.number("PROCID")
     size = env.number("STEP_NUM_TASKS", 1)
-    with _listen(args.host) as listener:  # only rank 0's is used
+    interface = args.host if network.is_loopback(args.host) else ""  # "" is all of them
+    with socket.create_server((interface, 0)) as listener:  # only rank 0's is used
         port = _check_folder(args.out, rank, size, listener.getsockname()[1])
         if not _check_imports():
             sys.exit(1)
@@ -54,15 +55,6 @@ def _parse_arguments() -> Namespace:
     parser.add_argument("--host", required=True, help="the address of the first node")
     parser.add_argument("--gpu-bytes", type=int, help="a GPU's memory according to the site; 0 if it does not say")
     return parser.parse_args()
-
-
-def _listen(host: str) -> socket.socket:
-    """Listen on a free port: on loopback if `host` is such an address, and otherwise on all addresses."""
-    try:
-        is_loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:  # it is a name
-        is_loopback = False
-    return socket.create_server((host if is_loopback else "", 0))
 
 
 def _check_folder(folder: Path, rank: int, size: int, own_port: int) -> int | None:
@@ -195,7 +187,6 @@ def _all_reduce(host: str, port: int, listener: socket.socket, *, has_gpu: bool)
     import torch
     import torch.distributed as dist
 
-    from rankwise.train import network
     from rankwise.train.distributed import join
 
     os.environ.update(network.gloo_settings(host))

@@ -132,7 +132,7 @@ def _render(site: Site, folder: CheckFolder, nodes: int, ranks_per_node: int) ->
     if site.rendezvous_host:
         flags.append(f"--rendezvous-host={site.rendezvous_host}")
     if site.gpus_per_node:
-        memory = site.hardware(1).memory_bytes
+        memory = site.hardware(1).memory
         flags.append(f"--gpu-bytes={0 if memory == UNLIMITED_BYTES else memory}")
         small_site = site.model_copy(update={"gpus_per_node": ranks_per_node})
     else:
@@ -192,7 +192,9 @@ def _explain_early_end(folder: CheckFolder, job: slurm.SlurmJob | None) -> SiteF
     found = diagnose_logs([LogFile(folder.log)])
     if not lines or script.SCRIPT_FAILED not in lines[-1]:
         summary = " ".join(["The Python that submits jobs does not run on the node.", *lines[-2:]])
-        fix = "Keep its environment in a shared folder. In `setup`, load the modules that you had when you installed it."
+        fix = (
+            "Keep its environment in a shared folder. In `setup`, load the modules that you had when you installed it."
+        )
         return SiteFinding("python", "failed", summary, fix)
     entry = lines[-1].partition(f"{script.SCRIPT_FAILED}: ")[2]
     summary = f"`{entry}` fails."

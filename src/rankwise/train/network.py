@@ -31,6 +31,14 @@ def gloo_settings(first_node: str) -> dict[str, str]:
     return {}
 
 
+def is_loopback(host: str) -> bool:
+    """Tell whether a host, given as an address or a name, is plainly this machine's loopback."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:  # it is a name
+        return host == "localhost"
+
+
 def _interface_towards(host: str) -> str | None:
     """Ask the kernel for its route, which sends nothing. Return None for loopback, or if there is no route."""
     try:

@@ -4,7 +4,6 @@ On one machine they connect through a file and talk on loopback, so no port is o
 task is a launcher. The first prepares the job, takes a free port, and tells the others through the run folder.
 """
 
-import ipaddress
 import os
 import re
 import socket
@@ -29,6 +28,7 @@ from rankwise.store.single_job import SILENT_SECONDS
 from rankwise.train import network
 from rankwise.train.checksums import ChecksumRequest
 from rankwise.train.job import Outcome
+from rankwise.train.network import is_loopback
 from rankwise.verdict import Verdict
 from rankwise.watch.peers import step_file
 
@@ -164,7 +164,7 @@ class RendezvousFile:
     def open_port(self, layout: Layout) -> Iterator[Rendezvous]:
         """Take a free port for rank 0, and tell the other tasks to start their ranks."""
         host = self._choose_host()
-        loopback = _is_loopback(host)
+        loopback = is_loopback(host)
         interface = host if loopback else ""  # "" is all of them
         with socket.create_server((interface, 0), backlog=layout.ranks) as listener:
             port = listener.getsockname()[1]
@@ -241,10 +241,3 @@ class RendezvousFile:
 
     def _answer_file(self, index: int) -> Path:
         return self._folder / f"{index}.checked-{self._check_number}"
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:  # it is a name
-        return host == "localhost"
