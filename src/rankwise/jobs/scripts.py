@@ -65,7 +65,7 @@ def srun_command(site: Site, command: Sequence[str]) -> list[str]:
     The driver never uses the site's `python`: it calls Slurm's programs, which a container does not have.
     """
     interpreter, *arguments = command
-    python = [script.SiteWord(word) for word in site.python] or [interpreter]
+    python: list[str] = [script.SiteWord(word) for word in site.python] or [interpreter]
     return [*SRUN, *map(script.SiteWord, site.srun_words()), *python, *arguments]
 
 

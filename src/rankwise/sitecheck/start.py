@@ -92,13 +92,15 @@ def _queue_job(site: Site, folder: CheckFolder, nodes: int, rules: ClusterRules)
     obstacle = ""
     for text, size in scripts.items():
         files.write_atomic(folder.script_file, text)
+        earlier_obstacle = obstacle
         obstacle = _find_obstacle(site, folder.script_file, size, rules)
         if not obstacle:
+            if size < nodes:
+                log.info(f"Slurm would not run a job on {nodes} nodes: {earlier_obstacle}.")
             job_id = slurm.submit(folder.script_file)
             files.write_atomic(folder.job_file, job_id)
             log.info(f"Job {job_id} checks {plural(size, 'node')}. Once it has started, it takes at most two minutes.")
             return job_id
-        log.debug("No check on %s: %s", plural(size, "node"), obstacle)
     folder.script_file.unlink()
     fix = "Correct the site file, or run the check again when nodes are in service."
     return SiteFinding("sbatch", "failed", f"Slurm would not run the check's job: {obstacle}.", fix)
