@@ -25,7 +25,7 @@ from rankwise.api._jobs import (
     wait,
     watch,
 )
-from rankwise.api._models import evaluate, export, generate
+from rankwise.api._models import chat, evaluate, export, generate
 from rankwise.api._settings import Queueing, Submitted, Watching
 from rankwise.errors import JobFailed, UserError
 from rankwise.jobs.states import Candidate, Ranking, Status, Trial
@@ -52,6 +52,7 @@ __all__ = [
     "Verdict",
     "Watched",
     "Watching",
+    "chat",
     "doctor",
     "evaluate",
     "export",

@@ -79,12 +79,13 @@ def load(
     dtype: str | None = None,
     tokenizer: str | Path | None = None,
     any_model: bool = False,
+    trust_code: bool = False,
 ) -> "Lens":
     """Load a fit's folder, a lens or a checkpoint together with its model, for `apply`, `show` and `evaluate`.
 
     The only public attribute of the result is `matrices`, which maps a layer to J.
     """
-    options = Options(device=device, dtype=dtype, tokenizer=tokenizer)
+    options = Options(device=device, dtype=dtype, tokenizer=tokenizer, trust_code=trust_code)
 
     from rankwise.lens.readout import Lens
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from rankwise import api
 from rankwise.api import lens
 from rankwise.cli.generate import print_safely
+from rankwise.cli.options import add_trust_code
 from rankwise.cli.queueing import add_queueing, follow_submission, queueing
 from rankwise.core.console import log
 from rankwise.data.chat import FORMATS
@@ -52,6 +53,7 @@ def _add_model_arguments(parser: ArgumentParser) -> None:
         "--dtype", choices=["fp32", "bf16"], help="the model's precision (default: bf16 on a GPU with it, else fp32)"
     )
     parser.add_argument("--tokenizer", metavar="NAME|DIR", help="the tokenizer for a model that has none")
+    add_trust_code(parser)
 
 
 def _add_fit_arguments(parser: ArgumentParser) -> None:
@@ -228,7 +230,7 @@ def _eval(args: Namespace) -> None:
 
 def _load(args: Namespace) -> "Lens":
     return lens.load(
-        args.lens, args.model, device=args.device, dtype=args.dtype, tokenizer=args.tokenizer, any_model=args.any_model
+        args.lens, args.model, device=args.device, dtype=args.dtype, tokenizer=args.tokenizer, any_model=args.any_model, trust_code=args.trust_code
     )
 
 

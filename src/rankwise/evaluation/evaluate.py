@@ -38,6 +38,7 @@ class EvalRequest:
     batch: int | None
     tokenizer: str | None
     device: str
+    trust_code: bool
 
     @property
     def gives_standard_scores(self) -> bool:
@@ -58,7 +59,7 @@ def evaluate(request: EvalRequest) -> Evaluated:
     from rankwise.evaluation.likelihood import Likelihood
     from rankwise.model.load import load_model
 
-    loaded = load_model(request.model, step=request.step, tokenizer=request.tokenizer, device=request.device)
+    loaded = load_model(request.model, step=request.step, tokenizer=request.tokenizer, device=request.device, trust_code=request.trust_code)
     if request.seq_len:
         loaded = _with_context(loaded, request.seq_len)
     if text:
@@ -166,7 +167,7 @@ def _choose_max_tokens(request: EvalRequest, config: Config | None) -> int:
 def _with_context(loaded: "LoadedModel", length: int) -> "LoadedModel":
     """Return the model with another context length. Only a model with rotary positions can go beyond its own."""
     if length > loaded.context:
-        if not getattr(loaded.model.config, "rope_parameters", None):
+        if not loaded.has_rotary_positions:
             raise UserError(f"--seq-len {length} is beyond the {loaded.context} positions of {loaded.name}. Lower it.")
         log.warning(f"--seq-len {length} is beyond the {loaded.context} tokens that {loaded.name} was trained for.")
     return replace(loaded, context=length)

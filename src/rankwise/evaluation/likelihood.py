@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rankwise.core import device as devices
+from rankwise.model.custom.inference import OwnModel
 from rankwise.model.load import LoadedModel
 
 CHUNK_LOGITS = 2**26
@@ -84,7 +85,7 @@ def _split_model(loaded: LoadedModel) -> tuple[TensorFunction, TensorFunction]:
     def body(ids: Tensor) -> Tensor:
         return model.base_model(ids, use_cache=False)[0]
 
-    head = model.get_output_embeddings()
+    head = None if isinstance(model, OwnModel) else model.get_output_embeddings()
     if head is not None and model.base_model is not model:
         with loaded.running():
             probe = torch.arange(min(PROBE_TOKENS, loaded.context, loaded.vocab), device=loaded.device)[None]

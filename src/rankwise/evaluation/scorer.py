@@ -56,7 +56,7 @@ def _score_checkpoint(task: Task, step: int, entries: list[str], *, done: int) -
         loaded = load_model(str(run.path), step=step, device=device)
         likelihood = Likelihood(loaded)
         # Each forward pass shows that the GPU does not hang.
-        loaded.model.get_input_embeddings().register_forward_hook(lambda *_: task.report(done))
+        loaded.first_module.register_forward_hook(lambda *_: task.report(done))
         for entry in entries:
             task.pause_reports()  # lm-eval may take long to prepare a task
             log.info(f"Scoring step {step} on {entry}.")

@@ -1,6 +1,6 @@
 """One view of every Hugging Face decoder: a list of blocks, their outputs, and whatever follows the last block."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ from rankwise.core.device import attention_for_any_length
 from rankwise.errors import UserError
 
 
-class _LastLayerReached(Exception):
-    """Ends a forward pass after the last block that is needed."""
+class _LastLayerReached(BaseException):
+    """Ends a forward pass after the last block that is needed. It is no error, so nothing on the way may catch it."""
 
 
 class Decoder:
@@ -35,17 +35,18 @@ class Decoder:
         layers = sorted(layers)
         outputs: dict[int, Tensor] = {}
 
-        def keep_output(layer: int, _block: nn.Module, _inputs: Any, output: Any) -> None:
-            outputs[layer] = output if isinstance(output, Tensor) else output[0]
+        def keep_output(layer: int, _block: nn.Module, _inputs: Any, output: Any) -> Any:
+            outputs[layer] = self.residual_at_tokens(output, tokens.shape[1])
             if layer == layers[-1]:
                 raise _LastLayerReached
             if traced and layer == layers[0]:
                 outputs[layer].requires_grad_()
+            return self.pass_on(output, outputs[layer])
 
         with ExitStack() as hooks, suppress(_LastLayerReached), torch.set_grad_enabled(traced):
             for layer in layers:
                 hooks.enter_context(self.blocks[layer].register_forward_hook(partial(keep_output, layer)))
-            self.model(tokens.to(self.device), use_cache=False)
+            self.run(tokens)
         return outputs
 
     @torch.no_grad()
@@ -58,18 +59,56 @@ class Decoder:
         """
         rows = residuals.reshape(1, -1, self.width).to(self.device, self.dtype)
 
-        def replace_output(_block: nn.Module, _inputs: Any, output: Any) -> Any:
-            if isinstance(output, Tensor):
-                return rows
-            return (rows, *output[1:])
-
-        with self.blocks[-1].register_forward_hook(replace_output):
-            logits = self.model(self.batch([0]), use_cache=False).logits
+        with self.blocks[-1].register_forward_hook(lambda _block, _inputs, output: with_residual(output, rows)):
+            logits = self.run(self.batch([0]))
         return logits.reshape(*residuals.shape[:-1], -1).float()
+
+    @attention_for_any_length()
+    def sample(self, tokens: list[int], count: int, on_token: Callable[[], None]) -> list[int]:
+        """Return the tokens and up to `count` more, which are drawn with torch's generator."""
+
+        def report_and_continue(*_: object, **__: object) -> Tensor:
+            on_token()
+            return torch.zeros(1, dtype=torch.bool, device=self.device)
+
+        prompt = self.batch(tokens)
+        sampled = self.model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            do_sample=True,
+            max_new_tokens=count,
+            pad_token_id=0,  # never used with one sequence, but transformers warns without it
+            stopping_criteria=[report_and_continue],
+        )
+        return sampled[0].tolist()
+
+    def run(self, tokens: Tensor) -> Tensor:
+        """Return the logits for tokens [batch, position]."""
+        return self.model(tokens.to(self.device), use_cache=False).logits
+
+    def residual_at_tokens(self, output: Any, length: int) -> Tensor:
+        """Return the residual in a block's output, for a prompt of this length."""
+        return residual_of(output)
+
+    def pass_on(self, output: Any, residual: Tensor) -> Any:
+        """Return what the next block gets, which must be computed from the result of `residual_at_tokens`."""
+        return output
 
     def batch(self, tokens: Sequence[int], copies: int = 1) -> Tensor:
         """Return the tokens as a tensor [copy, position] on the model's device."""
         return torch.tensor([list(tokens)], device=self.device).expand(copies, -1)
+
+
+def residual_of(output: Any) -> Any:
+    """Return the residual in a block's output. It stands alone, or first in a tuple."""
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def with_residual(output: Any, residual: Tensor) -> Any:
+    """Return a block's output with another residual."""
+    if isinstance(output, Tensor):
+        return residual
+    return (residual, *output[1:])
 
 
 def _find_blocks(model: Any, count: int) -> nn.ModuleList:
@@ -78,12 +117,12 @@ def _find_blocks(model: Any, count: int) -> nn.ModuleList:
     for part in (model.get_decoder(), model):
         lists = [module for module in part.modules() if isinstance(module, nn.ModuleList) and len(module) == count]
         if lists:
-            return max(lists, key=_count_parameters)
+            return max(lists, key=count_parameters)
     raise UserError(
         f"This {model.config.model_type} model has no list of {count} blocks, so there are no layers to read. "
         "Give a decoder-only transformer."
     )
 
 
-def _count_parameters(module: nn.Module) -> int:
+def count_parameters(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())

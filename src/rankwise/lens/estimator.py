@@ -13,6 +13,7 @@ from rankwise.errors import UserError
 from rankwise.lens import autograd
 from rankwise.lens.decoder import Decoder
 from rankwise.lens.fast import backward, memory
+from rankwise.lens.own_decoder import OwnDecoder
 from rankwise.lens.window import Layers, OnProgress, ScoredWindow, ignore_progress
 from rankwise.verdict import CauseId
 from rankwise.watch.limits import find_limit
@@ -34,7 +35,7 @@ class Estimator:
         self.budget = budget
         self.dim_batch = dim_batch
         self.fast_path: backward.BackwardPass | None = None
-        if backward.supports(decoder.model.config):
+        if not isinstance(decoder, OwnDecoder) and backward.supports(decoder.model.config):
             self.fast_path = backward.BackwardPass(decoder, layers)
         self._on_gpu = decoder.device.type == "cuda"
         self._is_checked = False

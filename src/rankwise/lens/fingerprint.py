@@ -33,13 +33,22 @@ SHORT_HASH = 16  # hex digits
 
 def model_fingerprint(config: Any, weights: Iterable[tuple[str, Tensor]]) -> str:
     """Hash the settings, and the weights as bf16. An export, another precision or other names give the same hash."""
+    return _hash([_function_settings(config), _digest_weights(weights)])
+
+
+def own_model_fingerprint(identity: dict[str, Any], weights: Iterable[tuple[str, Tensor]]) -> str:
+    """Hash the code, the arguments and the weights of a user's own model. Its export gives the same hash."""
+    return _hash([identity, _digest_weights(weights)])
+
+
+def _digest_weights(weights: Iterable[tuple[str, Tensor]]) -> list[tuple[str, ...]]:
     digests = set()  # a set, so that tied weights count once
     for name, weight in weights:
         if not weight.is_floating_point() or name.endswith(BUFFER_SUFFIXES):
             continue
         raw = weight.to(torch.bfloat16).flatten().view(torch.int16).numpy().data
         digests.add((*LAYER_NUMBER.findall(name), hashlib.sha256(raw).hexdigest()))
-    return _hash([_function_settings(config), sorted(digests)])
+    return sorted(digests)
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str:

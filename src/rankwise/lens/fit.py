@@ -26,7 +26,7 @@ def fit(model: str, data: Sequence[Path], folder: FitFolder, options: Options) -
     corpus = planning.open_corpus(data, options)
     with queued.claim(folder):
         planning.wait_for_earlier_shards(folder)
-        source = ModelSource(model, options.tokenizer)
+        source = ModelSource(model, options.tokenizer, trust_code=options.trust_code)
         plan = planning.make_plan(source, corpus, folder, options, ranks, options.device)
         while plan.shards:
             _run_shards(folder, plan, source, watch)

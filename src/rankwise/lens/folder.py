@@ -24,6 +24,7 @@ class FitPlan(BaseModel):
     until_error: float | None
     prompts: int  # in the whole fit, including those that are done
     shards: list[list[Prompt]]  # the prompts that each shard has to do
+    trust_code: bool = False
     too_long: dict[str, str] = {}  # the id of each prompt that --skip-longer-than leaves out, and the reason
 
 

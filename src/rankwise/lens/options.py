@@ -49,6 +49,7 @@ class Options:
     checkpoint_every: int = 10
     tokenizer: str | Path | None = None
     stall_after: float = STALL_SECONDS
+    trust_code: bool = False
 
     def __post_init__(self) -> None:
         for name, minimum in MIN_VALUES.items():

@@ -79,6 +79,7 @@ def make_plan(
         until_error=options.until_error,
         prompts=len(included),
         shards=shards,
+        trust_code=options.trust_code,
         too_long=too_long,
     )
 

@@ -44,7 +44,7 @@ class Lens:
     def __init__(self, path: Path, model: str, options: Options, *, any_model: bool) -> None:
         sums = _load_sums(path)
         device = pick_device(options.device)
-        self._source = ModelSource(model, options.tokenizer)
+        self._source = ModelSource(model, options.tokenizer, trust_code=options.trust_code)
         _check_model(sums, path, self._source, any_model)
         _warn_of_other_tokenizer(sums, path, self._source)
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from rankwise.core.console import log
-from rankwise.core.device import attention_for_any_length
 from rankwise.errors import JobFailed, UserError
 from rankwise.jobs.task import Task
 from rankwise.lens import checkpoint
@@ -140,30 +139,16 @@ class _ShardFitter:
         return checkpoint.merge(self._top.shard_checkpoints()).meets_error_goal(goal)
 
 
-@attention_for_any_length()
 def _sample_response(
     decoder: Decoder, prompt: Prompt, settings: dict[str, Any], on_token: Callable[[], None]
 ) -> Prompt:
     """Return the prompt with a sampled response. The seed comes from the prompt, so every shard samples the same."""
     length = min(len(prompt.tokens) + settings["response_window_len"] + 1, settings["max_seq_len"])
-    tokens = decoder.batch(prompt.tokens)
-
-    def report_and_continue(*_: object, **__: object) -> torch.Tensor:
-        on_token()
-        return torch.zeros(1, dtype=torch.bool, device=decoder.device)
-
     gpus = [decoder.device] if decoder.device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
         torch.manual_seed(int(prompt.id[:SEED_DIGITS], 16))
         try:
-            sampled = decoder.model.generate(
-                tokens,
-                attention_mask=torch.ones_like(tokens),
-                do_sample=True,
-                max_new_tokens=length - len(prompt.tokens),
-                pad_token_id=0,  # never used with one sequence, but transformers warns without it
-                stopping_criteria=[report_and_continue],
-            )
+            tokens = decoder.sample(prompt.tokens, length - len(prompt.tokens), on_token)
         except torch.OutOfMemoryError:
             raise out_of_memory_error(length, decoder.device) from None
-    return prompt.model_copy(update={"tokens": sampled[0].tolist()})
+    return prompt.model_copy(update={"tokens": tokens})

@@ -31,7 +31,7 @@ def submit_fit(
     def check() -> JobSpec:
         if not queueing.dry_run:
             planning.wait_for_earlier_shards(folder)
-        source = ModelSource(model, options.tokenizer)
+        source = ModelSource(model, options.tokenizer, trust_code=options.trust_code)
         plan = planning.make_plan(source, corpus, folder, options, options.ranks or 1, device)
         if plan.shards:
             scripts = _render(folder, len(plan.shards), queueing)

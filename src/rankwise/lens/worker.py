@@ -21,7 +21,8 @@ def run_task(task: Task) -> None:
     own = folder.shard(task.index)
     sharers = 1 if folder.submitted_jobs() else len(plan.shards)  # local shards share one machine's memory
     with lock.claim(own.path):
-        shard.work(task, plan, ModelSource(plan.model, plan.tokenizer), folder, own, sharers)
+        source = ModelSource(plan.model, plan.tokenizer, trust_code=plan.trust_code)
+        shard.work(task, plan, source, folder, own, sharers)
 
 
 if __name__ == "__main__":  # sbatch scripts of version 0.1.0 run: -m rankwise.lens.worker array|merge PATH

@@ -1,12 +1,11 @@
 """Finding the model that a user names: a run, a Hugging Face folder or a hub name.
 
 Every command that reads a model starts with `find_model`. The result gives the config, the tokenizer and the stored
-weights without building the network, so a login node can check a job before it is queued.
+weights without a GPU, so a login node can check a job before it is queued.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,14 @@ from torch import Tensor
 
 from rankwise.core import files, hub
 from rankwise.data.tokenizer import BYTES, HUB_FILES, LEGACY_FILES, Tokenizer, load_tokenizer
-from rankwise.errors import UserError, first_line
-from rankwise.model.export import RECEIPT, as_transformers
-from rankwise.model.hf import MODEL_FILES, to_hf_config
+from rankwise.errors import UserError
+from rankwise.model import adapter, convert
+from rankwise.model.custom import exported
+from rankwise.model.custom.hf import explain_load_errors, load_folder, quiet
+from rankwise.model.custom.inference import OwnModel
+from rankwise.model.custom.restore import list_stored_tensors
+from rankwise.model.hf import MODEL_FILES
+from rankwise.model.inherited import GENERATION_FILE, RECEIPT, as_list, read_exported_context
 from rankwise.model.trained import open_run
 from rankwise.store.run import RunFolder
 
@@ -29,8 +33,8 @@ class FoundModel(ABC):
 
     name: str  # as the user gave it
     folder: Path  # absolute
-    config: Any  # transformers' config of the decoder
-    context: int | None  # the most tokens that the model takes, if its config says so
+    config: Any  # transformers' config of the decoder. A user's own model has None
+    context: int | None  # the most tokens that the model takes, if that is known
 
     @abstractmethod
     def hf_tokenizer(self) -> Any:
@@ -42,7 +46,10 @@ class FoundModel(ABC):
 
     @abstractmethod
     def build(self, dtype: torch.dtype | None) -> Any:
-        """Return one of transformers' causal language models, on the CPU. None keeps the stored dtype."""
+        """Return one of transformers' causal language models, on the CPU. None keeps the stored dtype.
+
+        For a user's own class, return an `OwnModel`. That stays in its own dtype, which its code may rely on.
+        """
 
 
 class RunModel(FoundModel):
@@ -50,15 +57,16 @@ class RunModel(FoundModel):
 
     context: int
 
-    def __init__(self, name: str, step: int | None, tokenizer_name: str | None) -> None:
+    def __init__(self, name: str, step: int | None, tokenizer_name: str | None, trust_code: bool) -> None:
         path = files.user_path(name)
         self.name = name
         self.folder = path.absolute()
-        self.trained = open_run(path, step, tokenizer_name)
-        self.eos = self.trained.tokenizer.eos if self.trained.tokenizer else None
-        shape = self.trained.model.shape
-        self.config = transformers.AutoConfig.for_model(**to_hf_config(shape, self.eos))
-        self.context = shape.context
+        self.trained = open_run(path, step, tokenizer_name, trust_code=trust_code)
+        self.stops = as_list(self.trained.generation_config.get("eos_token_id"))
+        self.context = self.trained.context
+        self.config = None
+        if not self.trained.config.model.code:
+            self.config = convert.transformers_config(self.trained).get_text_config()
 
     def hf_tokenizer(self) -> Any:
         tokenizer = self.trained.tokenizer
@@ -68,27 +76,24 @@ class RunModel(FoundModel):
         return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend, **tokenizer.settings)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        yield from self.trained.model.weights().items()
+        if self.trained.config.model.code:
+            yield from list_stored_tensors(self.trained.model).items()
+        else:
+            yield from convert.hf_weights(self.trained).items()
 
     def build(self, dtype: torch.dtype | None) -> Any:
-        return as_transformers(self.trained, dtype or torch.float32)
+        if self.trained.config.model.code:
+            return OwnModel(self.trained.model, exported.identify_run(self.trained.run), self.stops)
+        return convert.as_transformers(self.trained, dtype or torch.float32)
 
 
-class HfModel(FoundModel):
-    """A Hugging Face folder, or a model from the hub, which is downloaded first."""
+class FolderModel(FoundModel):
+    """A folder with weights in safetensors files, and usually with a tokenizer."""
 
-    def __init__(self, name: str, tokenizer_name: str | None) -> None:
+    def __init__(self, name: str, folder: Path, tokenizer_name: str | None) -> None:
         self.name = name
-        self.folder = hub.fetch(name, MODEL_FILES + LEGACY_FILES).absolute()
+        self.folder = folder
         self._tokenizer_name = tokenizer_name
-        if not (self.folder / "config.json").exists():
-            raise UserError(f"{name} is neither a run (no run.json) nor a Hugging Face model (no config.json).")
-        with explain_load_errors(name):
-            config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-            if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-                raise UserError(f"{name} is a {config.model_type} model, not a decoder. Give a causal language model.")
-            self.config = config.get_text_config()
-        self.context = getattr(self.config, "max_position_embeddings", None)
 
     def is_export(self) -> bool:
         """Check whether `rankwise export` wrote this folder."""
@@ -115,22 +120,6 @@ class HfModel(FoundModel):
                 for name in names:
                     yield name, file.get_tensor(name)
 
-    def build(self, dtype: torch.dtype | None) -> Any:
-        with explain_load_errors(self.name):
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                self.folder,
-                use_safetensors=True,
-                trust_remote_code=False,
-                dtype=dtype or "auto",
-                output_loading_info=True,
-            )
-        missing = report["missing_keys"]
-        if missing:  # transformers has filled them with random numbers
-            raise UserError(f"{self.name} lacks the weight {min(missing)}. Save or download the model again.")
-        if getattr(self.config, "attn_logit_softcapping", None):
-            model.set_attn_implementation("eager")  # the default attention leaves Gemma 2's soft cap out
-        return model
-
     def _weight_files(self) -> set[Path]:
         single_file = self.folder / "model.safetensors"
         if single_file.exists():
@@ -145,16 +134,56 @@ class HfModel(FoundModel):
             return {self.folder / name for name in files.read_json(index)["weight_map"].values()}
 
 
-def find_model(name: str, *, step: int | None = None, tokenizer: str | None = None) -> RunModel | HfModel:
-    """Open a run, a Hugging Face folder or a hub name. `step` and `tokenizer` are the flags of those names."""
+class HfModel(FolderModel):
+    """A Hugging Face folder, or a downloaded model from the hub."""
+
+    def __init__(self, name: str, folder: Path, tokenizer_name: str | None) -> None:
+        super().__init__(name, folder, tokenizer_name)
+        if not (folder / "config.json").exists():
+            if (folder / adapter.CONFIG_FILE).exists():
+                raise UserError(f"{name} holds only LoRA adapters. Give their run, or export that without --adapter.")
+            raise UserError(f"{name} is neither a run (no run.json) nor a Hugging Face model (no config.json).")
+        with explain_load_errors(name), quiet():
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                raise UserError(f"{name} is a {config.model_type} model, not a decoder. Give a causal language model.")
+        self._full_config = config
+        self.config = config.get_text_config()
+        self.context = read_exported_context(folder) or getattr(self.config, "max_position_embeddings", None)
+
+    def build(self, dtype: torch.dtype | None) -> Any:
+        return load_folder(self.name, self.folder, self._full_config, dtype)
+
+
+class ExportedOwnModel(FolderModel):
+    """The export of a user's own class."""
+
+    def __init__(self, name: str, folder: Path, tokenizer_name: str | None, trust_code: bool) -> None:
+        super().__init__(name, folder, tokenizer_name)
+        self._export = exported.open_own_export(folder, trust_code=trust_code)
+        self.config = None
+        self.context = read_exported_context(folder) or self._export.config.data.seq_len
+
+    def build(self, dtype: torch.dtype | None) -> Any:
+        stops = as_list(files.read_json(self.folder / GENERATION_FILE).get("eos_token_id"))
+        return OwnModel(self._export.build(), self._export.identity(), stops)
+
+
+def find_model(
+    name: str, *, step: int | None = None, tokenizer: str | None = None, trust_code: bool = False
+) -> RunModel | FolderModel:
+    """Open a run, an export, a Hugging Face folder or a hub name. The other arguments are the flags of those names."""
     transformers.logging.disable_progress_bar()
     if not name:
         raise UserError("The model's name is empty. Give a run, a Hugging Face folder or a hub name.")
-    if RunFolder(files.user_path(name)).is_training_run():
-        return RunModel(name, step, tokenizer)
+    path = files.user_path(name)
+    if RunFolder(path).is_training_run():
+        return RunModel(name, step, tokenizer, trust_code)
     if step is not None:
         raise UserError(f"--step {step} picks a checkpoint of a run, but {name} is not a run. Leave --step out.")
-    return HfModel(name, tokenizer)
+    if exported.is_own_export(path):
+        return ExportedOwnModel(name, path.absolute(), tokenizer, trust_code)
+    return HfModel(name, hub.fetch(name, MODEL_FILES + LEGACY_FILES).absolute(), tokenizer)
 
 
 def offline_tokenizer_name(name: str) -> str:
@@ -167,17 +196,6 @@ def offline_tokenizer_name(name: str) -> str:
 def no_tokenizer_error(name: str) -> UserError:
     """Build the error for a run that has no tokenizer of its own."""
     return UserError(f"{name} was trained on bare token files. Name the tokenizer that made them with --tokenizer.")
-
-
-@contextmanager
-def explain_load_errors(name: str) -> Iterator[None]:
-    """Turn any error from reading a model's files into a UserError."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the errors of transformers, safetensors and tokenizers have no common base
-        raise UserError(f"{name} did not load as a causal language model: {first_line(error)}") from None
 
 
 def _fetch_tokenizer(name: str) -> Path:

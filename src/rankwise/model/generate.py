@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rankwise.core.console import log
 from rankwise.errors import UserError
-from rankwise.model.load import LoadedModel, load_model
+from rankwise.model.load import LoadedModel
 
 PADDING = -1  # marks the empty places before a short prompt
 
@@ -50,7 +50,7 @@ class _CachedBatch:
     def __init__(self, loaded: LoadedModel, prompts: Sequence[list[int]]) -> None:
         self._loaded = loaded
         self._prompts = prompts
-        self._vocab = loaded.needed_tokenizer().vocab  # the model may have spare rows
+        self._vocab = min(loaded.needed_tokenizer().vocab, loaded.vocab)  # the model may have spare rows
         self.new_tokens: list[list[int]] = [[] for _ in prompts]
 
         parameters = inspect.signature(loaded.model.forward).parameters
@@ -94,28 +94,30 @@ class _CachedBatch:
         self._cache = None
 
 
-def generate(
-    name: str,
-    prompt: str,
-    *,
-    max_tokens: int,
-    temperature: float,
-    top_k: int,
-    seed: int,
-    step: int | None,
-    tokenizer: str | None,
-    device: str,
-) -> str:
-    """Load a model and return the text that it writes after `prompt`."""
+def make_sampler(*, max_tokens: int, temperature: float, top_k: int, seed: int) -> Sampler:
+    """Check the flags of `generate`, and return the sampler that they describe."""
     numbers = {"--max-tokens": max_tokens, "--temperature": temperature, "--top-k": top_k, "--seed": seed}
     for flag, value in numbers.items():
         if not 0 <= value < 2**63:
             raise UserError(f"{flag} {value} should be a finite number, 0 or more.")
-    loaded = load_model(name, step=step, tokenizer=tokenizer, device=device)
+    return Sampler(temperature, top_k, torch.Generator().manual_seed(seed))
+
+
+def continue_text(loaded: LoadedModel, prompt: str, max_tokens: int, sampler: Sampler) -> str:
+    """Return the text that the model writes after `prompt`."""
     ids = _encode(loaded, prompt)
-    sampler = Sampler(temperature, top_k, torch.Generator().manual_seed(seed))
     (new_tokens,) = continue_all(loaded, [ids], max_tokens, sampler)
     return text_after(loaded, ids, new_tokens)
+
+
+def check_prompt(loaded: LoadedModel, ids: list[int]) -> None:
+    """Refuse ids that the model does not know, and say so if it cannot see all of them."""
+    if max(ids) >= loaded.vocab:
+        raise UserError(
+            f"The prompt has the token id {max(ids)}, but the model knows only {loaded.vocab}. Check the tokenizer."
+        )
+    if len(ids) > loaded.context:
+        log.info(f"The prompt has {len(ids)} tokens. The model sees only the last {loaded.context}.")
 
 
 def text_after(loaded: LoadedModel, prompt: list[int], new: list[int]) -> str:
@@ -181,10 +183,5 @@ def _encode(loaded: LoadedModel, prompt: str) -> list[int]:
         ids = loaded.stops[:1]  # an empty prompt starts a new document
     if not ids:
         raise UserError(f"The prompt {prompt!r:.80} has no tokens in this model's vocabulary. Give another --prompt.")
-    if max(ids) >= loaded.vocab:
-        raise UserError(
-            f"The prompt has the token id {max(ids)}, but the model knows only {loaded.vocab}. Check the tokenizer."
-        )
-    if len(ids) > loaded.context:
-        log.info(f"The prompt has {len(ids)} tokens. The model sees only the last {loaded.context}.")
+    check_prompt(loaded, ids)
     return ids

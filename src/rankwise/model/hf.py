@@ -82,8 +82,6 @@ def to_hf_config(shape: Shape, eos: int | None) -> dict[str, Any]:
         config["rope_scaling"] = {"rope_type": "llama3"}
         for our_key, hf_key in HF_ROPE_SCALING_KEYS.items():
             config["rope_scaling"][hf_key] = getattr(shape, our_key)
-        scaled_context = int(shape.rope_original_context * shape.rope_factor)
-        config["max_position_embeddings"] = max(shape.context, scaled_context)
     config.update(eos_token_id=eos, bos_token_id=None, pad_token_id=None, hidden_act="silu", dtype="float32")
     config.update(shape.architecture.hf_required)
     return config
@@ -111,6 +109,12 @@ def fetch_weights(name: str) -> Path:
     folder = hub.fetch(name, MODEL_FILES)
     _list_stored_tensors(name, folder)
     return folder
+
+
+def stored_sizes(name: str) -> TensorSizes:
+    """Fetch a model's files, and return the size of each tensor in them."""
+    stored = _list_stored_tensors(name, hub.fetch(name, MODEL_FILES))
+    return {key: tensor.size for key, tensor in stored.items()}
 
 
 def open_pretrained(name: str) -> Pretrained | None:

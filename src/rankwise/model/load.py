@@ -1,6 +1,7 @@
 """Choosing a device, and loading a model to run on it.
 
-Runs and Hugging Face models both become transformers models, because those have a KV cache.
+Runs and Hugging Face models both become transformers models, because those have a KV cache. Only a user's own class
+stays what it is.
 """
 
 from collections.abc import Iterator
@@ -13,8 +14,10 @@ import torch
 from rankwise.core import device as devices
 from rankwise.data.tokenizer import Tokenizer
 from rankwise.errors import UserError
+from rankwise.model.custom.inference import OwnModel
 from rankwise.model.device_flag import DeviceChoice, parse_device
-from rankwise.model.find import HfModel, RunModel, find_model, no_tokenizer_error
+from rankwise.model.find import FolderModel, RunModel, find_model, no_tokenizer_error
+from rankwise.model.inherited import as_list
 from rankwise.store.checkpoints import Checkpoint
 
 DEFAULT_CONTEXT = 2048  # for a model whose config states none
@@ -26,7 +29,7 @@ class LoadedModel:
     """A model that is ready to generate or to score text."""
 
     name: str
-    model: Any  # one of transformers' causal language models. It stays on the CPU until `running`
+    model: Any  # a causal language model of transformers, or an OwnModel. It stays on the CPU until `running`
     tokenizer: Tokenizer | None  # None for a run on bare token files
     context: int
     stops: list[int]  # the token ids that end a text
@@ -38,7 +41,23 @@ class LoadedModel:
     @property
     def vocab(self) -> int:
         """The number of token ids that the model has an embedding for."""
+        if isinstance(self.model, OwnModel):
+            return self.model.vocab
         return self.model.get_input_embeddings().num_embeddings
+
+    @property
+    def first_module(self) -> torch.nn.Module:
+        """A module that every forward pass calls."""
+        if isinstance(self.model, OwnModel):
+            return self.model
+        return self.model.get_input_embeddings()
+
+    @property
+    def has_rotary_positions(self) -> bool:
+        """Whether the model is known to run on more tokens than its context."""
+        if isinstance(self.model, OwnModel):
+            return False
+        return bool(getattr(self.model.config.get_text_config(), "rope_parameters", None))
 
     def needed_tokenizer(self) -> Tokenizer:
         """Return the tokenizer, or raise a UserError if there is none."""
@@ -68,17 +87,17 @@ class LoadedModel:
 
 
 def load_model(
-    name: str, *, step: int | None = None, tokenizer: str | None = None, device: str = "auto"
+    name: str, *, step: int | None = None, tokenizer: str | None = None, device: str = "auto", trust_code: bool = False
 ) -> LoadedModel:
     """Load a run, a Hugging Face folder or a hub name for inference."""
     picked_device = pick_device(device)
-    found = find_model(name, step=step, tokenizer=tokenizer)
+    found = find_model(name, step=step, tokenizer=tokenizer, trust_code=trust_code)
     if isinstance(found, RunModel):
         loaded = _load_run(found, picked_device)
     else:
-        loaded = _load_hf(found, picked_device)
+        loaded = _load_folder(found, picked_device)
     loaded.model.eval().requires_grad_(False)
-    if loaded.autocast:
+    if loaded.autocast and not isinstance(loaded.model, OwnModel):  # a user's code may need its weights in fp32
         cast_linear_layers(loaded.model)
     return loaded
 
@@ -132,15 +151,15 @@ def cast_linear_layers(model: torch.nn.Module) -> None:
 def _load_run(run: RunModel, device: torch.device) -> LoadedModel:
     config = run.trained.manifest.config
     tokenizer = run.trained.tokenizer
-    start = run.eos
-    if tokenizer and config.model.init_from:
+    start = run.trained.eos
+    if tokenizer and run.trained.inherited.knows_start_token:
         start = _start_token(tokenizer, trained_by_rankwise=True)
     return LoadedModel(
         name=run.name,
         model=run.build(torch.float32),
         tokenizer=tokenizer,
         context=run.context,
-        stops=[] if run.eos is None else [run.eos],
+        stops=_eos_first(run.trained.eos, run.stops),
         start=start,
         device=device,
         autocast=device.type == "cuda" and config.train.precision != "fp32" and devices.has_fast_bf16(device),
@@ -148,24 +167,27 @@ def _load_run(run: RunModel, device: torch.device) -> LoadedModel:
     )
 
 
-def _load_hf(found: HfModel, device: torch.device) -> LoadedModel:
+def _load_folder(found: FolderModel, device: torch.device) -> LoadedModel:
     tokenizer = found.tokenizer()
     if device.type == "cuda":
         model = found.build(dtype=None)
     else:
         model = found.build(torch.float32)
-    eos_ids = model.generation_config.eos_token_id
-    if not isinstance(eos_ids, list):
-        eos_ids = [eos_ids]
+    stops = model.stops if isinstance(model, OwnModel) else as_list(model.generation_config.eos_token_id)
     return LoadedModel(
         name=found.name,
         model=model,
         tokenizer=tokenizer,
         context=found.context or DEFAULT_CONTEXT,
-        stops=[token for token in [tokenizer.eos, *eos_ids] if token is not None],
+        stops=_eos_first(tokenizer.eos, stops),
         start=_start_token(tokenizer, trained_by_rankwise=found.is_export()),
         device=device,
     )
+
+
+def _eos_first(eos: int | None, stops: list[int]) -> list[int]:
+    """Return all ids that end a text. An empty prompt starts with the first of them."""
+    return list(dict.fromkeys(as_list(eos) + stops))
 
 
 def _start_token(tokenizer: Tokenizer, *, trained_by_rankwise: bool) -> int | None:

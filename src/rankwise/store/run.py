@@ -33,6 +33,8 @@ class RunFolder(SingleJobFolder, TaskOwner):
         self.metrics_file = path / "metrics.jsonl"
         self.scores_file = path / "scores.jsonl"
         self.tokenizer = path / "tokenizer"
+        self.inherited_file = path / "inherited.json"  # the settings of the model in model.init_from
+        self.parent_copy = path / "parent"  # of the run in model.init_from, for as long as it is needed
         self.watch_file = path / "watch.json"  # a third-party job has this in place of run.json
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.scores = ScoresFile(self.scores_file)
@@ -92,7 +94,8 @@ class RunFolder(SingleJobFolder, TaskOwner):
     def refuse_if_foreign(self) -> None:
         """Refuse a folder in which a new run would overwrite another program's files. Other files may stay."""
         ours = (self.config_file, self.metrics_file, self.scores_file, self.attempts_file, self.tokenizer)
-        taken = [path.name for path in (*ours, self.checkpoints.folder) if path.exists()]
+        of_source = (self.inherited_file, self.parent_copy)
+        taken = [path.name for path in (*ours, *of_source, self.checkpoints.folder) if path.exists()]
         if taken and not self.is_training_run():
             raise UserError(
                 f"{self.path} is not a rankwise run of `train`, but it holds {', '.join(taken)}. Give another --out."

@@ -1,14 +1,19 @@
 """Building any of transformers' causal language models from a run's settings."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from rankwise.config import ModelConfig
 from rankwise.core import user_code
-from rankwise.errors import UserError, suggest
-from rankwise.model.hf import fetch_config, fetch_weights
+from rankwise.errors import UserError, first_line, suggest
+from rankwise.model.hf import fetch_config, fetch_weights, stored_sizes
 
 SPECIAL_TOKEN_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id")
 
@@ -31,25 +36,84 @@ def read_config(model: ModelConfig) -> Any:
 def build_fresh(model: ModelConfig) -> Any:
     """Build the model with the random weights that transformers gives it."""
     config = read_config(model)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **_attention_options(config))
+    options = _attention_options(config)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False, **options)
 
 
 def load_pretrained(model: ModelConfig) -> Any:
     """Build the model with the weights of model.init_from, in the dtype in which they are stored."""
     assert model.init_from is not None
-    transformers.logging.disable_progress_bar()
-    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-        fetch_weights(model.init_from),
-        config=read_config(model),
-        use_safetensors=True,
-        trust_remote_code=False,
-        dtype="auto",
-        output_loading_info=True,
-    )
-    missing = report["missing_keys"]
-    if missing:  # transformers has filled them with random numbers
-        raise UserError(f"{model.init_from} lacks the weight {min(missing)}. Save or download the model again.")
+    return load_folder(model.init_from, fetch_weights(model.init_from), read_config(model), dtype=None)
+
+
+def load_folder(name: str, folder: Path, config: Any, dtype: torch.dtype | None) -> Any:
+    """Load the model in a folder, and refuse it if a weight is missing or has another size. None keeps its dtype."""
+    with explain_load_errors(name), quiet():
+        loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            use_safetensors=True,
+            trust_remote_code=False,
+            dtype=dtype or "auto",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **_attention_options(config),
+        )
+    # transformers has filled these weights with random numbers.
+    if report["missing_keys"]:
+        raise UserError(f"{name} lacks the weight {min(report['missing_keys'])}. Save or download the model again.")
+    if report["mismatched_keys"]:
+        raise _other_size_error(name, *min(report["mismatched_keys"]))
     return loaded
+
+
+def check_pretrained(model: ModelConfig, empty: Any) -> None:
+    """Refuse a model.init_from whose weights do not fit `empty`. For most models this reads only the files' headers."""
+    assert model.init_from is not None
+    stored = stored_sizes(model.init_from)
+    parameters = {name: weight.detach() for name, weight in empty.named_parameters()}
+    for name, weight in with_stored_names(empty, parameters).items():
+        size = stored.get(name, stored.get(name.removeprefix(f"{empty.base_model_prefix}.")))
+        if size is None:
+            load_pretrained(model)  # only transformers knows all other names under which it may be stored
+            return
+        if size != weight.shape:
+            raise _other_size_error(model.init_from, name, size, weight.shape)
+
+
+def with_stored_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a model's tensors as its files hold them. A file has each expert separately, for example."""
+    return revert_weight_conversion(model, tensors)
+
+
+@contextmanager
+def explain_load_errors(name: str) -> Iterator[None]:
+    """Turn any error from reading a model's files into a UserError."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the errors of transformers, safetensors and tokenizers have no common base
+        raise UserError(f"{name} did not load as a causal language model: {first_line(error)}") from None
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide transformers' progress bars, and its warnings about things that the caller checks itself."""
+    transformers.logging.disable_progress_bar()
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _other_size_error(name: str, weight: str, stored: Any, needed: Any) -> UserError:
+    return UserError(
+        f"{name} does not match its config: {weight} is {tuple(stored)} instead of {tuple(needed)}. "
+        "Save or download the model again, or leave out any model.args that change a size."
+    )
 
 
 def _find_config_class(name: str, stored: dict[str, Any]) -> Any:
