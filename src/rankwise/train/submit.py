@@ -9,6 +9,7 @@ from rankwise.core.console import plural
 from rankwise.jobs.scripts import SubmitOptions, render_job, render_task
 from rankwise.jobs.submit import JobSpec, SubmitResult, submit
 from rankwise.jobs.submit_third_party import check_metrics_nodes
+from rankwise.own_code.kept import list_specs
 from rankwise.slurm import script
 from rankwise.store.run import RunFolder
 from rankwise.train import preflight
@@ -61,6 +62,8 @@ def render_training(
         # The job reads the cache that the checks have filled, whatever HF_HOME is on its nodes.
         driver_flags.append(f"--hub-cache={hub.cache_folder()}")
     command = processes.python("rankwise", "train", "--out", out, f"--ranks={ranks}", *options.watch.flags())
+    if any(map(list_specs, configs)):
+        command.append("--trust-code")  # the submission has checked that, and a node may not see the user's key
     return render_job(options, name=name, log=log, driver_flags=driver_flags, command=command, ranks=ranks, array=array)
 
 
@@ -70,10 +73,12 @@ def write_scoring_script(run: RunFolder, options: SubmitOptions) -> None:
     if not config.eval.tasks:
         run.scoring.script_file.unlink(missing_ok=True)
         return
+    cpu_only = config.train.device == "cpu"
+    site = options.site.for_cpu_jobs() if cpu_only else options.site
     # With --nice it does not take a requeued run's turn, where the number of a user's jobs is limited.
-    site = options.site.model_copy(update={"sbatch": ["--nice", *options.site.sbatch]})
-    seconds = min(SCORING_SECONDS, script.time_limit(site, options.seconds) or SCORING_SECONDS)
-    text = render_task(SubmitOptions(site, seconds), run.scoring, cpu_only=config.train.device == "cpu")
+    site = site.model_copy(update={"sbatch": ["--nice", *site.sbatch]})
+    seconds = script.short_time_limit(site, options.seconds, SCORING_SECONDS, cpu_only=cpu_only)
+    text = render_task(SubmitOptions(site, seconds), run.scoring, cpu_only=cpu_only)
     files.write_atomic(run.scoring.script_file, text)
 
 
