@@ -9,7 +9,7 @@ import transformers
 from rankwise import api
 from rankwise.core.architectures import ARCHITECTURES
 from rankwise.errors import JobFailed, UserError
-from rankwise.model import export, weights
+from rankwise.model import convert, weights
 from rankwise.model.hf import hf_name, open_pretrained
 from rankwise.model.shape import resolve_shape
 from rankwise.model.trained import open_run
@@ -134,8 +134,8 @@ def test_an_export_overwrites_nothing(finished_run, tmp_path):
 
 
 def test_an_export_that_disagrees_with_transformers_is_not_kept(finished_run, tmp_path, monkeypatch):
-    original = export.to_hf_config
-    monkeypatch.setattr(export, "to_hf_config", lambda *args: original(*args) | {"rope_theta": 10.0})
+    original = convert.to_hf_config
+    monkeypatch.setattr(convert, "to_hf_config", lambda *args: original(*args) | {"rope_theta": 10.0})
     with pytest.raises(JobFailed, match="logits differ"):
         api.export(finished_run, out=tmp_path / "model")
     assert list(tmp_path.iterdir()) == []

@@ -30,7 +30,9 @@ def export(
     from rankwise.model.export import export
 
     folder = user_path(out)
-    export(user_path(run), folder, step=step, tokenizer=optional_name(tokenizer), adapter=adapter, trust_code=trust_code)
+    export(
+        user_path(run), folder, step=step, tokenizer=optional_name(tokenizer), adapter=adapter, trust_code=trust_code
+    )
     return folder
 
 

@@ -230,7 +230,13 @@ def _eval(args: Namespace) -> None:
 
 def _load(args: Namespace) -> "Lens":
     return lens.load(
-        args.lens, args.model, device=args.device, dtype=args.dtype, tokenizer=args.tokenizer, any_model=args.any_model, trust_code=args.trust_code
+        args.lens,
+        args.model,
+        device=args.device,
+        dtype=args.dtype,
+        tokenizer=args.tokenizer,
+        any_model=args.any_model,
+        trust_code=args.trust_code,
     )
 
 

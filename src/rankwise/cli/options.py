@@ -52,6 +52,7 @@ def add_checkpoint(parser: ArgumentParser) -> None:
         "--step", type=int, metavar="N", help="use the run's checkpoint of this step (default: the newest complete one)"
     )
     parser.add_argument("--tokenizer", metavar="NAME|DIR", help="the tokenizer, if the run's token files had none")
+    add_trust_code(parser)
 
 
 def add_trust_code(parser: ArgumentParser) -> None:

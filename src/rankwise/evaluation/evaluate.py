@@ -59,7 +59,13 @@ def evaluate(request: EvalRequest) -> Evaluated:
     from rankwise.evaluation.likelihood import Likelihood
     from rankwise.model.load import load_model
 
-    loaded = load_model(request.model, step=request.step, tokenizer=request.tokenizer, device=request.device, trust_code=request.trust_code)
+    loaded = load_model(
+        request.model,
+        step=request.step,
+        tokenizer=request.tokenizer,
+        device=request.device,
+        trust_code=request.trust_code,
+    )
     if request.seq_len:
         loaded = _with_context(loaded, request.seq_len)
     if text:

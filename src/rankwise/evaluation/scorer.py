@@ -53,7 +53,8 @@ def _score_checkpoint(task: Task, step: int, entries: list[str], *, done: int) -
     failures: list[str] = []
     with _collect_failure(failures):
         device = "cpu" if run.manifest().config.train.device == "cpu" else "auto"
-        loaded = load_model(str(run.path), step=step, device=device)
+        # Only `train` starts this task, and it has checked that the user trusts the run's code.
+        loaded = load_model(str(run.path), step=step, device=device, trust_code=True)
         likelihood = Likelihood(loaded)
         # Each forward pass shows that the GPU does not hang.
         loaded.first_module.register_forward_hook(lambda *_: task.report(done))

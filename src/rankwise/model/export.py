@@ -22,7 +22,7 @@ from rankwise.model import adapter as adapters
 from rankwise.model import convert
 from rankwise.model.custom import exported
 from rankwise.model.custom.hf import load_folder, quiet
-from rankwise.model.custom.restore import list_stored_tensors
+from rankwise.model.custom.restore import build_exported, list_stored_tensors
 from rankwise.model.custom.wrapper import logits_of
 from rankwise.model.hf import WEIGHTS_FILE
 from rankwise.model.inherited import GENERATION_FILE, RECEIPT
@@ -112,7 +112,7 @@ def _write_model(trained: TrainedModel, folder: Path) -> float:
     if trained.config.model.code:
         expected = logits_of(trained.model(sample))
         _write_weights(list_stored_tensors(trained.model), folder / WEIGHTS_FILE)
-        found = logits_of(exported.write_code(trained.run, folder).build()(sample))
+        found = logits_of(build_exported(exported.write_code(trained.run, folder).config, folder).eval()(sample))
     else:
         expected = trained.model.logits(sample) if trained.config.model.is_builtin else trained.model(sample).logits
         _write_hf_config(trained, folder)
@@ -163,8 +163,9 @@ def _write_weights(tensors: dict[str, Tensor], file: Path) -> None:
 
 
 def _write_tokenizer(trained: TrainedModel, tokenizer: Tokenizer, folder: Path) -> None:
-    tokenizer.settings |= {"model_max_length": trained.context, "model_input_names": MODEL_INPUTS}
-    tokenizer.settings |= trained.inherited.tokenizer
+    settings = {"model_max_length": trained.context, "model_input_names": MODEL_INPUTS} | trained.inherited.tokenizer
+    settings["model_max_length"] = max(settings["model_max_length"], trained.config.data.seq_len)
+    tokenizer.settings |= settings
     tokenizer.save(folder)
     with quiet():
         hf_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -21,7 +21,7 @@ from rankwise.model import adapter, convert
 from rankwise.model.custom import exported
 from rankwise.model.custom.hf import explain_load_errors, load_folder, quiet
 from rankwise.model.custom.inference import OwnModel
-from rankwise.model.custom.restore import list_stored_tensors
+from rankwise.model.custom.restore import build_exported, list_stored_tensors
 from rankwise.model.hf import MODEL_FILES
 from rankwise.model.inherited import GENERATION_FILE, RECEIPT, as_list, read_exported_context
 from rankwise.model.trained import open_run
@@ -166,7 +166,7 @@ class ExportedOwnModel(FolderModel):
 
     def build(self, dtype: torch.dtype | None) -> Any:
         stops = as_list(files.read_json(self.folder / GENERATION_FILE).get("eos_token_id"))
-        return OwnModel(self._export.build(), self._export.identity(), stops)
+        return OwnModel(build_exported(self._export.config, self.folder), self._export.identity(), stops)
 
 
 def find_model(

@@ -105,15 +105,24 @@ def find_parent(name: str, child: RunFolder | None, *, thorough: bool = False) -
 
 def point_at_parent_copy(config: Config, run: RunFolder) -> Config:
     """Return a run's settings with model.init_from naming its copy of the parent, if it has one."""
-    if not run.parent_copy.exists():
-        return config
-    model = config.model.model_copy(update={"init_from": str(run.parent_copy.absolute())})
-    return config.model_copy(update={"model": model})
+    return start_from(config, run.parent_copy) if run.parent_copy.exists() else config
+
+
+def start_from(config: Config, source: Path | str) -> Config:
+    """Return the settings with another model.init_from."""
+    name = str(source.absolute()) if isinstance(source, Path) else source
+    return config.model_copy(update={"model": config.model.model_copy(update={"init_from": name})})
 
 
 def drop_copy(child: RunFolder) -> None:
     """Delete a run's copy of its parent."""
     shutil.rmtree(child.parent_copy, ignore_errors=True)
+
+
+def drop_copy_unless_frozen(child: RunFolder) -> None:
+    """Delete the copy that a run with a checkpoint has of its parent. Under LoRA it stays, as the frozen model."""
+    if child.parent_copy.exists() and not child.manifest().config.lora.rank:
+        drop_copy(child)
 
 
 def _has_copy_of(child: RunFolder, path: Path) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rankwise.core import files
 from rankwise.errors import JobFailed, fault, ignore
+from rankwise.model.parent import drop_copy_unless_frozen
 from rankwise.model.weights import Rows
 from rankwise.store.checkpoints import RankFile
 from rankwise.store.events import CheckpointEvent
@@ -118,6 +119,7 @@ class Checkpointer:
             return failure
         with ignore(OSError):  # one checkpoint too many does no harm, and the next save tries again
             self._checkpoints.prune(self._keep)
+            drop_copy_unless_frozen(self._run)
         seconds = round(time.monotonic() - self._start_time, 2)
         with ignore(OSError):
             self._run.record(CheckpointEvent(step=step, seconds=seconds))

@@ -6,7 +6,8 @@ from torch import nn
 
 from rankwise.config import Config
 from rankwise.model import lora, weights
-from rankwise.model.custom.build import build_initial, seed_generators
+from rankwise.model.custom.build import seed_generators
+from rankwise.model.custom.restore import build_initial
 from rankwise.model.hf import hf_name
 from rankwise.store.checkpoints import TensorFiles
 from rankwise.train.distributed import Communicator
@@ -18,7 +19,8 @@ def fill_initial_weights(trainer: Trainer, pretrained: TensorFiles | None, world
     if not trainer.config.model.is_builtin:
         _receive_from_rank_0(trainer, world)
     elif pretrained:
-        weights.load(trainer.weights(), pretrained, hf_name)
+        is_checkpoint = "embed_tokens.weight" in pretrained.pieces  # a Hugging Face folder has longer names
+        weights.load(trainer.weights(), pretrained, str if is_checkpoint else hf_name)
     else:
         weights.initialise(trainer.weights(), trainer.config.train.seed)
 

@@ -17,7 +17,6 @@ from rankwise.core import lock
 from rankwise.core.processes import host_name
 from rankwise.errors import ignore
 from rankwise.jobs.queued import ensure_not_queued
-from rankwise.own_code.kept import point_at_copy
 from rankwise.plan.hardware import find_hardware
 from rankwise.plan.layout import LAYOUT_KEYS, Layout, choose_layout
 from rankwise.slurm import env
@@ -68,13 +67,13 @@ def _prepare_attempt(
     plan = TrainPlan(
         run=RunFolder(run.path.absolute()),  # other nodes may start in another directory
         run_id=validated.manifest.id,
-        config=point_at_copy(config, validated.manifest.code, run.code),
+        config=validated.point_at_copies(),
         shape=validated.shape,
         layout=layout,
         train=validated.corpus.train,
         val=validated.corpus.val,
         resume=validated.resume,
-        pretrained=validated.pretrained,
+        pretrained=validated.chosen.pretrained,
         rungs=_find_rungs(run, config),
     )
     validated.announce(_describe_ranks(layout))

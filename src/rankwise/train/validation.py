@@ -15,13 +15,15 @@ from rankwise.data.mixture import Mixture
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError, ignore
 from rankwise.evaluation import task_names
-from rankwise.model.choice import absolute_if_local, choose_model
+from rankwise.model.choice import ChosenModel, absolute_if_local, choose_model
+from rankwise.model.inherited import add_model_settings
 from rankwise.model.measured import ModelFacts
+from rankwise.model.parent import point_at_parent_copy, start_from
 from rankwise.model.shape import resolve_shape
 from rankwise.own_code import kept
 from rankwise.own_code.gather import gather_code
 from rankwise.recipe import DEFAULT_RECIPE, load_config, to_toml, validate
-from rankwise.store.checkpoints import Checkpoint, SharedCheck, TensorFiles
+from rankwise.store.checkpoints import Checkpoint, SharedCheck
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
 from rankwise.train.job import TrainRequest
@@ -42,7 +44,7 @@ class ValidatedRun:
     corpus: Corpus
     tokenizer: Tokenizer | None
     resume: Checkpoint | None
-    pretrained: TensorFiles | None
+    chosen: ChosenModel
     code: kept.RunCode
 
     @property
@@ -53,8 +55,17 @@ class ValidatedRun:
         """Store the settings, the code and the tokenizer in the run folder."""
         kept.store(self.run, self.manifest, self.code)
         files.write_atomic(self.run.config_file, to_toml(self.manifest.config))
+        if not self.resume:
+            self.chosen.keep_source(self.run)
         if self.tokenizer and not self.resume:
             self.tokenizer.save(self.run.tokenizer)
+
+    def point_at_copies(self) -> Config:
+        """Return the settings for the ranks, with the paths of the copies that `write` makes."""
+        config = kept.point_at_copy(self.manifest.config, self.manifest.code, self.run.code)
+        if self.chosen.parent:
+            return start_from(config, self.run.parent_copy)
+        return point_at_parent_copy(config, self.run) if self.resume else config
 
     def announce_finished(self) -> None:
         """Tell the user why a finished run does nothing."""
@@ -83,6 +94,8 @@ class ValidatedRun:
             log.info(f"Resuming from step {self.resume.step}.")
         elif self.saved:
             log.info("The last attempt ended before its first checkpoint, so this one starts from step 0.")
+        if self.chosen.parent:
+            self.chosen.parent.announce()
         self._announce_surprises()
 
     def _announce_surprises(self) -> None:
@@ -117,13 +130,14 @@ def check_request(
     corpus = _open_corpus_once(config.data, corpora)
     resume = run.newest_checkpoint(thorough=thorough, shared=shared_check)
 
-    chosen = choose_model(config, corpus.vocab, saved.config.model if saved and resume else None)
+    saved_model = saved.config.model if saved and resume else None
+    chosen = choose_model(config, corpus.vocab, saved_model, run=run, trust_code=request.trust_code, thorough=thorough)
     tokenizer = corpus.tokenizer
     if chosen.settings.init_from:
         tokenizer = _choose_tokenizer(run, corpus, chosen.source_folder)
     unset = [key for key, value in config.flat().items() if value is None]
     config = _resolve_config(config, chosen.settings)
-    code = _gather_code(run, request, recipe, config, unset)
+    code = _gather_code(run, request, recipe, config, unset, chosen)
     _check_data(config, corpus)
     _check_tasks(run, config.eval.tasks, tokenizer)
 
@@ -132,17 +146,21 @@ def check_request(
         manifest = manifest.model_copy(update={"id": saved.id, "first_steps": saved.first_steps})
         check_same_experiment(run, saved, manifest, code)
     with code.temporary_copy(config) as runnable:
+        if chosen.parent:
+            runnable = start_from(runnable, chosen.parent.run.path)
+        elif resume:
+            runnable = point_at_parent_copy(runnable, run)
         shape = resolve_shape(config.model, config.data.seq_len) if config.is_stock else try_out(runnable)
-    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen.pretrained, code)
+    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen, code)
 
 
 def _gather_code(
-    run: RunFolder, request: TrainRequest, recipe: str | Path, config: Config, derived: list[str]
+    run: RunFolder, request: TrainRequest, recipe: str | Path, config: Config, derived: list[str], chosen: ChosenModel
 ) -> kept.RunCode:
     given = flatten(request.overrides)
-    return gather_code(
-        config, recipe, given, trust_code=request.trust_code, out=run, derived=derived, known=request.known_sources
-    )
+    known = {} if request.known_sources is None else request.known_sources
+    known.update(chosen.made_sources)
+    return gather_code(config, recipe, given, trust_code=request.trust_code, out=run, derived=derived, known=known)
 
 
 def _choose_recipe(run: RunFolder, request: TrainRequest, saved: RunManifest | None) -> str | Path:
@@ -179,7 +197,7 @@ def _choose_tokenizer(run: RunFolder, corpus: Corpus, source_folder: Path | None
             f"The data was made with the tokenizer {corpus.tokenizer.name}, whose ids mean something else to the model "
             "in model.init_from. Tokenize the text again, giving that model as --tokenizer."
         )
-    return corpus.tokenizer
+    return add_model_settings(corpus.tokenizer, model_tokenizer, data_has_chats=False)
 
 
 def _check_data(config: Config, corpus: Corpus) -> None:

@@ -22,6 +22,19 @@ def seed_generators(shared_seed: int, torch_seed: int) -> None:
     torch.manual_seed(torch_seed)
 
 
+@contextmanager
+def keeping_generators() -> Iterator[None]:
+    """Undo the seeding that building a model does, because the caller may be a user's own program."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
 def build_fresh(config: Config) -> nn.Module:
     """Build the model on the CPU, as a script would after `torch.manual_seed(train.seed)`."""
     seed_generators(config.train.seed, config.train.seed)
@@ -35,15 +48,6 @@ def build_fresh(config: Config) -> nn.Module:
     if not isinstance(built, nn.Module):
         raise UserError(f"model.code={model.code} returned {type(built).__name__}. It must return a torch.nn.Module.")
     return built
-
-
-def build_initial(config: Config) -> nn.Module:
-    """Build the model on the CPU, with the weights that the run starts from."""
-    if config.model.init_from is None:
-        return build_fresh(config)
-    from rankwise.model.custom import hf
-
-    return hf.load_pretrained(config.model)
 
 
 def build_empty(config: Config) -> nn.Module:

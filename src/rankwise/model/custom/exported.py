@@ -6,17 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_model
-from torch import nn
 
 from rankwise.config import Config
 from rankwise.core import files, user_code
 from rankwise.core.console import printable
 from rankwise.errors import UserError, first_line
-from rankwise.model.custom.build import keeping_generators
-from rankwise.model.custom.restore import build_unfilled
-from rankwise.model.hf import WEIGHTS_FILE
 from rankwise.own_code import kept, trust
 from rankwise.store.run import RunFolder
 
@@ -45,24 +39,13 @@ class OwnExport:
     @property
     def config(self) -> Config:
         """The settings that build the model."""
-        arguments = dict(self.description.arguments)
+        arguments = _store_none(self.description.arguments)
         data = {"seq_len": arguments.pop("seq_len")}
         spec = user_code.parse_spec(self.description.code)
         if spec.file:
             spec = user_code.CodeSpec(str(self.folder / CODE / spec.place), spec.name)
         model = {"code": str(spec), "vocab": arguments.pop("vocab"), "args": arguments}
         return Config.model_validate({"model": model, "data": data, "train": {"seed": self.description.seed}})
-
-    def build(self) -> nn.Module:
-        """Run the code, and return the model with its weights."""
-        with keeping_generators():
-            module = build_unfilled(self.config)
-        try:
-            load_model(module, self.folder / WEIGHTS_FILE)
-        except (SafetensorError, RuntimeError, FileNotFoundError) as error:
-            reason = " ".join(str(error).split())
-            raise UserError(f"The weights in {self.folder} did not load ({reason:.300}). Copy it again.") from None
-        return module.eval()
 
     def identity(self) -> dict[str, Any]:
         """Return all that decides which code runs."""
@@ -99,6 +82,15 @@ def identify_run(run: RunFolder) -> dict[str, Any]:
     description, code_files = _describe_run(run)
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in code_files.items()}
     return {"code": description.code, "arguments": description.arguments, "files": digests}
+
+
+def _store_none(value: Any) -> Any:
+    """Return arguments as a run's settings hold them."""
+    if isinstance(value, dict):
+        return {name: _store_none(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_store_none(item) for item in value]
+    return user_code.NONE if value is None else value
 
 
 def _describe_run(run: RunFolder) -> tuple[Description, dict[str, bytes]]:

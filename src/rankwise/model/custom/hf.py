@@ -37,7 +37,9 @@ def build_fresh(model: ModelConfig) -> Any:
     """Build the model with the random weights that transformers gives it."""
     config = read_config(model)
     options = _attention_options(config)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False, **options)
+    return transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, trust_remote_code=False, **options
+    )
 
 
 def load_pretrained(model: ModelConfig) -> Any:

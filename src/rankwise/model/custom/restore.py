@@ -4,9 +4,11 @@
 """
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_model
 from torch import Tensor, nn
 
 from rankwise.config import Config
@@ -14,7 +16,9 @@ from rankwise.core.console import log
 from rankwise.errors import UserError
 from rankwise.model import lora, weights
 from rankwise.model.custom import build
-from rankwise.model.parent import find_parent, point_at_parent_copy
+from rankwise.model.custom.exported import is_own_export
+from rankwise.model.hf import WEIGHTS_FILE
+from rankwise.model.parent import find_parent, point_at_parent_copy, start_from
 from rankwise.store.checkpoints import Checkpoint, TensorFiles
 from rankwise.store.run import RunFolder
 
@@ -26,6 +30,8 @@ def build_initial(config: Config) -> nn.Module:
     parent = find_parent(config.model.init_from, child=None)
     if parent:
         return build_trained(config, parent.run, parent.checkpoint)
+    if is_own_export(Path(config.model.init_from)):
+        return build_exported(config, Path(config.model.init_from))
     from rankwise.model.custom import hf  # importing transformers takes seconds
 
     return hf.load_pretrained(config.model)
@@ -46,12 +52,29 @@ def build_trained(config: Config, run: RunFolder, checkpoint: Checkpoint) -> nn.
     return module
 
 
+def build_exported(config: Config, folder: Path) -> nn.Module:
+    """Build a user's own model on the CPU, with the weights in its export."""
+    with build.keeping_generators():
+        module = build_unfilled(config)
+    try:
+        load_model(module, folder / WEIGHTS_FILE)
+    except (SafetensorError, RuntimeError, FileNotFoundError) as error:
+        reason = " ".join(str(error).split())
+        raise UserError(
+            f"The weights in {folder} do not fit the model ({reason:.300}). "
+            "Copy the folder again, or use the code and the arguments that it was exported with."
+        ) from None
+    return module
+
+
 def check_initial(config: Config, empty: nn.Module) -> None:
     """Refuse a model.init_from whose weights do not fit the model. `empty` is that model, without any adapters."""
     if config.model.init_from is None:
         return
     parent = find_parent(config.model.init_from, child=None)
-    if parent is None:
+    if is_own_export(Path(config.model.init_from)):
+        build_exported(config, Path(config.model.init_from))
+    elif parent is None:
         from rankwise.model.custom import hf
 
         hf.check_pretrained(config.model, empty)
@@ -95,7 +118,8 @@ def read_adapters(source: TensorFiles, *, with_fingerprint: bool = False) -> dic
 def _start_from_base(config: Config, run: RunFolder) -> Config:
     """Return the settings with model.init_from naming the frozen model of a LoRA run."""
     base = point_at_parent_copy(run.manifest().config, run).model.init_from
-    return config.model_copy(update={"model": config.model.model_copy(update={"init_from": base})})
+    assert base is not None
+    return start_from(config, base)
 
 
 def _naming(trained_with: Config) -> Callable[[str], str]:

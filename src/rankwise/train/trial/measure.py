@@ -9,6 +9,7 @@ from rankwise.core import user_code
 from rankwise.model import weights
 from rankwise.model.assemble import wrap
 from rankwise.model.custom import build
+from rankwise.model.custom.restore import check_initial
 from rankwise.model.custom.structure import find_blocks
 from rankwise.model.measured import MeasuredModel
 from rankwise.model.shape import resolve_shape
@@ -26,6 +27,7 @@ def measure(config: Config) -> MeasuredModel:
         weights.initialise({name: weights.Rows(weight, 0) for name, weight in module.weights().items()}, seed=1)
     else:
         module = build.build_fresh(config)
+        check_initial(config, module)
     blocks = find_blocks(module)
     parameters = sum(parameter.numel() for parameter in module.parameters())
     facts = MeasuredModel(
