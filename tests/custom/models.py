@@ -50,9 +50,13 @@ FAMILIES = {
 }
 
 
+PUBLISHED = SMALL | {"bos_token_id": 1, "pad_token_id": 2, "max_position_embeddings": 96}
+SOURCES = FAMILIES | {"llama": PUBLISHED, "mixtral": PUBLISHED | {"num_local_experts": 3, "intermediate_size": 48}}
+
+
 def write_hf_config(folder, family):
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps({"model_type": family, **FAMILIES[family]}))
+    (folder / "config.json").write_text(json.dumps({"model_type": family, **SOURCES[family]}))
     return folder
 
 

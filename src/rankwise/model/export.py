@@ -163,7 +163,8 @@ def _write_weights(tensors: dict[str, Tensor], file: Path) -> None:
 
 
 def _write_tokenizer(trained: TrainedModel, tokenizer: Tokenizer, folder: Path) -> None:
-    settings = {"model_max_length": trained.context, "model_input_names": MODEL_INPUTS} | trained.inherited.tokenizer
+    settings: dict[str, Any] = {"model_max_length": trained.context, "model_input_names": MODEL_INPUTS}
+    settings |= trained.inherited.tokenizer
     settings["model_max_length"] = max(settings["model_max_length"], trained.config.data.seq_len)
     tokenizer.settings |= settings
     tokenizer.save(folder)

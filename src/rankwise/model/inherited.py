@@ -1,4 +1,4 @@
-"""What a run takes over from model.init_from besides the weights. The run keeps it, because that model may be deleted."""
+"""What a run takes over from model.init_from besides the weights. It keeps that, as the model may be deleted."""
 
 from pathlib import Path
 from typing import Any
