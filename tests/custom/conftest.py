@@ -7,10 +7,10 @@ import pytest
 
 from rankwise import api
 from rankwise.data.tokenizer import load_tokenizer
+from rankwise.store.run import RunFolder
 from rankwise.train import validation
 from rankwise.train.job import TrainRequest
 from rankwise.train.trial.measure import measure
-from rankwise.store.run import RunFolder
 from tests.custom.models import OWN, SETTINGS, save_base, write_hf_config
 from tests.train.forked_ranks import run_on_ranks
 

@@ -147,6 +147,7 @@ def test_an_export_keeps_the_settings_of_a_source_that_is_gone(name, runs, tmp_p
         assert (loaded.stops, loaded.context) == ([256, 7], 96)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")  # PEFT only warns of missing and unexpected weights
 def test_peft_loads_the_adapters_and_agrees_with_the_merged_export(runs, exports, finished_run, tmp_path):
     adapter = api.export(runs / "lora", out=tmp_path / "adapter", adapter=True)
     by_peft = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)(IDS).logits

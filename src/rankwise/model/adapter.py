@@ -34,7 +34,8 @@ def make_config(trained: TrainedModel) -> dict[str, Any]:
 
 def read_weights(trained: TrainedModel) -> dict[str, Tensor]:
     """Return the content of adapter_model.safetensors."""
-    return {PREFIX + name: tensor for name, tensor in read_adapters(trained.checkpoint.tensors).items()}
+    adapters = read_adapters(trained.checkpoint.tensors, trained.model, trained.config.lora)
+    return {PREFIX + name: tensor for name, tensor in adapters.items()}
 
 
 def describe_base(trained: TrainedModel) -> str:

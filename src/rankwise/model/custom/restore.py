@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_model
 from torch import Tensor, nn
 
-from rankwise.config import Config
+from rankwise.config import Config, LoraConfig
 from rankwise.core.console import log
 from rankwise.errors import UserError
 from rankwise.model import lora, weights
@@ -46,7 +46,9 @@ def build_trained(config: Config, run: RunFolder, checkpoint: Checkpoint) -> nn.
         return module
 
     module = build_initial(_start_from_base(config, run)).float()
-    lora.merge(module, read_adapters(checkpoint.tensors, with_fingerprint=True), trained_with.lora)
+    saved = read_adapters(checkpoint.tensors, module, trained_with.lora)
+    saved[lora.FINGERPRINT] = _read_tensor(checkpoint.tensors, lora.FINGERPRINT, torch.uint8)
+    lora.merge(module, saved, trained_with.lora)
     buffers = {name: buffer for name, buffer in module.named_buffers() if name in checkpoint.tensors.pieces}
     _fill(buffers, checkpoint.tensors, str, run)
     return module
@@ -105,14 +107,18 @@ def list_stored_tensors(module: nn.Module) -> dict[str, Tensor]:
     return tensors | {name: buffer for name, buffer in module.named_buffers() if name in persistent}
 
 
-def read_adapters(source: TensorFiles, *, with_fingerprint: bool = False) -> dict[str, Tensor]:
-    """Read the matrices of LoRA from a checkpoint."""
-    names = [name for name in source.pieces if name.endswith((".lora_A.weight", ".lora_B.weight"))]
-    tensors = {name: torch.empty(_stored_size(source, name)) for name in names}
-    if with_fingerprint:
-        tensors[lora.FINGERPRINT] = torch.empty(_stored_size(source, lora.FINGERPRINT), dtype=torch.uint8)
-    weights.load({name: weights.Rows(tensor, 0) for name, tensor in tensors.items()}, source)
-    return tensors
+def read_adapters(source: TensorFiles, module: nn.Module, config: LoraConfig) -> dict[str, Tensor]:
+    """Read the matrices of LoRA for the layers of `module` from a checkpoint."""
+    names = [f"{path}.lora_{half}.weight" for path in lora.find_targets(module, config) for half in "AB"]
+    return {name: _read_tensor(source, name, torch.float32) for name in names}
+
+
+def _read_tensor(source: TensorFiles, name: str, dtype: torch.dtype) -> Tensor:
+    if name not in source.pieces:
+        raise UserError(f"{source.folder} has no {name}. Use the same code and model.args as that run.")
+    tensor = torch.empty(_stored_size(source, name), dtype=dtype)
+    weights.load({name: weights.Rows(tensor, 0)}, source)
+    return tensor
 
 
 def _start_from_base(config: Config, run: RunFolder) -> Config:
