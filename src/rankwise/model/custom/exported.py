@@ -15,12 +15,12 @@ from rankwise.own_code import kept, trust
 from rankwise.store.run import RunFolder
 
 FORMAT = 1
-DESCRIPTION = "model.json"
+DESCRIPTION = "build.json"
 CODE = "code"
 
 
 class Description(BaseModel):
-    """The contents of model.json."""
+    """The contents of build.json."""
 
     format: int = FORMAT
     code: str  # as in model.code. A file's path starts in the folder code/
@@ -110,7 +110,7 @@ def _describe_run(run: RunFolder) -> tuple[Description, dict[str, bytes]]:
 
 
 def write_code(run: RunFolder, folder: Path) -> OwnExport:
-    """Write model.json and the code of a run that the user trusts."""
+    """Write build.json and the code of a run that the user trusts."""
     description, code_files = _describe_run(run)
     for name, content in code_files.items():
         file = folder / CODE / name
