@@ -34,7 +34,7 @@ from rankwise.api._jobs import (
     wait,
     watch,
 )
-from rankwise.api._models import evaluate, export, generate
+from rankwise.api._models import chat, evaluate, export, generate
 from rankwise.api._settings import Queueing, Submitted, Watching
 from rankwise.api._sites import check_site, init_site
 from rankwise.errors import JobFailed, UserError
@@ -67,6 +67,7 @@ __all__ = [
     "Verdict",
     "Watched",
     "Watching",
+    "chat",
     "check_site",
     "doctor",
     "evaluate",
