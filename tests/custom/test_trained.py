@@ -164,6 +164,26 @@ def test_peft_loads_the_adapters_and_agrees_with_the_merged_export(runs, exports
         api.export(finished_run, out=tmp_path / "none", adapter=True)
 
 
+def test_a_lora_run_finds_its_frozen_model_by_a_link(runs, tmp_path):
+    run = RunFolder(shutil.copytree(runs / "lora", tmp_path / "run", symlinks=True))
+    expected = logits(run.path)
+    assert run.base_link.resolve() == (runs / "base").resolve()
+    run.base_link.unlink()
+    run.base_link.symlink_to(save_base(tmp_path / "other", "gpt2", seed=1))
+    with pytest.raises(UserError, match="other weights than when this LoRA run started"):
+        logits(run.path)
+
+    run.base_link.unlink()
+    moved = (runs / "base").rename(tmp_path / "moved")
+    try:
+        with pytest.raises(UserError, match=f"is gone.*ln -sfn .*{run.base_link}"):
+            api.train(overrides={"train.steps": 3}, out=run.path)
+        run.base_link.symlink_to(moved)
+        assert torch.equal(logits(run.path), expected)
+    finally:
+        moved.rename(runs / "base")
+
+
 def test_the_lines_in_the_docs_load_an_own_class_without_rankwise(runs, exports, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/own-code.md").read_text(), re.DOTALL)
     (lines,) = [block for block in blocks if "model.safetensors" in block]

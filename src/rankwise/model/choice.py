@@ -14,7 +14,7 @@ from rankwise.errors import UserError
 from rankwise.model.custom.exported import is_own_export, open_own_export
 from rankwise.model.hf import fetch_weights, open_pretrained, stated_vocab, to_hf_config
 from rankwise.model.inherited import Inherited, inherit_from_folder, read_exported_context
-from rankwise.model.parent import Parent, drop_copy, find_parent
+from rankwise.model.parent import Parent, drop_copy, find_parent, link_frozen_model
 from rankwise.model.shape import UNKNOWN_VOCAB, resolve_shape
 from rankwise.own_code.gather import KnownSources
 from rankwise.own_code.kept import runnable_config
@@ -34,8 +34,9 @@ class ChosenModel:
     parent: Parent | None = None
     made_sources: KnownSources = field(default_factory=dict)  # a config.json for `gather_code` that is in no folder
 
-    def keep_source(self, run: RunFolder) -> None:
-        """Store what a run without a checkpoint needs from model.init_from."""
+    def keep_source(self, run: RunFolder, *, is_frozen: bool) -> None:
+        """Store what a run without a checkpoint needs from model.init_from. LoRA needs a frozen model for good."""
+        link_frozen_model(run, self.source_folder if is_frozen and not self.parent else None)
         if self.parent:
             self.parent.keep_copy(run)
         else:

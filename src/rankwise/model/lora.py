@@ -80,7 +80,7 @@ def check_base(found: Tensor, saved: Tensor) -> None:
     if not torch.equal(found.cpu(), saved.cpu()):
         raise UserError(
             "The model in model.init_from has other weights than when this LoRA run started, so the adapters do not "
-            "fit it. Put the original model, or a link to it, in the run folder under the name base."
+            "fit it. Link to a copy of the original model: ln -sfn /path/to/the/model RUN/base"
         )
 
 

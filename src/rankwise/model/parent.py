@@ -5,6 +5,7 @@ copy of it, with only one checkpoint. Its large files are hard links, which take
 """
 
 import os
+import shlex
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -78,6 +79,7 @@ class Parent:
         needed = [run.manifest_file, run.inherited_file, run.tokenizer, run.code]
         if self.manifest.config.lora.rank:  # its checkpoint has only the adapters
             needed.append(run.parent_copy)
+            link_frozen_model(RunFolder(folder), run.base_link if run.base_link.exists() else None)
         for path in needed:
             if path.is_dir():
                 shutil.copytree(path, folder / path.name, copy_function=_link_or_copy)
@@ -103,9 +105,29 @@ def find_parent(name: str, child: RunFolder | None, *, thorough: bool = False) -
     return Parent(str(path), run, manifest, checkpoint)
 
 
-def point_at_parent_copy(config: Config, run: RunFolder) -> Config:
-    """Return a run's settings with model.init_from naming its copy of the parent, if it has one."""
-    return start_from(config, run.parent_copy) if run.parent_copy.exists() else config
+def point_at_frozen_model(config: Config, run: RunFolder) -> Config:
+    """Return the settings of a run that has started, with model.init_from naming the place of LoRA's frozen model."""
+    name = config.model.init_from
+    if name is None or not config.lora.rank:
+        return config
+    for place in (run.parent_copy, run.base_link):
+        if place.exists():
+            return start_from(config, place)
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise UserError(
+            f"{run.path} holds only the adapters of LoRA, and their frozen model {name} is gone. "
+            f"Restore it, or link to a copy: ln -sfn /path/to/the/model {shlex.quote(str(run.base_link))}"
+        )
+    return config
+
+
+def link_frozen_model(run: RunFolder, folder: Path | None) -> None:
+    """Make a run's link to its frozen model, or remove it. For a hub model, the link keeps the version."""
+    if run.base_link.is_symlink():
+        run.base_link.unlink()
+    if folder:
+        with ignore(OSError):  # without a link, the run reads model.init_from
+            run.base_link.symlink_to(folder.resolve(), target_is_directory=True)
 
 
 def start_from(config: Config, source: Path | str) -> Config:

@@ -35,6 +35,7 @@ class RunFolder(SingleJobFolder, TaskOwner):
         self.tokenizer = path / "tokenizer"
         self.inherited_file = path / "inherited.json"  # the settings of the model in model.init_from
         self.parent_copy = path / "parent-run"  # of the run in model.init_from, for as long as it is needed
+        self.base_link = path / "base"  # to the Hugging Face folder of a LoRA run's frozen model
         self.code = path / "code"  # the run's own copy of the user's code
         self.watch_file = path / "watch.json"  # a third-party job has this in place of run.json
         self.checkpoints = Checkpoints(path / "checkpoints")

@@ -18,7 +18,7 @@ from rankwise.evaluation import task_names
 from rankwise.model.choice import ChosenModel, absolute_if_local, choose_model
 from rankwise.model.inherited import add_model_settings
 from rankwise.model.measured import ModelFacts
-from rankwise.model.parent import point_at_parent_copy, start_from
+from rankwise.model.parent import point_at_frozen_model, start_from
 from rankwise.model.shape import resolve_shape
 from rankwise.own_code import kept
 from rankwise.own_code.gather import gather_code
@@ -56,7 +56,7 @@ class ValidatedRun:
         kept.store(self.run, self.manifest, self.code)
         files.write_atomic(self.run.config_file, to_toml(self.manifest.config))
         if not self.resume:
-            self.chosen.keep_source(self.run)
+            self.chosen.keep_source(self.run, is_frozen=self.manifest.config.lora.rank is not None)
         if self.tokenizer and not self.resume:
             self.tokenizer.save(self.run.tokenizer)
 
@@ -65,7 +65,7 @@ class ValidatedRun:
         config = kept.point_at_copy(self.manifest.config, self.manifest.code, self.run.code)
         if self.chosen.parent:
             return start_from(config, self.run.parent_copy)
-        return point_at_parent_copy(config, self.run) if self.resume else config
+        return point_at_frozen_model(config, self.run) if self.resume else config
 
     def announce_finished(self) -> None:
         """Tell the user why a finished run does nothing."""
@@ -149,7 +149,7 @@ def check_request(
         if chosen.parent:
             runnable = start_from(runnable, chosen.parent.run.path)
         elif resume:
-            runnable = point_at_parent_copy(runnable, run)
+            runnable = point_at_frozen_model(runnable, run)
         shape = resolve_shape(config.model, config.data.seq_len) if config.is_stock else try_out(runnable)
     return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen, code)
 

@@ -18,7 +18,7 @@ from rankwise.model import lora, weights
 from rankwise.model.custom import build
 from rankwise.model.custom.exported import is_own_export
 from rankwise.model.hf import WEIGHTS_FILE
-from rankwise.model.parent import find_parent, point_at_parent_copy, start_from
+from rankwise.model.parent import find_parent, point_at_frozen_model, start_from
 from rankwise.store.checkpoints import Checkpoint, TensorFiles
 from rankwise.store.run import RunFolder
 
@@ -123,7 +123,7 @@ def _read_tensor(source: TensorFiles, name: str, dtype: torch.dtype) -> Tensor:
 
 def _start_from_base(config: Config, run: RunFolder) -> Config:
     """Return the settings with model.init_from naming the frozen model of a LoRA run."""
-    base = point_at_parent_copy(run.manifest().config, run).model.init_from
+    base = point_at_frozen_model(run.manifest().config, run).model.init_from
     assert base is not None
     return start_from(config, base)
 
