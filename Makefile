@@ -46,7 +46,7 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/vulture src --ignore-decorators "@model_validator,@model_serializer" --ignore-names $(USED_UNSEEN)
+	$(BIN)/vulture src --exclude own_code/templates --ignore-decorators "@model_validator,@model_serializer" --ignore-names $(USED_UNSEEN)
 	$(BIN)/mypy
 
 # For example: make bench ARGS="--recipe llama3-1b --optimizer muon model.layers=2". ARGS=--help lists the flags.

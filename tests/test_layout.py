@@ -10,7 +10,7 @@ PACKAGE = REPOSITORY / "src/rankwise"
 
 def test_no_two_classes_have_one_name():
     names = Counter()
-    for path in PACKAGE.rglob("*.py"):
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("own_code/templates/*")):
         classes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ClassDef)]
         names.update(node.name.lstrip("_") for node in classes)
     assert [name for name, count in names.items() if count > 1] == []

@@ -8,6 +8,7 @@ Each function imports what it needs only when it is called, so that the command 
 """
 
 from rankwise.api import lens
+from rankwise.api._code import new
 from rankwise.api._data import (
     ChatCounts,
     Inspected,
@@ -69,6 +70,7 @@ __all__ = [
     "generate",
     "inspect",
     "lens",
+    "new",
     "plan",
     "ranking",
     "report",

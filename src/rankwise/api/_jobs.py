@@ -138,6 +138,7 @@ def sweep(
     prune: bool = False,
     queueing: Queueing | None = None,
     watching: Watching | None = None,
+    trust_code: bool = False,
 ) -> list[Submitted]:
     """Train each combination of the values in `grid` that has not finished yet.
 
@@ -145,9 +146,9 @@ def sweep(
     """
     from rankwise.sweep.start import SweepSpec, start
 
-    spec = SweepSpec(
-        user_path(out).resolve(), recipe, overrides or {}, grid, ranks, max_parallel, prune, read_watching(watching)
-    )
+    folder = user_path(out).resolve()
+    options = read_watching(watching)
+    spec = SweepSpec(folder, recipe, overrides or {}, grid, ranks, max_parallel, prune, options, trust_code)
     submit_options = None
     if queueing:
         submit_options = read_queueing(queueing, watching)

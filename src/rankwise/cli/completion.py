@@ -40,9 +40,9 @@ def _complete_setting(prefix: str) -> list[str]:
         key, _, value = prefix.partition("=")
         return [f"{key}={path}" for path in _complete_path(value)]
 
-    from rankwise.recipe import KEYS, packaged_recipes
+    from rankwise.recipe import ARGUMENT_PREFIXES, KEYS, packaged_recipes
 
-    keys = [f"{key}=" for key in KEYS]
+    keys = [f"{key}=" for key in KEYS] + list(ARGUMENT_PREFIXES)
     recipe_files = [path for path in _complete_path(prefix) if path.endswith((".toml", "/"))]
     return [*packaged_recipes(), *keys, *recipe_files]
 

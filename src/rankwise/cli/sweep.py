@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from rankwise import api
-from rankwise.cli.options import add_settings, add_watching, split_recipe, to_watching
+from rankwise.cli.options import add_settings, add_trust_code, add_watching, split_recipe, to_watching
 from rankwise.cli.queueing import add_queueing, follow_submission, queueing
 from rankwise.core.exit_status import FAILED
 
@@ -17,6 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--max-parallel", type=int, metavar="N", help="trials to run at once (default: all that fit; 1 on a CPU)"
     )
     parser.add_argument("--prune", action="store_true", help="stop trials early that are clearly worse than the others")
+    add_trust_code(parser)
     add_queueing(parser)
     add_watching(parser)
 
@@ -36,6 +37,7 @@ def run(args: Namespace) -> int:
         prune=args.prune,
         queueing=queueing(args),
         watching=to_watching(args),
+        trust_code=args.trust_code,
     )
     if args.site is None:
         return _print_ranking(args)

@@ -47,7 +47,7 @@ def gather_code(
         if out and key in derived and out.has_progress():
             source = borrow(out, key, trust_code=trust_code)
         elif lender and key not in given and key not in derived:
-            source = _borrow_from_recipe(lender, key, value, trust_code=trust_code)
+            source = borrow_from_recipe(lender, key, value, trust_code=trust_code)
         elif out and is_gone(key, value, known) and has_copy_of(out, key, value):
             source = borrow(out, key, trust_code=trust_code)
         else:
@@ -118,7 +118,8 @@ def _is_run(run: RunFolder) -> bool:
     return False
 
 
-def _borrow_from_recipe(run: RunFolder, key: str, value: str, *, trust_code: bool) -> Source | None:
+def borrow_from_recipe(run: RunFolder, key: str, value: str, *, trust_code: bool) -> Source | None:
+    """Read the files for a setting in a run's config.toml: the run's copy, unless the user has edited that line."""
     manifest = run.manifest()
     if key != HF_CONFIG and not trust_code:
         kept.require_trust(run, manifest)

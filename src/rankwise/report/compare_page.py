@@ -1,9 +1,7 @@
 """The content of the page about a sweep, or about any several runs."""
 
-import json
 import math
 import os
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,12 @@ from rankwise.report.axis import Axis
 from rankwise.report.charts import COLOURS, Chart, Curve, Dot, DrawnCurve, chart_over_steps, draw_curve, style_for
 from rankwise.report.run_page import find_verdict
 from rankwise.report.scores import MAX_SCORE_CHARTS, ScoreHistory, TaskMetric, read_scores
-from rankwise.report.series import read_metrics
+from rankwise.report.series import MAX_FIGURES, list_figures, read_metrics
+from rankwise.report.settings import group_settings, read_settings
+from rankwise.report.tables import format_setting
 from rankwise.store.run import RunFolder
+from rankwise.store.sweep import CHOICE_KEYS
+from rankwise.sweep.choices import applies, is_within
 from rankwise.sweep.ranking import rank_trials
 from rankwise.verdict import CauseId, Verdict
 
@@ -42,7 +44,7 @@ BEST_LINE_NAME = "The best mean over seeds"
 
 def rank_runs(runs: list[Status]) -> Ranking:
     """Rank any runs as if they were a sweep over the settings in which they differ."""
-    all_settings = [_read_settings(run.path) for run in runs]
+    all_settings = [read_settings(run.path) for run in runs]
     differing_keys = _find_differing_keys([settings for settings in all_settings if settings])
     paths = [Path(os.path.abspath(run.path)) for run in runs]  # noqa: PTH100 (a link keeps the name it was given)
     common_folder = os.path.commonpath([path.parent for path in paths])
@@ -78,43 +80,25 @@ def describe_ranking(ranking: Ranking) -> dict[str, Any]:
     }
 
 
-def format_setting(value: Any) -> str:
-    """Write a setting's value as it is typed on the command line."""
-    if value is None:
-        return ""
-    if isinstance(value, str):
-        return value
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    """Return a run's settings by their dotted key. A third-party job has none."""
-    run = RunFolder(path)
-    if not run.is_training_run():
-        return {}
-    return run.manifest().config.flat()
-
-
 def _find_differing_keys(all_settings: list[dict[str, Any]]) -> list[str]:
-    if not all_settings:
-        return []
-    first = all_settings[0]
-    return [key for key in first if any(settings[key] != first[key] for settings in all_settings)]
+    """List the settings that differ among the runs on which they have an effect."""
+    differing = []
+    for key in dict.fromkeys(key for settings in all_settings for key in settings):
+        values = [settings.get(key) for settings in all_settings if applies(key, settings)]
+        if any(value != values[0] for value in values):
+            differing.append(key)
+    return differing
 
 
 def _shared_settings(trials: list[Trial], swept_keys: list[str]) -> dict[str, dict[str, Any]]:
-    """Return the settings that were not swept, by section. They are read from the first trial that has settings."""
+    """Return the settings that were not swept, by section. They are read from one trial of each kind."""
+    runs = [trial for trial in trials if RunFolder(trial.path).is_training_run()]
+    kinds = {repr([trial.values.get(key) for key in CHOICE_KEYS]): trial for trial in reversed(runs)}
     settings: dict[str, Any] = {}
-    for trial in trials:
-        settings = _read_settings(trial.path)
-        if settings:
-            break
-    sections: dict[str, dict[str, Any]] = defaultdict(dict)
-    for key, value in settings.items():
-        if key not in swept_keys and value is not None:
-            section, _, name = key.partition(".")
-            sections[section][name] = value
-    return sections
+    for trial in kinds.values():
+        settings |= read_settings(trial.path)
+    shared = [key for key in settings if not any(is_within(key, swept) for swept in swept_keys)]
+    return group_settings({key: settings[key] for key in shared})
 
 
 def _find_verdicts(trials: list[Trial]) -> list[tuple[Trial, Verdict]]:
@@ -130,9 +114,12 @@ def _find_verdicts(trials: list[Trial]) -> list[tuple[Trial, Verdict]]:
 
 def _overlay_charts(trials: list[Trial], last_step: float) -> list[Chart]:
     """Return a chart for each metric, with a curve for each trial."""
-    all_metrics = [read_metrics(RunFolder(trial.path).metrics_file, ("step", *CHART_TITLES)) for trial in trials]
+    paths = [RunFolder(trial.path).metrics_file for trial in trials]
+    loss_figures = list(dict.fromkeys(name for path in paths for name in list_figures(path)))[:MAX_FIGURES]
+    titles = CHART_TITLES | {name: name for name in loss_figures}
+    all_metrics = [read_metrics(path, ("step", *titles)) for path in paths]
     charts = []
-    for key, title in CHART_TITLES.items():
+    for key, title in titles.items():
         curves = []
         for colour, (trial, metrics) in enumerate(zip(trials, all_metrics, strict=True)):
             has_diverged = trial.reason == CauseId.LOSS_DIVERGED
@@ -164,8 +151,8 @@ def _chart_against_setting(key: str, ranking: Ranking) -> Chart | None:
     Only finished trials get a dot, because losses can be compared only at the end. If the setting is a number, a line
     joins the best result for each value.
     """
-    trials = [trial for trial in ranking.trials if trial.values[key] is not None]
-    values = {format_setting(trial.values[key]): trial.values[key] for trial in trials}
+    trials = [trial for trial in ranking.trials if format_setting(trial.values[key], key)]
+    values = {format_setting(trial.values[key], key): trial.values[key] for trial in trials}
     results = _list_final_losses(trials)
     if not results or len(values) < 2:
         return None
@@ -179,7 +166,7 @@ def _chart_against_setting(key: str, ranking: Ranking) -> Chart | None:
 
     dots = []
     for trial, loss in results:
-        x_value = x_values[format_setting(trial.values[key])]
+        x_value = x_values[format_setting(trial.values[key], key)]
         dots.append(Dot(x.position(x_value), 100 - y.position(loss), f"{trial.name}: {loss:.4f}"))
     line = ""
     if is_numeric:
@@ -222,7 +209,7 @@ def _best_means(key: str, ranking: Ranking, x_values: dict[str, float]) -> Curve
     """Return the lowest mean loss over seeds for each value of a setting."""
     best: dict[float, float] = {}
     for candidate in ranking.candidates:
-        x_value = x_values.get(format_setting(candidate.values.get(key)))
+        x_value = x_values.get(format_setting(candidate.values.get(key), key))
         if x_value is not None and candidate.mean is not None:
             best[x_value] = min(best.get(x_value, math.inf), candidate.mean)
     ascending = sorted(best)

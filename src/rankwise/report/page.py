@@ -19,8 +19,9 @@ from rankwise.errors import UserError
 from rankwise.jobs.states import ACTIVE, Status
 from rankwise.jobs.status import statuses
 from rankwise.report import axis, heatmaps
-from rankwise.report.compare_page import describe_ranking, format_setting, rank_runs
+from rankwise.report.compare_page import describe_ranking, rank_runs
 from rankwise.report.run_page import describe_run
+from rankwise.report.tables import format_setting
 from rankwise.report.terminal import format_state
 from rankwise.report.timeline import Activity
 from rankwise.store.run import RunFolder

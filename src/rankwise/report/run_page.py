@@ -12,12 +12,14 @@ from rankwise.core.console import format_clock, format_count
 from rankwise.doctor.job_folder import diagnose_job_folder
 from rankwise.errors import ignore
 from rankwise.jobs.states import ACTIVE, Status
+from rankwise.own_code.kept import has_copy
 from rankwise.report import axis
 from rankwise.report.attempts import EXPLANATION_HEADING, draw_timeline, list_attempts, list_hosts
 from rankwise.report.charts import Chart, Curve, Marker, chart_over_steps
 from rankwise.report.heatmaps import make_heat_maps
 from rankwise.report.scores import MAX_SCORE_CHARTS, ScoreHistory, read_scores
-from rankwise.report.series import Columns, finite, read_metrics
+from rankwise.report.series import METRICS, Columns, finite, list_figures, read_metrics
+from rankwise.report.settings import group_settings, read_settings
 from rankwise.report.tables import used_headings
 from rankwise.report.telemetry import TimeGrid, read_ranks
 from rankwise.report.timeline import Activity, Timeline, build_timeline
@@ -60,7 +62,8 @@ def describe_run(status: Status) -> dict[str, Any]:
     run = RunFolder(status.path)
     is_training = run.is_training_run()
     history = run.history()
-    metrics = read_metrics(run.metrics_file)
+    loss_figures = list_figures(run.metrics_file) if is_training else []
+    metrics = read_metrics(run.metrics_file, (*METRICS, *loss_figures))
     ranks = read_ranks(run)
     scores = read_scores(run)
     last_step = metrics["step"].max(initial=1)
@@ -72,7 +75,7 @@ def describe_run(status: Status) -> dict[str, Any]:
 
     settings = {}
     if is_training:
-        settings = run.manifest().config.model_dump(exclude_none=True)
+        settings = group_settings(read_settings(run.path))
     heat_maps = []
     if ranks and timeline.attempt_spans:
         heat_maps = make_heat_maps(ranks, TimeGrid(timeline.attempt_spans), metrics)
@@ -86,7 +89,7 @@ def describe_run(status: Status) -> dict[str, Any]:
         "verdict": find_verdict(status),
         "warnings": warnings[-MAX_WARNINGS:],
         "figures": _training_figures(status, metrics) | _time_figures(status, timeline, seconds),
-        "charts": _metric_charts(metrics, history, last_step),
+        "charts": _metric_charts(metrics, loss_figures, history, last_step),
         "scores": scores,
         "score_charts": _score_charts(scores, last_step),
         "timeline": draw_timeline(timeline, history),
@@ -165,10 +168,11 @@ def _list_time_spent(timeline: Timeline, seconds: dict[Activity, float]) -> list
     return [entry for entry in entries if entry.share >= MIN_LEGEND_SHARE]
 
 
-def _metric_charts(metrics: Columns, history: History, last_step: float) -> list[Chart]:
+def _metric_charts(metrics: Columns, loss_figures: list[str], history: History, last_step: float) -> list[Chart]:
     """Return the chart of the loss, followed by the charts of the other metrics that were logged."""
     charts = [_loss_chart(metrics, history, last_step)]
-    for key, spec in SMALL_CHARTS.items():
+    figure_charts = {name: MetricChart(name) for name in loss_figures}
+    for key, spec in (figure_charts | SMALL_CHARTS).items():
         curve = Curve(spec.title, metrics["step"], metrics[key])
         charts.append(chart_over_steps(spec.title, [curve], last_step, spec.formatter, from_zero=spec.from_zero))
     return [chart for chart in charts if chart]
@@ -252,6 +256,7 @@ def _describe_provenance(run: RunFolder, history: History) -> dict[str, Any]:
         "compiled": ready.compiled,
         "hosts": ", ".join(list_hosts(attempt)) or None,
         "git commit": start.git_commit,
+        "code": str(run.code.resolve()) if has_copy(run) else None,
         **(start.versions or {}),
     }
     return {name: value for name, value in facts.items() if value is not None}

@@ -15,6 +15,7 @@ Columns = dict[str, Floats]  # arrays of equal length, by their key in the rows
 
 METRICS = ("step", "loss", "val_loss", "lr", "grad_norm", "tokens", "tokens_per_s", "mfu", "time", "skipped")
 MAX_VALUE = 1e30  # a larger value is treated as infinite, because it would overflow an axis
+MAX_FIGURES = 24
 CHUNK_ROWS = 4096
 START_FRACTION = 50  # the start of a run is its first fiftieth
 MIN_POINTS_TO_SKIP_START = 11
@@ -46,6 +47,12 @@ def read_metrics(path: Path, keys: Sequence[str] = METRICS) -> Columns:
     steps, order = np.unique(columns["step"], return_index=True)
     order = order[np.isfinite(steps)]
     return {key: values[order] for key, values in columns.items()}
+
+
+def list_figures(path: Path) -> list[str]:
+    """List the further numbers that a user's loss logs. Every row of a metrics.jsonl has the same ones."""
+    first_row = next(files.read_jsonl(path), {})
+    return [key for key in first_row if key not in METRICS][:MAX_FIGURES]
 
 
 def finite(values: Floats) -> Floats:

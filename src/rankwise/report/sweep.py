@@ -6,7 +6,7 @@ from typing import Any
 
 from rankwise.core.console import printable
 from rankwise.jobs.states import ACTIVE, Candidate, Ranking, Trial
-from rankwise.report.tables import Row, format_cell, format_table
+from rankwise.report.tables import Row, format_cell, format_setting, format_table
 from rankwise.report.terminal import format_runs_table
 
 FORMULA_STARTS = ("=", "+", "-", "@")
@@ -53,7 +53,7 @@ def _describe_best(ranking: Ranking) -> str:
 
 
 def _candidate_row(candidate: Candidate) -> Row:
-    row = {key: str(value) for key, value in candidate.values.items()}
+    row = {key: format_setting(value, key) or "-" for key, value in candidate.values.items()}
     row["MEAN"] = f"{candidate.mean:.4f}"
     row["SPREAD"] = format_cell(candidate.spread, "{:.4f}".format)
     row["SEEDS"] = f"{candidate.finished} of {len(candidate.trials)}"

@@ -1,9 +1,11 @@
 """Tables of plain text. They are not made with rich, whose import would slow the start of `rankwise status`."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rankwise.core.console import printable
+from rankwise.store.sweep import CHOICE_KEYS
 
 Row = dict[str, str]  # the cells of one row, by their column's heading
 
@@ -38,3 +40,12 @@ def format_cell(value: Any, formatter: Callable[[Any], str]) -> str:
     if value is None:
         return ""
     return formatter(value)
+
+
+def format_setting(value: Any, key: str = "") -> str:
+    """Write a setting's value as it is typed on the command line. The baseline of a choice is written as none."""
+    if value is None:
+        return "none" if key in CHOICE_KEYS else ""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)

@@ -15,6 +15,8 @@ from rankwise.store.run import RunFolder
 FORMAT = 1
 FILE = "sweep.json"
 SEED = "train.seed"
+# Each of these chooses a part of the run, and so decides which other settings have an effect.
+CHOICE_KEYS = ("model.code", "model.hf_config", "model.init_from", "optim.code", "train.loss", "lora.rank")
 RUNG_SHARES = (8, 4, 2)  # of a trial's steps
 MIN_CANDIDATES = 3
 CLEAR_GAP = 0.02  # of the best loss
@@ -40,6 +42,9 @@ class SweepManifest:
 
     def swept_keys(self) -> list[str]:
         return list(next(iter(self.trials.values()), {}))
+
+    def settings_of(self, trial: str) -> Values:
+        return self.base | self.trials[trial]
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / FILE, {"format": FORMAT, **asdict(self)})

@@ -4,21 +4,32 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rankwise.config import Config
+from rankwise.config import flatten
 from rankwise.errors import UserError
-from rankwise.recipe import KEYS, load_config, parse_overrides
-from rankwise.store.sweep import SEED, SweepManifest, Values
+from rankwise.recipe import ARGUMENT_PREFIXES, load_config, parse_overrides
+from rankwise.store.sweep import CHOICE_KEYS, SEED, SweepManifest, Values
+from rankwise.sweep.choices import applies, is_within
+from rankwise.sweep.names import name_trial
 
 MAX_TRIALS = 1000
-MAX_VALUE_LENGTH = 32  # characters of one value in a folder's name
-MAX_NAME_LENGTH = 150
 MAX_PATH_LENGTH = 250  # the file system would refuse to look for a longer name
 COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+QUOTED_OR_CHARACTER = re.compile(r""""[^"]*"|'[^']*'|.""", re.DOTALL)
 
 SweepGrid = Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Combination:
+    """One point of the grid, which becomes a trial."""
+
+    overrides: Values  # the fixed and the swept ones that apply to it
+    settings: Values  # all of them, by dotted key
+    swept_keys: list[str]
 
 
 def parse_grid(words: Iterable[str]) -> tuple[Values, dict[str, list[Any]]]:
@@ -40,33 +51,68 @@ def parse_grid(words: Iterable[str]) -> tuple[Values, dict[str, list[Any]]]:
 
 
 def _split_values(key: str, text: str) -> list[str]:
-    """Split a value at its commas. A comma is plain text in eval.tasks, in an existing path and in a glob's []."""
+    """Split a value at its commas. A comma is plain text in a list of names, in an existing path and in a glob's []."""
     is_path = len(text) < MAX_PATH_LENGTH and Path(text).exists()
-    if key == "eval.tasks" or is_path:
+    is_list_of_names = key == "eval.tasks" or (key == "lora.targets" and "[" not in text)
+    if is_list_of_names or is_path:
         return [text]
-    if text.startswith("[") and key not in ("data.path", "data.val"):  # a list, written as in TOML
+    if f"{key}.".startswith(ARGUMENT_PREFIXES) or key == "lora.targets":  # one value may be a list
+        parts = _split_outside_brackets(text)
+    elif text.startswith("[") and key not in ("data.path", "data.val"):  # a list, written as in TOML
         parts = text.strip("[]").split(",")
     else:
         parts = COMMA_OUTSIDE_BRACKETS.split(text)
     return [part.strip() for part in parts]
 
 
-def expand(recipe: str | Path, fixed: Mapping[str, Any], grid: SweepGrid) -> list[tuple[Values, Config]]:
-    """Return the swept values and the settings of each distinct combination.
+def _split_outside_brackets(text: str) -> list[str]:
+    """Split at each comma that is not inside a list, a tuple, a table or quotes."""
+    parts = [""]
+    depth = 0
+    for piece in QUOTED_OR_CHARACTER.findall(text):
+        if piece in ("[", "(", "{"):
+            depth += 1
+        elif piece in ("]", ")", "}"):
+            depth -= 1
+        if piece == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += piece
+    return parts
+
+
+def expand(recipe: str | Path, fixed: Mapping[str, Any], grid: SweepGrid) -> list[Combination]:
+    """Return each distinct combination of the swept values.
 
     The order is seed by seed, and from the middle of the grid outwards, so that pruning can start early.
     """
     _check_grid(grid)
-    combinations = itertools.product(*(range(len(values)) for values in grid.values()))
-    positions = [dict(zip(grid, indices, strict=True)) for indices in combinations]
-    trials: dict[str, tuple[Values, Config]] = {}
+    products = itertools.product(*(range(len(values)) for values in grid.values()))
+    positions = [dict(zip(grid, indices, strict=True)) for indices in products]
+    all_overrides = []
     for position in sorted(positions, key=lambda position: _turn(grid, position)):
         chosen = {key: grid[key][index] for key, index in position.items()}
-        config = load_config(recipe, {**fixed, **chosen})
-        settings = config.flat()
-        swept = {key: settings[key] for key in grid}
-        trials.setdefault(repr(settings), (swept, config))
-    return list(trials.values())
+        all_overrides.append(flatten({**fixed, **chosen}))
+    if not grid.keys().isdisjoint(CHOICE_KEYS):
+        all_overrides = _leave_out_unused(recipe, all_overrides)
+
+    combinations: dict[str, Combination] = {}
+    for overrides in all_overrides:
+        settings = load_config(recipe, overrides).flat()
+        combinations.setdefault(repr(settings), Combination(overrides, settings, list(grid)))
+    return list(combinations.values())
+
+
+def _leave_out_unused(recipe: str | Path, all_overrides: list[Values]) -> list[Values]:
+    """Give each trial only the overrides that apply to it. One that applies to no trial stays, and is refused later."""
+    trimmed = []
+    for overrides in all_overrides:
+        choices = load_config(recipe, {key: overrides[key] for key in CHOICE_KEYS if key in overrides}).flat()
+        trimmed.append({key: value for key, value in overrides.items() if applies(key, choices)})
+    used = {key for overrides in trimmed for key in overrides}
+    for overrides, kept in zip(all_overrides, trimmed, strict=True):
+        kept.update({key: value for key, value in overrides.items() if key not in used})
+    return trimmed
 
 
 def _check_grid(grid: SweepGrid) -> None:
@@ -88,50 +134,40 @@ def _turn(grid: SweepGrid, position: dict[str, int]) -> tuple[int, float]:
     return position.get(SEED, 0), distance
 
 
-def add_trials(sweep: SweepManifest, trials: list[tuple[Values, Config]]) -> list[str]:
-    """Add the trials that are new to `sweep`, and return the folder name of each trial."""
-    first_values, first_config = trials[0]
-    keys = list(dict.fromkeys([*sweep.swept_keys(), *first_values]))
-    for name, values in sweep.trials.items():  # an old trial has the base's value of a key that is swept only now
-        sweep.trials[name] = {key: values.get(key, sweep.base.get(key)) for key in keys}
+def add_trials(sweep: SweepManifest, combinations: list[Combination]) -> list[str]:
+    """Add the trials that are new to `sweep`, and return the folder name of each combination."""
+    keys = list(dict.fromkeys([*sweep.swept_keys(), *combinations[0].swept_keys]))
+    for name in sweep.trials:  # an old trial has the base's value of a key that is swept only now
+        sweep.trials[name] = _pick_values(sweep.settings_of(name), keys)
     known = {repr(values): name for name, values in sweep.trials.items()}
     names = []
-    for _, config in trials:
-        settings = config.flat()
-        values = {key: settings[key] for key in keys}
+    for combination in combinations:
+        settings = combination.settings
+        values = _pick_values(settings, keys)
         if repr(values) not in known:
-            name = _new_name(sweep, values)
+            name = name_trial({key: values[key] for key in keys if applies(key, settings)}, sweep.trials)
             known[repr(values)] = name
             sweep.trials[name] = values
         names.append(known[repr(values)])
-    sweep.base = {key: value for key, value in first_config.flat().items() if key not in keys}
+    sweep.base = _find_base(sweep.base, combinations, keys)
     return names
 
 
-def _new_name(sweep: SweepManifest, values: Values) -> str:
-    """Make a folder name such as lr-0.001_seed-1, which no trial has yet."""
-    stem = "_".join(f"{_short_key(key)}-{_format_value(value)}" for key, value in values.items())[:MAX_NAME_LENGTH]
-    name = stem
-    number = 1
-    while name in sweep.trials:
-        number += 1
-        name = f"{stem}_{number}"
-    return name
+def _pick_values(settings: Values, keys: list[str]) -> Values:
+    """Return a trial's value of each key, which is None if the key has no effect on that trial."""
+    values = {}
+    for key in keys:
+        table = {name.removeprefix(f"{key}."): value for name, value in settings.items() if name.startswith(f"{key}.")}
+        values[key] = settings.get(key, table or None) if applies(key, settings) else None
+    return values
 
 
-def _short_key(key: str) -> str:
-    section, _, name = key.partition(".")
-    if name in ("name", "path"):
-        return section
-    keys_of_that_name = [each for each in KEYS if each.endswith(f".{name}")]
-    return key if len(keys_of_that_name) > 1 else name
-
-
-def _format_value(value: Any) -> str:
-    if isinstance(value, str):
-        text = Path(value).name
-    elif isinstance(value, float):
-        text = f"{value:g}"
-    else:
-        text = str(value).lower()
-    return re.sub(r"[^\w.+-]+", "-", text, flags=re.ASCII).strip("-")[-MAX_VALUE_LENGTH:]
+def _find_base(earlier: Values, combinations: list[Combination], swept_keys: list[str]) -> Values:
+    """Return the settings that are not swept. Those that apply only to earlier trials keep their values."""
+    base = {}
+    for key, value in earlier.items():
+        if not any(applies(key, each.settings) for each in combinations):
+            base[key] = value
+    for each in reversed(combinations):
+        base.update({key: value for key, value in each.settings.items() if applies(key, each.settings)})
+    return {key: value for key, value in base.items() if not any(is_within(key, swept) for swept in swept_keys)}

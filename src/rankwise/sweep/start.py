@@ -17,10 +17,12 @@ from rankwise.jobs.states import ACTIVE, Reason
 from rankwise.jobs.status import statuses_of
 from rankwise.jobs.submit import SubmitResult
 from rankwise.plan.layout import LAYOUT_KEYS
-from rankwise.recipe import DEFAULT_RECIPE
+from rankwise.recipe import DEFAULT_RECIPE, MODEL_SOURCES
 from rankwise.store.run import RunFolder
 from rankwise.store.sweep import SweepFolder, SweepManifest, Values
-from rankwise.sweep.grid import add_trials, expand
+from rankwise.sweep.choices import applies, is_within
+from rankwise.sweep.code import SweepCode
+from rankwise.sweep.grid import Combination, add_trials, expand
 from rankwise.sweep.local import find_slots, run_trials
 from rankwise.sweep.queue import submit_trials
 from rankwise.train import preflight
@@ -41,6 +43,7 @@ class SweepSpec:
     max_parallel: int | None
     prune: bool
     options: WatchOptions
+    trust_code: bool = False
 
 
 def start(spec: SweepSpec, queueing: SubmitOptions | None) -> list[SubmitResult]:
@@ -61,7 +64,7 @@ def start(spec: SweepSpec, queueing: SubmitOptions | None) -> list[SubmitResult]
         return []
 
 
-def _queue(spec: SweepSpec, trials: list[tuple[Values, Config]], queueing: SubmitOptions) -> list[SubmitResult]:
+def _queue(spec: SweepSpec, trials: list[Combination], queueing: SubmitOptions) -> list[SubmitResult]:
     sweep, due = _plan(spec, trials, queueing.site.hardware(spec.ranks), verb="queue")
     if not due:
         return []
@@ -69,8 +72,8 @@ def _queue(spec: SweepSpec, trials: list[tuple[Values, Config]], queueing: Submi
     return submit_trials(folder, due, spec.ranks, spec.max_parallel, queueing, lambda: _write(spec.out, sweep, due))
 
 
-def _run_locally(spec: SweepSpec, trials: list[tuple[Values, Config]]) -> None:
-    on_cpu = all(config.train.device == "cpu" for _, config in trials)
+def _run_locally(spec: SweepSpec, trials: list[Combination]) -> None:
+    on_cpu = all(trial.settings["train.device"] == "cpu" for trial in trials)
     hardware, slots = find_slots(spec.ranks, spec.max_parallel, on_cpu=on_cpu)
     sweep, due = _plan(spec, trials, hardware, verb="run")
     _write(spec.out, sweep, due)
@@ -78,7 +81,7 @@ def _run_locally(spec: SweepSpec, trials: list[tuple[Values, Config]]) -> None:
 
 
 def _plan(
-    spec: SweepSpec, trials: list[tuple[Values, Config]], hardware: Hardware, *, verb: str
+    spec: SweepSpec, trials: list[Combination], hardware: Hardware, *, verb: str
 ) -> tuple[SweepManifest, list[ValidatedRun]]:
     """Check all trials. Return the sweep's new manifest, and the trials that are to start. Nothing is written."""
     earlier = SweepManifest.read(spec.out) or SweepManifest(prune=spec.prune)
@@ -86,19 +89,33 @@ def _plan(
     if earlier.prune and not spec.prune:
         log.info("Without --prune, no trial of this sweep is pruned from now on, and the pruned ones resume.")
     sweep = SweepManifest(earlier.base, _with_derived_values(earlier, spec), spec.prune)
+    recipe = spec.recipe or DEFAULT_RECIPE
+    code = SweepCode(SweepFolder(spec.out), earlier, recipe, spec.trust_code)
+    code.match(trials)
     names = add_trials(sweep, trials)
     requests = [
-        TrainRequest(spec.out / name, spec.recipe or DEFAULT_RECIPE, {**spec.fixed, **values}, spec.ranks)
-        for name, (values, _) in zip(names, trials, strict=True)
+        TrainRequest(
+            spec.out / name, recipe, trial.overrides, spec.ranks, trust_code=spec.trust_code, known_sources=code.known
+        )
+        for name, trial in zip(names, trials, strict=True)
     ]
     due = _find_due(spec, requests, hardware)
     if due:
         _check_prunable(spec, due)
         due[0].announce(f"{plural(spec.ranks, 'rank')} (trial {due[0].run.path.name})")
         preflight.check_room(due)
-    _check_same_base(earlier, sweep, due)
+    _check_same_base(earlier, sweep, due, spec.fixed)
+    _announce_partial_settings(trials)
     log.info(f"{len(names)} trials, {len(due) or 'none'} of them to {verb}.")
     return sweep, due
+
+
+def _announce_partial_settings(trials: list[Combination]) -> None:
+    """Point out each override that some trials do not get, since the user may expect it to change them too."""
+    for key in dict.fromkeys(key for trial in trials for key in trial.overrides):
+        without = [trial for trial in trials if not applies(key, trial.settings)]
+        if without:
+            log.info(f"{key} has no effect on {len(without)} of the trials, because they lack the part that it sets.")
 
 
 def _write(out: Path, sweep: SweepManifest, due: list[ValidatedRun]) -> None:
@@ -130,13 +147,23 @@ def _with_derived_values(sweep: SweepManifest, spec: SweepSpec) -> dict[str, Val
     return trials
 
 
-def _check_same_base(earlier: SweepManifest, sweep: SweepManifest, due: list[ValidatedRun]) -> None:
+def _check_same_base(
+    earlier: SweepManifest, sweep: SweepManifest, due: list[ValidatedRun], fixed: Mapping[str, Any]
+) -> None:
     """Refuse a changed setting that would not reach every trial: the ranking would credit it to the swept keys."""
     starting = {trial.run.path.name for trial in due}
     if earlier.trials.keys() <= starting:
         return
-    for key, new in sweep.base.items():
-        old = earlier.base.get(key, new)
+    old_trials = [earlier.settings_of(name) for name in earlier.trials]
+    varying = sweep.swept_keys()
+    if any(key in varying for key in MODEL_SOURCES):  # a recipe sets these only for its own model
+        varying += [key for key in ("model.vocab", "model.context") if key not in fixed]
+    for key in earlier.base | sweep.base:
+        is_swept = any(is_within(key, swept) for swept in varying)
+        if is_swept or not any(applies(key, settings) for settings in old_trials):
+            continue
+        old = earlier.base.get(key)
+        new = sweep.base.get(key)
         may_change = key.startswith(CHANGEABLE_SECTIONS) or key.removeprefix("train.") in LAYOUT_KEYS
         if old != new and not may_change:
             raise UserError(

@@ -73,7 +73,7 @@ def _write_to_wandb(plan: TrainPlan, rows: Iterator[MetricsRow]) -> None:
         name=folder.name,
         group=folder.parent.name if is_trial else None,
         dir=plan.run.path,
-        config=plan.config.model_dump(),
+        config=plan.run.manifest().config.model_dump(),  # with the user's paths, and not those of the run's copies
         allow_val_change=True,
         settings=wandb.Settings(console="off", silent=True),
     )
