@@ -34,6 +34,48 @@ def test_commas_in_a_list_of_files_or_in_a_name_are_no_sweep(tmp_path):
     assert (fixed["data.path"], fixed["data.val"], list(grid)) == (["x", "y"], f"{tmp_path}/a,b", ["optim.name"])
 
 
+@pytest.mark.parametrize(
+    ("word", "values"),
+    [
+        ("optim.args.betas=[0.9,0.95]", [[0.9, 0.95]]),
+        ("optim.args.betas=[0.9,0.95],(0.8, 0.9)", [[0.9, 0.95], (0.8, 0.9)]),
+        ("model.args.sizes=[[1,2],[3]],none", [[[1, 2], [3]], None]),
+        ("model.args.rope={base=1,scale=2},{base=3}", [{"base": 1, "scale": 2}, {"base": 3}]),
+        ('model.args.pattern="a,b",c', ["a,b", "c"]),
+        ("lora.targets=q_proj,v_proj", ["q_proj,v_proj"]),
+        ("lora.targets=[q_proj,v_proj],[o_proj]", ["[q_proj,v_proj]", "[o_proj]"]),
+    ],
+)
+def test_a_list_is_one_value_of_an_argument(word, values):
+    fixed, grid = parse_grid([word])
+    assert [*fixed.values(), *(value for swept in grid.values() for value in swept)] == values
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (
+            "model.code=none,a/my.py:Net model.args.shift=-1,0.5 model.width=64",
+            {"model-builtin", "model-my.Net_shift--1", "model-my.Net_shift-0.5"},
+        ),
+        (
+            "optim.code=none,torch.optim:Adam optim.args.betas=[0.9,0.95],[0.8,0.9] optim.muon_lr=0.01",
+            {"optim-builtin", "optim-Adam_betas-0.9-0.95", "optim-Adam_betas-0.8-0.9"},
+        ),
+        ("model.code=my.py:Net model.args.rope={base=1},{base=2}", {"rope-base-1", "rope-base-2"}),
+        ("train.loss=none,my.py:focal", {"loss-builtin", "loss-my.focal"}),
+        (
+            "lora.rank=none,4 lora.alpha=8,16",
+            {"lora.rank-none", "lora.rank-4_lora.alpha-8", "lora.rank-4_lora.alpha-16"},
+        ),
+    ],
+)
+def test_each_trial_gets_only_the_settings_that_apply_to_it(words, expected):
+    sweep = SweepManifest()
+    assert set(names(sweep, *words.split())) == expected
+    assert set(names(sweep, *words.split())) == set(sweep.trials) == expected
+
+
 @given(st.lists(st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]), min_size=1), min_size=1))
 def test_any_values_give_distinct_plain_folder_names(values):
     found = add_trials(SweepManifest(), expand("tiny", {}, {"data.path": values}))
@@ -49,6 +91,7 @@ def test_any_values_give_distinct_plain_folder_names(values):
         (["optim.lr=1e-3,fast"], "optim.lr=fast"),
         (["optim.rl=1,2"], "Did you mean"),
         (["model.heads=4,5"], "Trial heads-5: model.width=128 does not divide"),
+        (["optim.code=none,torch.optim:SGD", "model.args.width=3"], "the built-in decoder takes no arguments"),
         (["optim.lr=1,2", "optim.lr=3"], "given twice"),
         ([f"{key}={','.join(map(str, range(1, 101)))}" for key in ("optim.lr", "train.seed")], "= 10,000 trials"),
     ],

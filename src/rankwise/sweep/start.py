@@ -105,17 +105,17 @@ def _plan(
         due[0].announce(f"{plural(spec.ranks, 'rank')} (trial {due[0].run.path.name})")
         preflight.check_room(due)
     _check_same_base(earlier, sweep, due, spec.fixed)
-    _announce_partial_settings(trials)
+    _announce_partial_settings(names, trials)
     log.info(f"{len(names)} trials, {len(due) or 'none'} of them to {verb}.")
     return sweep, due
 
 
-def _announce_partial_settings(trials: list[Combination]) -> None:
+def _announce_partial_settings(names: list[str], trials: list[Combination]) -> None:
     """Point out each override that some trials do not get, since the user may expect it to change them too."""
     for key in dict.fromkeys(key for trial in trials for key in trial.overrides):
-        without = [trial for trial in trials if not applies(key, trial.settings)]
+        without = [name for name, trial in zip(names, trials, strict=True) if not applies(key, trial.settings)]
         if without:
-            log.info(f"{key} has no effect on {len(without)} of the trials, because they lack the part that it sets.")
+            log.info(f"{key} has no effect on {len(without)} of the trials, such as {without[0]}.")
 
 
 def _write(out: Path, sweep: SweepManifest, due: list[ValidatedRun]) -> None:
