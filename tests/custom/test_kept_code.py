@@ -271,7 +271,7 @@ def test_a_real_job_runs_the_copy_and_other_commands_never_do(tokens, tmp_path, 
 
     mark.unlink()
     verdict = api.doctor(run)
-    assert verdict.cause == "exception"
+    assert verdict.cause == "user-exception"
     assert "ArithmeticError: my own words" in verdict.summary
     assert re.search(rf"my_loss.py\W+(line )?{line}\b", repr(verdict))
     assert api.status(run)[0].state == "failed"

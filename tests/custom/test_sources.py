@@ -33,7 +33,8 @@ PROJECTS = {
     "packages": (
         "my.py:f",
         {
-            "my.py": "import lab.a.b\nfrom lab import c\nfrom plain.d import d\nf = lambda: [lab.a.b.b, lab.top, c.c, d]",
+            "my.py": "import lab.a.b\nfrom lab import c\nfrom plain.d import d\n"
+            "f = lambda: [lab.a.b.b, lab.top, c.c, d]",
             "lab/__init__.py": "top = 0",
             "lab/a/__init__.py": "",
             "lab/a/b.py": "from ..c import c\nfrom . import e\nb = c + e.e",

@@ -65,7 +65,7 @@ def test_a_list_is_one_value_of_an_argument(word, values):
         ("model.code=my.py:Net model.args.rope={base=1},{base=2}", {"rope-base-1", "rope-base-2"}),
         ("train.loss=none,my.py:focal", {"loss-builtin", "loss-my.focal"}),
         (
-            "lora.rank=none,4 lora.alpha=8,16",
+            "lora.rank=none,4 lora.alpha=8,16 model.init_from=model",
             {"lora.rank-none", "lora.rank-4_lora.alpha-8", "lora.rank-4_lora.alpha-16"},
         ),
     ],

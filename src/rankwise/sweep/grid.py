@@ -105,9 +105,10 @@ def expand(recipe: str | Path, fixed: Mapping[str, Any], grid: SweepGrid) -> lis
 
 def _leave_out_unused(recipe: str | Path, all_overrides: list[Values]) -> list[Values]:
     """Give each trial only the overrides that apply to it. One that applies to no trial stays, and is refused later."""
+    choice_keys = [key for key in CHOICE_KEYS if key != "train.loss"]  # it may need another override to be valid
     trimmed = []
     for overrides in all_overrides:
-        choices = load_config(recipe, {key: overrides[key] for key in CHOICE_KEYS if key in overrides}).flat()
+        choices = load_config(recipe, {key: overrides[key] for key in choice_keys if key in overrides}).flat()
         trimmed.append({key: value for key, value in overrides.items() if applies(key, choices)})
     used = {key for overrides in trimmed for key in overrides}
     for overrides, kept in zip(all_overrides, trimmed, strict=True):
