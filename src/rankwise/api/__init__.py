@@ -35,11 +35,13 @@ from rankwise.api._jobs import (
     wait,
     watch,
 )
-from rankwise.api._models import evaluate, export, generate
+from rankwise.api._models import chat, evaluate, export, generate
 from rankwise.api._settings import Queueing, Submitted, Watching
+from rankwise.api._sites import check_site, init_site
 from rankwise.errors import JobFailed, UserError
 from rankwise.jobs.states import Candidate, Ranking, Status, Trial
 from rankwise.plan.results import Plan, Scale
+from rankwise.sitecheck.findings import SiteChecked, SiteFinding
 from rankwise.store.scores import Evaluated, Score
 from rankwise.verdict import Verdict
 
@@ -54,6 +56,8 @@ __all__ = [
     "Ranking",
     "Scale",
     "Score",
+    "SiteChecked",
+    "SiteFinding",
     "Status",
     "Stretch",
     "Submitted",
@@ -64,10 +68,13 @@ __all__ = [
     "Verdict",
     "Watched",
     "Watching",
+    "chat",
+    "check_site",
     "doctor",
     "evaluate",
     "export",
     "generate",
+    "init_site",
     "inspect",
     "lens",
     "new",
