@@ -28,13 +28,16 @@ class ChatDocuments(Documents):
     def read(self, reader: RecordReader) -> Iterator[Document | BrokenRecord]:
         """Yield each chat, or an error for its record. The chats of one record share a hash, and so their side."""
         has_typed_columns = reader.source.kind in (FileKind.PARQUET, FileKind.ARROW)
+        has_named_field = not _is_default(self.text_field)
         for record in reader:
             if isinstance(record, BrokenRecord):
                 yield record
                 continue
             try:
                 fields = _without_nulls(record) if has_typed_columns else record
-                yield from self._render(_with_messages(fields, self.text_field))
+                if has_named_field:
+                    fields = _with_messages(fields, self.text_field)
+                yield from self._render(fields)
             except Unusable as error:
                 yield BrokenRecord(f"{reader.source.name}, {reader.place()}: the chat {error}.")
             except RecursionError:
@@ -45,11 +48,13 @@ class ChatDocuments(Documents):
     def _render(self, record: Record) -> list[Document]:
         conversations = conversations_in(record)
         digest = _hash(conversations)
-        texts = [self.renderer.render(conversation) for conversation in conversations]
-        for text in texts:
+        documents: list[Document] = []
+        for conversation in conversations:
+            text = self.renderer.render(conversation)
             if text.has_typed_marker:  # if the tokenizer cannot write it as text, the message can still name the record
                 self.renderer.style.markers.encode([text])
-        return [(text, digest) for text in texts]
+            documents.append((text, digest))
+        return documents
 
 
 def starts_with_chats(pieces: Sequence[FilePiece], field: str, max_records: int = MAX_WITHOUT_FIELD) -> bool:
@@ -86,8 +91,6 @@ def _is_default(field: str) -> bool:
 
 def _with_messages(record: Record, field: str) -> Record:
     """Move the messages of the field that the user has named to where they are looked for."""
-    if _is_default(field):
-        return record
     messages = find_field(record, field)
     if not isinstance(messages, list | str) or not messages:
         raise Unusable(f"has no messages in {field!r}. Fix the record, or give another --text-field")
@@ -107,6 +110,6 @@ def _hash(conversations: list[Conversation]) -> bytes:
     """Hash what the chats say, so that neither their record's shape nor the template changes the validation split."""
     content = [tuple(conversation) for conversation in conversations]
     try:
-        return hashlib.sha256(orjson.dumps(content, default=str)).digest()
+        return hashlib.sha256(orjson.dumps(content, default=str, option=orjson.OPT_SORT_KEYS)).digest()
     except TypeError:  # a huge number, or an invalid character, for which `encode` raises
         return hashlib.sha256(json.dumps(content, ensure_ascii=False, default=str).encode()).digest()

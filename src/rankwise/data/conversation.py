@@ -12,6 +12,7 @@ from rankwise.data.chat import Record, Unusable, clean_fields, decode_messages, 
 KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 TOOL_ROLES = ("observation", "function", "function_response", "ipython")  # other names for "tool"
 CALL_ROLE = "function_call"  # ShareGPT's name for an assistant that calls a tool
+OPTIONAL_KEYS = frozenset({"system", "system_prompt", "tools", "functions", "chat_template_kwargs"})
 WEIGHT_KEYS = ("weight", "train")
 # All other keys of a message are passed on to the template as they are.
 READ_KEYS = {"role", "from", "content", "value", "tool_calls", CALL_ROLE, *WEIGHT_KEYS, *chat.REASONING_KEYS}
@@ -36,6 +37,8 @@ def is_chat(record: Record) -> bool:
 
 def conversations_in(record: Record) -> list[Conversation]:
     """Return a conversation for each response in a record. A reason for `Unusable` follows the words "The chat"."""
+    if _is_plain(record):  # most records are, and this saves time
+        return [Conversation(record["messages"], {})]
     record = clean_fields(record)
     stored = first_filled(record, chat.CHAT_KEYS)
     if stored is None:
@@ -71,6 +74,21 @@ def read_messages(stored: Any) -> list[Message]:
     return messages
 
 
+def _is_plain(record: Record) -> bool:
+    """Check for a record that needs no conversion: its messages have only a role and a text, and end with an answer."""
+    messages = record.get("messages")
+    if type(messages) is not list or len(messages) < 2:
+        return False
+    if len(record) > 1 and not OPTIONAL_KEYS.isdisjoint(clean_fields(record)):
+        return False
+    for message in messages:
+        if type(message) is not dict or len(message) != 2:
+            return False
+        if type(message.get("content")) is not str or message.get("role") not in KNOWN_ROLES:
+            return False
+    return bool(messages[-1]["role"] == "assistant")
+
+
 def _has_answer(messages: list[Message]) -> bool:
     return any(message["role"] == "assistant" for message in messages[1:])
 
@@ -78,9 +96,6 @@ def _has_answer(messages: list[Message]) -> bool:
 def _read_message(stored: Any) -> Message:
     if not isinstance(stored, dict):
         raise Unusable(f"it is {stored!r:.60}. Give an object with a role and a content")
-    if len(stored) == 2 and stored.get("role") in KNOWN_ROLES and isinstance(stored.get("content"), str):
-        return {"role": stored["role"], "content": stored["content"]}  # most are like this, and it saves time
-
     stored = clean_fields(stored)
     role = _read_role(stored)
     content = stored.get("content", stored.get("value"))

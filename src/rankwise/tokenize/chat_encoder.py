@@ -32,9 +32,11 @@ class ChatEncoder:
         self._markers = renderer.style.markers
         self._trains_all = renderer.train_on == "all"
         self._turn_ends = [token.encode() for token in renderer.style.turn_ends.words]
-        self._spellings = _spell_vocabulary(engine.tokenizer)
-        self._sizes = np.fromiter(map(len, self._spellings), np.int32)
-        self._is_marker = np.zeros(len(self._spellings), bool)
+        spellings = _spell_vocabulary(engine.tokenizer)
+        self._vocabulary_bytes = np.frombuffer(b"".join(spellings), np.uint8)
+        self._sizes = np.fromiter(map(len, spellings), np.int32)
+        self._places = np.cumsum(self._sizes, dtype=np.int32) - self._sizes  # in `_vocabulary_bytes`
+        self._is_marker = np.zeros(len(spellings), bool)
         self._is_marker[self._markers.ids] = True
 
     def encode(self, chats: Sequence[ChatText], check_seed: int | None) -> EncodedTexts:
@@ -56,10 +58,8 @@ class ChatEncoder:
     ) -> tuple[NDArray[np.bool_], list[int]]:
         """Return the mask of all the ids, and the chats for which it may be wrong."""
         ids = encoded.ids
-        marker_counts = np.diff(np.searchsorted(np.flatnonzero(self._is_marker[ids]), encoded.bounds)).tolist()
-        spelled = b"".join(self._spellings[ids].tolist())
-        token_starts = np.zeros(len(ids) + 1, np.int64)
-        np.cumsum(self._sizes[ids], out=token_starts[1:])
+        marker_counts = np.diff(np.searchsorted(np.flatnonzero(self._is_marker.take(ids)), encoded.bounds)).tolist()
+        spelled, token_starts = self._spell(ids)
         chat_starts = token_starts[encoded.bounds].tolist()
 
         edges = []  # the start and the stop of each trained stretch of `spelled`
@@ -77,6 +77,15 @@ class ChatEncoder:
         token_edges = np.searchsorted(token_starts, edges, side="right") - 1
         stretches = np.diff([0, *token_edges.tolist(), len(ids)])
         return np.repeat(np.arange(len(stretches)) % 2 == 1, stretches), unsure
+
+    def _spell(self, ids: NDArray[Any]) -> tuple[bytes, NDArray[np.int32]]:
+        """Return the text of some tokens, and where each of them begins in it. The last entry is the text's length."""
+        sizes = self._sizes.take(ids)
+        starts = np.zeros(len(ids) + 1, np.int32)
+        np.cumsum(sizes, out=starts[1:])
+        places = np.repeat(self._places.take(ids) - starts[:-1], sizes)
+        places += np.arange(len(places), dtype=np.int32)
+        return self._vocabulary_bytes.take(places).tobytes(), starts
 
     def _find_answers(self, chat: ChatText, spelled: bytes, position: int, limit: int) -> list[int] | None:
         """Return the start and the stop of each answer in spelled[position:limit], or None if one is not there."""
@@ -117,9 +126,9 @@ def _with_mask(ids: NDArray[Any], trained: NDArray[np.bool_], chat_starts: list[
     return np.where(trained, ids | np.uint32(TRAINED_BIT), ids)
 
 
-def _spell_vocabulary(tokenizer: Tokenizer) -> NDArray[np.object_]:
+def _spell_vocabulary(tokenizer: Tokenizer) -> list[bytes]:
     """Return the bytes of text that each id stands for. If they are wrong for some tokenizer, it is only slower."""
-    spellings = np.full(tokenizer.vocab, b"", object)
+    spellings = [b""] * tokenizer.vocab
     pre_tokenizer = tokenizer.backend.pre_tokenizer
     is_byte_level = pre_tokenizer is not None and b'"ByteLevel"' in pre_tokenizer.__getstate__()
     to_bytes = {ord(character): byte for character, byte in byte_characters().items()}

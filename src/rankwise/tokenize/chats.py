@@ -82,8 +82,8 @@ def warn_of_notes(settings: ChatSettings) -> None:
         log.warning(f"The chat template leaves out {kind} in {plural(chats, 'chat')}. {advice}")
     if settings.typed_markers:
         log.warning(
-            f"In {plural(settings.typed_markers, 'chat')}, a message has one of the tokenizer's markers in it. They "
-            "stay ordinary text. If you have put the messages through a chat template, give them without it."
+            f"In {plural(settings.typed_markers, 'chat')}, a message has one of the tokenizer's markers in it. That "
+            "stays ordinary text. If you have put the messages through a chat template, give them without it."
         )
 
 

@@ -29,15 +29,24 @@ class Words:
 
     def __init__(self, words: Iterable[str]) -> None:
         self.words = sorted(set(words), key=lambda word: (-len(word), word))
-        self.pattern = re.compile("({})".format("|".join(map(re.escape, self.words)) or "(?!)"))
-        self._first_characters = {word[0] for word in self.words}
+        self.pattern = _any_of(self.words)
+        self._by_first_character = [
+            (first, _any_of([word for word in self.words if word[0] == first]))
+            for first in {word[0] for word in self.words}
+        ]
 
     def occur_in(self, text: str) -> bool:
         """Check for any of them. Most texts have no "<", and looking for that is much faster than the pattern."""
-        for character in self._first_characters:
-            if character in text:
-                return self.pattern.search(text) is not None
+        for first, pattern in self._by_first_character:
+            start = text.find(first)
+            if start >= 0 and pattern.search(text, start):
+                return True
         return False
+
+
+def _any_of(words: Sequence[str]) -> re.Pattern[str]:
+    alternatives = "|".join(map(re.escape, words)) or "(?!)"  # the latter never matches
+    return re.compile(f"({alternatives})")
 
 
 def added_tokens(tokenizer: Tokenizer) -> dict[str, tokenizers.AddedToken]:

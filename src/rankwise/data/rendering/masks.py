@@ -43,32 +43,40 @@ class ChatRenderer:
         self.style = style
         self.train_on = train_on
         self._keywords = Words([*style.template.keywords, *REASONING_TAGS])
+        self._unusual = Words([*self._keywords.words, *style.markers.words])
         self._finder = LayoutFinder(style)
         self._layouts: dict[str, ChatLayout] = {}
         self._remembered_chars = 0
 
     def render(self, conversation: Conversation) -> ChatText:
         """Write a chat, and find what is trained. A reason for `Unusable` follows the words "The chat"."""
-        prepared, has_typed_marker = self.style.prepare(conversation)
+        plain = self._split_if_plain(conversation)
+        if plain:
+            key, texts = plain
+            prepared, has_typed_marker = conversation, False
+        else:
+            prepared, has_typed_marker = self.style.prepare(conversation)
+            skeleton = Skeleton(prepared.messages, self._keywords)
+            key, texts = repr((skeleton.messages, prepared.variables)), skeleton.texts
+
         text = ChatText(self.style.template.render(*prepared))
-        skeleton = Skeleton(prepared.messages, self._keywords)
-        text.layout = self._find_layout(skeleton, prepared)
+        text.layout = self._layouts.get(key) or self._find_layout(key, prepared)
         text.has_typed_marker = has_typed_marker
         if self.train_on == "all":
             text.trained = [(0, len(text))]
             return text
 
-        starts = _fit_exactly(text, text.layout, skeleton) or self._fit_loosely(text, text.layout)
+        starts = _fit_exactly(text, text.layout, texts) or self._fit_loosely(text, text.layout)
         text.trained = []
-        for index in self._choose_answers(conversation.messages):
+        for index in self._choose_answers(conversation.messages, text.layout):
             start, stop = text.layout.turns[index]
             text.trained.append((starts[start.literal] + start.offset, starts[stop.literal] + stop.offset))
         text.trained.sort()
         return text
 
-    def _choose_answers(self, messages: list[Message]) -> list[int]:
+    def _choose_answers(self, messages: list[Message], layout: ChatLayout) -> list[int]:
         """Return the indexes of the messages that are trained."""
-        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        answers = list(layout.turns)
         if self.train_on == "last":
             answers = answers[-1:]
         answers = [index for index in answers if "weight" not in messages[index]]
@@ -76,16 +84,35 @@ class ChatRenderer:
             raise Unusable("has an empty mask, because its answers have the weight 0. Give one of them the weight 1")
         return answers
 
-    def _find_layout(self, skeleton: Skeleton, conversation: Conversation) -> ChatLayout:
-        key = repr((skeleton.messages, conversation.variables))
-        if key not in self._layouts:
-            layout = self._finder.find(skeleton, conversation.variables)
-            if self._remembered_chars > MAX_REMEMBERED_CHARS:
-                self._layouts.clear()
-                self._remembered_chars = 0
-            self._layouts[key] = layout
-            self._remembered_chars += len(key) + sum(map(len, layout.literals))
-        return self._layouts[key]
+    def _split_if_plain(self, conversation: Conversation) -> tuple[str, list[str]] | None:
+        """Return a name for the skeleton of a chat that has only ordinary texts, and the texts of its slots.
+
+        Most chats are like that, and this takes a fraction of the time that making their skeleton would.
+        """
+        shape = []
+        texts = []
+        for message in conversation.messages:
+            content = message["content"]
+            words = content.strip()
+            if len(message) > 2 or not words or message["role"] == "developer":
+                return None
+            shape.append(message["role"])
+            if len(words) < len(content):
+                shape.append(content.replace(words, "X", 1))  # the white space around it
+            texts.append(words)
+        if conversation.variables or self._unusual.occur_in("\n".join(texts)):
+            return None
+        return ",".join(shape), texts
+
+    def _find_layout(self, key: str, conversation: Conversation) -> ChatLayout:
+        """Find the layout of a chat, and remember it for other chats with the same skeleton."""
+        layout = self._finder.find(Skeleton(conversation.messages, self._keywords), conversation.variables)
+        if self._remembered_chars > MAX_REMEMBERED_CHARS:
+            self._layouts.clear()
+            self._remembered_chars = 0
+        self._layouts[key] = layout
+        self._remembered_chars += len(key) + sum(map(len, layout.literals))
+        return layout
 
     def _fit_loosely(self, text: str, layout: ChatLayout) -> list[int]:
         """Find where each literal begins if the template has changed the texts, as by quoting a tool's result.
@@ -106,11 +133,11 @@ class ChatRenderer:
         )
 
 
-def _fit_exactly(text: str, layout: ChatLayout, skeleton: Skeleton) -> list[int]:
-    """Return where each literal begins, if the text is the layout with the skeleton's texts in its slots."""
+def _fit_exactly(text: str, layout: ChatLayout, texts: list[str]) -> list[int]:
+    """Return where each literal begins, if the text is the layout with these texts in its slots."""
     pieces = [""] * (2 * len(layout.literals) - 1)
     pieces[::2] = layout.literals
-    pieces[1::2] = [skeleton.texts[number] for number in layout.slots]
+    pieces[1::2] = [texts[number] for number in layout.slots]
     if "".join(pieces) != text:
         return []
     return list(accumulate(map(len, pieces), initial=0))[::2]

@@ -8,7 +8,9 @@ from typing import Any
 import jinja2.ext
 from jinja2 import nodes
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from rankwise.core import files
 from rankwise.data.chat import Unusable
@@ -28,6 +30,11 @@ PLAIN_TEMPLATE = (
 MAX_TEMPLATE_BYTES = 2**20
 SEARCH_METHODS = ("startswith", "endswith", "split", "rsplit", "partition", "rpartition", "replace", "find", "count")
 DICT_ATTRIBUTES = frozenset(dir(dict))
+HARMLESS_ATTRIBUTES: dict[type, set[str]] = {
+    LoopContext: {"first", "last", "index", "index0"},
+    str: {"strip", "lstrip", "rstrip", *SEARCH_METHODS},
+    dict: {"get", "items"},
+}
 
 
 class ChatTemplate:
@@ -48,6 +55,8 @@ class ChatTemplate:
                 f"{first_line(error).rstrip('.')}. Fix it, or give another --chat-template."
             ) from None
 
+        for template in self._compiled.values():
+            template.globals = {}  # they are among the constants, and Jinja would go through them for every chat
         self._constants: dict[str, Any] = {**environment.globals, "tools": None, "documents": None}
         self._constants |= {"raise_exception": _raise_exception, "strftime_now": now.strftime}
         self._constants |= {name: tokenizer.settings[name] for name in SPECIAL_TOKENS if name in tokenizer.settings}
@@ -144,12 +153,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """A template is code from a stranger, so it may only read the chat."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Look up `message.role` at once. Jinja would first try it as an attribute, which is slow."""
-        if type(obj) is not dict or attribute in DICT_ATTRIBUTES:
-            return super().getattr(obj, attribute)
-        if attribute in obj:
-            return obj[attribute]
-        return self.undefined(obj=obj, name=attribute)
+        """Look up the usual, harmless attributes at once. Jinja's checks would take most of a template's time."""
+        kind = type(obj)
+        if kind is dict and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in HARMLESS_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
+        if kind is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 class _Generation(jinja2.ext.Extension):
