@@ -236,6 +236,7 @@ def test_a_word_that_the_template_looks_for_may_change_the_header(tmp_path):
         ("{{ m.role }}", "{{ m.role if loop.index < 4 else raise_exception('Too long.') }}", r"line 1.*\(Too long\)"),
         ("{{ m.role }}", "{{ m.content.__class__.__mro__ }}", "unsafe"),
         ("{{ m.role }}", "{{ m.update(role='x') }}", "unsafe"),
+        ("{{ m.role }}", "{% set ns = namespace(__html__=m.role.upper) %}", "unsafe"),
         ("{% endfor %}", "", "not valid Jinja"),
     ],
 )

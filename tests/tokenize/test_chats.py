@@ -97,6 +97,14 @@ def test_every_format_of_a_file_gives_the_same_tool_calls(tmp_path):
     assert read_all(tokenize_chats(tmp_path, tmp_path / "one.json", tokenizer).train) == expected[:1]
 
 
+def test_a_tool_may_return_any_json(tokenizer, tmp_path):
+    results = [[{"type": "text", "text": "Rain"}], [{"text": "Rain", "url": "u"}], ["a", "b"], [], {"mm": 3}]
+    records = [[user("Q"), {"role": "tool", "content": result}, assistant("A")] for result in results]
+    folder = tokenize_chats(tmp_path, records, tokenizer)
+    written = [folder.tokenizer.backend.decode(ids).splitlines()[3] for ids, _ in read_all(folder.train)]
+    assert written == ["Rain", *map(json.dumps, results[1:])]
+
+
 def test_what_is_trained_can_be_chosen(tokenizer, tmp_path):
     records = [
         LONG,
@@ -247,7 +255,9 @@ def test_a_resume_gives_the_same_folder_with_the_same_date_and_refuses_other_set
 
 @pytest.mark.slow
 @pytest.mark.slurm
-def test_a_bad_chat_is_refused_before_the_queue_and_good_ones_give_the_same_shards(site, tmp_path, monkeypatch):
+def test_a_bad_chat_is_refused_before_the_queue_and_good_ones_give_the_same_shards(slurm, tmp_path, monkeypatch):
+    site = tmp_path / "site.toml"
+    site.write_text('partition = "gpu"\ngpus_per_node = 2\ngres = "gpu:a6000"')
     use_small_parts(monkeypatch)
     options = {"tokenizer": "bytes", "chat_template": "plain", "val_fraction": 0.2}
     path = write_records(tmp_path / "chats.jsonl", [*MANY[:90], [user("Q")]])
@@ -265,8 +275,11 @@ def test_the_commands_show_the_mask_and_the_lengths(tmp_path, capsys):
     )
     out = str(tmp_path / "out")
     words = ["tokenize", str(path), "--tokenizer=bytes", "--chat-template=plain", "--val-fraction=0", f"--out={out}"]
-    script = f"import sys, rankwise.cli; rankwise.cli.main({words}); assert not {{'torch', 'transformers'}} & {{*sys.modules}}"
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    script = f"import sys, rankwise.cli; rankwise.cli.main({words})\n"
+    script += "assert 'torch' not in sys.modules and 'transformers' not in sys.modules"
+    process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "In 1 chat, an answer is empty" in process.stderr
+    printed = process.stdout
     assert "73 training and 0 validation tokens (chats: 2 and 0)" in printed
     assert "7 of the training tokens, or 10% (every answer)" in printed
     assert "23 to 50 tokens; 50% have up to 23, 90% up to 50" in printed

@@ -136,13 +136,22 @@ def _read_content(content: Any, role: str) -> str:
     if isinstance(content, str):
         return content
     if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        is_result = role == "tool" and not starts_with_dict(content)
-        if all(isinstance(part, str) for part in parts) and not is_result:
-            return "".join(map(str, parts))
+        texts = [_text_of_part(part, role) for part in content]
+        if None not in texts and (texts or role != "tool"):
+            return "".join(filter(None, texts))
     if role == "tool":
         return json.dumps(content, ensure_ascii=False, default=str)
     raise Unusable(f"its content {content!r:.80} is not only text. Give a string, or a list of text parts")
+
+
+def _text_of_part(part: Any, role: str) -> str | None:
+    """Return the text of a part of a content. A tool's part must say that it is text, or else it is the tool's data."""
+    match part:
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"text": str(text)} | str(text) if role != "tool":
+            return text
+    return None
 
 
 def _read_calls(stored: Any, role: str) -> list[dict[str, Any]]:

@@ -48,6 +48,7 @@ class ChatSettings(BaseModel):
     date: str | None = None  # the time that a template got, if it writes the date
     left_out: dict[str, int] = {}  # for each kind of text that the template does not write, the number of chats
     typed_markers: int = 0  # the number of chats that have a marker as ordinary text
+    empty_answers: int = 0  # the number of chats that have one
 
 
 class TokenManifest(BaseModel):

@@ -19,7 +19,9 @@ from rankwise.data.rendering.style import ChatStyle
 from rankwise.data.tokenizer import Tokenizer
 from rankwise.errors import UserError, ignore
 
-TYPED_MARKER = "typed marker"  # in the counts of `count_notes`, beside the kinds of text that a template leaves out
+# The keys of `count_notes`, beside the kinds of text that a template leaves out.
+TYPED_MARKER = "typed marker"
+EMPTY_ANSWER = "empty answer"
 SAMPLED_FILES = 8
 SAMPLED_CHARS = 2**18  # of each of them
 MAX_CHARS_PER_MARKER = 20_000  # text with fewer markers than that only mentions them
@@ -45,6 +47,11 @@ def holds_chats(pieces: Sequence[FilePiece], field: str, *, has_chat_options: bo
 
 def plan_chats(tokenizer: Tokenizer, train_on: TrainOn) -> ChatSettings:
     """Check that the tokenizer's template can be trained with, and return what the manifest records about it."""
+    if not tokenizer.settings.get("chat_template"):
+        raise UserError(
+            f"The input holds chats, but the tokenizer {tokenizer.name} has no chat template. Use that of a chat model, "
+            "or add --chat-template plain or --chat-template FILE. If one field has all the text, use --text-field."
+        )
     now = datetime.now()
     style = ChatStyle(tokenizer, now)
     end_of_turn = [tokenizer.ids[token] for token in style.stop_tokens]
@@ -63,14 +70,26 @@ def plan_chats(tokenizer: Tokenizer, train_on: TrainOn) -> ChatSettings:
 
 
 def count_notes(chats: Iterable[ChatText]) -> Counter[str]:
-    """Count the chats that have a typed marker, and those of which the template leaves something out."""
+    """Count the chats that have a typed marker or an empty answer, and those of which the template leaves something out."""
     notes: Counter[str] = Counter()
     for chat in chats:
         for kind in chat.layout.left_out:
             notes[kind] += 1
         if chat.has_typed_marker:
             notes[TYPED_MARKER] += 1
+        if chat.has_empty_answer:
+            notes[EMPTY_ANSWER] += 1
     return notes
+
+
+def store_notes(settings: ChatSettings, notes_of_parts: Iterable[dict[str, int] | None]) -> None:
+    """Add up what `count_notes` has found in each part, for the manifest."""
+    notes: Counter[str] = Counter()
+    for each in notes_of_parts:
+        notes.update(each)
+    settings.typed_markers = notes.pop(TYPED_MARKER, 0)
+    settings.empty_answers = notes.pop(EMPTY_ANSWER, 0)
+    settings.left_out = dict(sorted(notes.items()))
 
 
 def warn_of_notes(settings: ChatSettings) -> None:
@@ -80,6 +99,11 @@ def warn_of_notes(settings: ChatSettings) -> None:
         if kind == "reasoning":
             advice = "Many templates keep it only after the last question, and some never do."
         log.warning(f"The chat template leaves out {kind} in {plural(chats, 'chat')}. {advice}")
+    if settings.empty_answers:
+        log.warning(
+            f"In {plural(settings.empty_answers, 'chat')}, an answer is empty, which teaches the model to say nothing. "
+            "If that is a mistake, remove such chats and tokenize again."
+        )
     if settings.typed_markers:
         log.warning(
             f"In {plural(settings.typed_markers, 'chat')}, a message has one of the tokenizer's markers in it. That "

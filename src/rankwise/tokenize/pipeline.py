@@ -7,7 +7,6 @@
 """
 
 import shutil
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -291,9 +290,7 @@ def _merge_receipts(work: WorkFolder, plan: TokenizePlan) -> tuple[TokenManifest
     manifest.empty_documents = sum(receipt.empty for receipt in receipts)
     manifest.skipped_records = sum(receipt.skipped for receipt in receipts)
     if manifest.chats:
-        notes = sum((Counter(receipt.notes) for receipt in receipts), Counter[str]())
-        manifest.chats.typed_markers = notes.pop(chats.TYPED_MARKER, 0)
-        manifest.chats.left_out = dict(sorted(notes.items()))
+        chats.store_notes(manifest.chats, [receipt.notes for receipt in receipts])
 
     suffix = CHAT_SUFFIX if manifest.chats else TEXT_SUFFIX
     moves = {name: name for name in SAVED_FILES}

@@ -5,7 +5,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -51,14 +51,14 @@ class _SampleRow(NamedTuple):
     cells: list[str]
 
 
-def detect_layout(sample: list[str], suffix: str, field: str) -> CsvLayout:
+def detect_layout(sample: list[str], suffix: str, fields: Sequence[str]) -> CsvLayout:
     """Try each delimiter on the sample's lines, and return the layout with the most likely header."""
     delimiters = "\t,;|" if suffix == ".tsv" else ",;\t|"  # the first one wins a tie
     candidates: list[tuple[HeaderScore, CsvLayout]] = []
     for delimiter in delimiters:
         is_unquoted = delimiter == "\t" and _has_stray_quotes(sample)  # most programs write TSV without any quoting
         dialect = CsvDialect(delimiter, has_quoting=not is_unquoted)
-        candidates.extend(_find_candidates(sample, dialect, normalize_name(field)))
+        candidates.extend(_find_candidates(sample, dialect, set(map(normalize_name, fields))))
     if not candidates:
         return CsvLayout(CsvDialect(), title_lines=0, header=[])
     _, layout = max(candidates, key=lambda candidate: candidate[0])
@@ -76,13 +76,15 @@ def begins_with_header(source: InputFile, field: str) -> bool:
     return has_several_columns and are_names and normalize_name(field) in map(normalize_name, cells)
 
 
-def _find_candidates(sample: list[str], dialect: CsvDialect, field: str) -> Iterator[tuple[HeaderScore, CsvLayout]]:
+def _find_candidates(
+    sample: list[str], dialect: CsvDialect, fields: set[str]
+) -> Iterator[tuple[HeaderScore, CsvLayout]]:
     """Yield each row that could be the header: one with more filled cells than any title directly above it."""
     rows = _parse_sample(sample, dialect)
     title_width = 0
     for index, row in enumerate(rows[:MAX_TITLE_ROWS]):
         filled = len([cell for cell in row.cells if cell.strip()])
-        has_field = any(normalize_name(cell).strip('"') == field for cell in row.cells)
+        has_field = any(normalize_name(cell).strip('"') in fields for cell in row.cells)
         if filled > title_width or (has_field and title_width == 1):
             fit = _share_with_width(rows[index + 1 :], len(row.cells))
             fits_most_rows = fit > 0.5

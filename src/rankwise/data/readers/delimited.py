@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 
+from rankwise.data.chat import CHAT_KEYS, PROMPT_KEYS
 from rankwise.data.readers.base import BrokenRecord, Record, RecordReader
 from rankwise.data.readers.csv_layout import CsvLayout, detect_layout
 from rankwise.data.readers.input_file import MAX_RECORD, READ_ERRORS
@@ -12,6 +13,7 @@ from rankwise.errors import UserError
 
 SAMPLE_CHARS = 2**18
 MIN_SAMPLE_LINES = 3
+USUAL_COLUMNS = ("text", *CHAT_KEYS, *PROMPT_KEYS)  # they show which row is the header, if no field is asked for
 
 
 class CsvReader(RecordReader):
@@ -22,7 +24,7 @@ class CsvReader(RecordReader):
         self._file = self.source.open_text(self.raw)
         lines = iter(partial(self._file.readline, MAX_RECORD + 1), "")
         sample = self._read_sample(lines)
-        layout = detect_layout(sample, self.source.suffix, self.field or "text")
+        layout = detect_layout(sample, self.source.suffix, [self.field] if self.field else USUAL_COLUMNS)
         names = [name.strip() for name in layout.header]
         if self.field and names.count(self.field) > 1:
             raise UserError(f"{self.source.name} has more than one column called {self.field!r}. Rename the others.")

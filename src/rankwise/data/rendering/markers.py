@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from rankwise.data.chat import Unusable
 from rankwise.data.tokenizer import Tokenizer
+from rankwise.errors import first_line
 
 CODE_PREFIX = "73019458266104937158"
 CODE = re.compile(CODE_PREFIX + "[0-9]{7}")
@@ -91,7 +92,10 @@ class Markers(Words):
         """
         backend, true_ids = self._swapped_tokenizer
         swapped = [self._marker_or_code.sub(self._swap, piece) for piece in pieces]
-        encoding = backend.encode("".join(swapped), add_special_tokens=False)
+        try:
+            encoding = backend.encode("".join(swapped), add_special_tokens=False)
+        except Exception as error:  # the tokenizers library raises nothing narrower
+            raise Unusable(f"has text that {self.tokenizer.name} cannot encode ({first_line(error)}). Fix it") from None
         ids = true_ids[encoding.ids]
         is_marker = np.isin(ids, self.ids)
         if is_marker.sum() != sum(map(self.count, pieces)):

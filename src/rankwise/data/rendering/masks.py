@@ -23,10 +23,11 @@ MAX_REMEMBERED_CHARS = 2**22  # in the layouts
 class ChatText(str):
     """A chat as its template writes it. If it has typed markers, their codes stand in their place."""
 
-    __slots__ = ("has_typed_marker", "layout", "trained")
+    __slots__ = ("has_empty_answer", "has_typed_marker", "layout", "trained")
     trained: list[tuple[int, int]]  # the start and the stop of each trained stretch, in order
     layout: ChatLayout
     has_typed_marker: bool
+    has_empty_answer: bool
 
     def pieces(self) -> list[str]:
         """Cut the text so that every second piece is trained. The first and the last one are not."""
@@ -62,6 +63,7 @@ class ChatRenderer:
         text = ChatText(self.style.template.render(*prepared))
         text.layout = self._layouts.get(key) or self._find_layout(key, prepared)
         text.has_typed_marker = has_typed_marker
+        text.has_empty_answer = not plain and any(map(_is_empty_answer, conversation.messages))
         if self.train_on == "all":
             text.trained = [(0, len(text))]
             return text
@@ -131,6 +133,10 @@ class ChatRenderer:
             "has answers whose start and end cannot be found for certain, because what the chat template writes around "
             f"the messages depends on their text. {OTHER_TEMPLATE}"
         )
+
+
+def _is_empty_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and "tool_calls" not in message and not message["content"].strip()
 
 
 def _fit_exactly(text: str, layout: ChatLayout, texts: list[str]) -> list[int]:

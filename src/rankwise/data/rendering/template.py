@@ -9,7 +9,7 @@ import jinja2.ext
 from jinja2 import nodes
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 from rankwise.core import files
@@ -58,6 +58,7 @@ class ChatTemplate:
         for template in self._compiled.values():
             template.globals = {}  # they are among the constants, and Jinja would go through them for every chat
         self._constants: dict[str, Any] = {**environment.globals, "tools": None, "documents": None}
+        self._constants |= {"dict": _make_dict, "namespace": _make_namespace}  # a class would have more to offer
         self._constants |= {"raise_exception": _raise_exception, "strftime_now": now.strftime}
         self._constants |= {name: tokenizer.settings[name] for name in SPECIAL_TOKENS if name in tokenizer.settings}
         if tokenizer.eos is not None:
@@ -159,9 +160,29 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if attribute in HARMLESS_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
-        if kind is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+        if kind is _Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+
+class _Namespace(Namespace):
+    """It refuses names such as __html__, with which a template could make Python call something for it."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            raise SecurityError(f"the name {name!r} is unsafe")
+        super().__setitem__(name, value)
+
+
+def _make_dict(*pairs: Any, **values: Any) -> dict[Any, Any]:
+    return dict(*pairs, **values)
+
+
+def _make_namespace(*pairs: Any, **values: Any) -> Namespace:
+    namespace = _Namespace()
+    for name, value in dict(*pairs, **values).items():
+        namespace[name] = value
+    return namespace
 
 
 class _Generation(jinja2.ext.Extension):
