@@ -12,7 +12,8 @@ from pathlib import Path
 from rankwise import slurm
 from rankwise.doctor import log_folder, sbatch
 from rankwise.doctor.job_folder import diagnose_job_folder
-from rankwise.doctor.logs.diagnose import LogFile, diagnose_blocks, diagnose_logs
+from rankwise.doctor.log_file import diagnose_log_file
+from rankwise.doctor.logs.diagnose import diagnose_blocks
 from rankwise.doctor.logs.read import utf8_blocks
 from rankwise.doctor.slurm_job import diagnose_job
 from rankwise.errors import UserError
@@ -83,7 +84,7 @@ def _diagnose_stream(file: io.BufferedReader, path: Path | None) -> Verdict:
             return sbatch.diagnose_script(text)
         return sbatch.diagnose_script(text, path.parent, in_job_folder=_is_in_job_folder(path))
     if path is not None and path.is_file():
-        return diagnose_logs([LogFile(path)])
+        return diagnose_log_file(path)
     return diagnose_blocks(chain([first_block], blocks))
 
 

@@ -5,11 +5,11 @@ The rows are in this package's modules, by subject. docs/architecture.md explain
 
 from collections.abc import Iterable
 
-from rankwise.doctor.causes import cluster, files, memory, network, program, ranks, script, software
-from rankwise.doctor.causes.row import Cause, Recovery, Trait
+from rankwise.doctor.causes import cluster, environment, files, memory, network, program, ranks, script, software
+from rankwise.doctor.causes.row import Case, Cause, Effect, IfLogHas, Recovery, Trait
 from rankwise.verdict import CauseId, Verdict
 
-__all__ = ["CAUSES", "Recovery", "Trait", "causes_with", "verdict"]
+__all__ = ["CAUSES", "Case", "Effect", "IfLogHas", "Recovery", "Trait", "causes_with", "verdict"]
 
 # The order matters, because a line of a log gets the first cause whose pattern it matches.
 CAUSES: dict[CauseId, Cause] = {
@@ -20,6 +20,7 @@ CAUSES: dict[CauseId, Cause] = {
     **files.ROWS,
     **script.ROWS,
     **software.ROWS,
+    **environment.ROWS,
     **program.ROWS,
 }
 
@@ -38,7 +39,13 @@ def verdict(
     summary: str | None = None,
     suspects: Iterable[CauseId] = (),
 ) -> Verdict:
-    """Build a verdict with the texts of the cause's row. The cause may also be given as a plain string."""
+    """Build a verdict with the texts of the cause's row. The cause may also be given as a plain string.
+
+    The fix of a verdict with suspects says how to check each of them.
+    """
     cause = CauseId(cause)
     row = CAUSES[cause]
-    return Verdict(cause, summary or row.summary, row.fix, rank, host, list(evidence), row.symptoms, list(suspects))
+    suspects = list(suspects)
+    checks = dict.fromkeys(CAUSES[CauseId(suspect)].check for suspect in suspects)  # each text once, in order
+    fix = " ".join(check for check in checks if check) or row.fix
+    return Verdict(cause, summary or row.summary, fix, rank, host, list(evidence), row.symptoms, suspects)

@@ -1,6 +1,14 @@
 """The causes that lie in the user's program or data, and the two verdicts that name no fault."""
 
-from rankwise.doctor.causes.row import PEERS, Cause, Recovery, Trait
+from rankwise.doctor.causes.cluster import ASK_SLURM
+from rankwise.doctor.causes.row import (
+    PEER_ERRORS,
+    PEERS,
+    Cause,
+    IfLogHas,
+    Recovery,
+    Trait,
+)
 from rankwise.doctor.logs.signs import Sign
 from rankwise.verdict import CauseId
 
@@ -10,8 +18,14 @@ ROWS = {
         fix="Compare the largest token id in the data, including added tokens, with the number of rows in the "
         "embedding. Check the token file's dtype. A position table that is shorter than the sequence causes the same "
         "error.",
-        symptoms="After a failed assertion, every CUDA call fails. So cuBLAS and NCCL report errors at unrelated "
-        "lines.",
+        remarks=(
+            IfLogHas(
+                r"device-side assert triggered|CUBLAS_STATUS",
+                "After a failed assertion, every CUDA call fails. So the traceback may point to an unrelated line.",
+            ),
+            PEERS,
+        ),
+        check="Run one batch on the CPU, where an index that is too large gives a clear error.",
         patterns=(
             r"srcIndex < srcSelectDimSize|vectorized gather kernel index out of bounds",
             r"index out of bounds: 0 <= .* < \w+|indexSelect(Small|Large)Index: block",
@@ -38,20 +52,37 @@ ROWS = {
     ),
     CauseId.USER_EXCEPTION: Cause(
         summary="The program raised an exception.",
-        fix="Fix the error in this traceback. With `srun --kill-on-bad-exit=1`, the other ranks exit at once instead "
-        "of waiting.",
-        symptoms=PEERS,
-        # Any traceback that fits no other cause counts too.
-        patterns=(r"\.py: error: (unrecognized arguments|the following arguments are required|argument )",),
+        fix="Fix the error in this traceback.",
+        hints=(
+            IfLogHas(
+                r"probability tensor contains either",
+                "The probabilities for sampling hold inf or nan, so check the logits, the mask and the temperature.",
+            ),
+            IfLogHas(
+                r"device-side assert triggered|illegal memory access",
+                "CUDA reports errors late, so run with CUDA_LAUNCH_BLOCKING=1 to see the right line.",
+            ),
+            IfLogHas(
+                r"PermissionError: .*: '(?P<path>[^'\n]{1,200})'",
+                "You have no permission for {path}. Check the path, and any variable in it that may be empty.",
+            ),
+            IfLogHas(
+                r"api_key not configured|No API key configured",
+                "Run `wandb login` on the login node, or export WANDB_MODE=offline.",
+            ),
+            IfLogHas(r"EOF when reading a line|BdbQuit", "A job has no keyboard, so remove input() and breakpoint()."),
+            IfLogHas(PEER_ERRORS, "With `srun --kill-on-bad-exit=1`, the other ranks exit at once instead of waiting."),
+        ),
+        remarks=(PEERS,),
+        check="`python -X faulthandler` prints a traceback even when a process crashes.",
+        # It has no patterns. Any traceback that fits no other cause counts.
         recovery=Recovery.STOP,
-        traits=Trait.FROM_DEFAULTS,
+        traits=Trait.FROM_DEFAULTS | Trait.GENERAL,
     ),
     CauseId.UNKNOWN: Cause(
         summary="The log shows only symptoms, not their cause.",
-        fix="Collect more information. `rankwise doctor JOBID` or `sacct -j JOBID` shows what Slurm knows. Read each "
-        "rank's own log. Run the job again under `rankwise watch`, or with NCCL_DEBUG=INFO and the flight recorder "
-        "(TORCH_FR_BUFFER_SIZE=2000, TORCH_NCCL_DUMP_ON_TIMEOUT=1).",
-        symptoms="A timeout, a signal or a closed connection shows that something failed, but not what.",
+        fix=ASK_SLURM,
+        remarks=(IfLogHas(PEER_ERRORS, "A timeout or a closed connection shows that something failed, but not what."),),
         recovery=Recovery.RESTART,
         secondary=True,
         traits=Trait.NOT_A_FAULT | Trait.FROM_DEFAULTS,

@@ -1,14 +1,16 @@
 """The causes that lie in how the ranks were started, or in how they work together."""
 
-from rankwise.doctor.causes.row import PEERS, WAITING, Cause, Recovery, Trait
+from rankwise.doctor.causes.row import PEERS, WAITING, Case, Cause, IfLogHas, Recovery, Trait
 from rankwise.verdict import CauseId
 
 ROWS = {
     CauseId.UNEVEN_BATCHES: Cause(
         summary="One rank ran out of batches, while the other ranks continued to train and waited for it.",
         fix="Give every rank the same fixed number of steps, or stop all ranks at the smallest number. If you build "
-        "batches by token count, equal numbers of samples are not enough. A longer timeout will not help.",
-        symptoms=WAITING,
+        "batches by token count, equal numbers of samples are not enough. In Lightning, set the Trainer's "
+        "limit_train_batches to a number that every rank reaches. A longer timeout will not help.",
+        remarks=(WAITING,),
+        check="Print the number of batches on each rank.",
         recovery=Recovery.STOP,
         secondary=True,
     ),
@@ -17,7 +19,8 @@ ROWS = {
         fix="Make that call on every rank, with the same tensor shapes. In Lightning, check save_checkpoint, synced "
         "logging and monitored metrics. To evaluate only on rank 0, use the model without its DDP wrapper. A longer "
         "timeout will not help.",
-        symptoms=WAITING,
+        remarks=(WAITING,),
+        check="TORCH_DISTRIBUTED_DEBUG=DETAIL makes torch compare the collectives of all ranks.",
         patterns=(
             r"Detected mismatch between collectives",
             r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match expected size",
@@ -34,6 +37,7 @@ ROWS = {
         fix="Divide that rank's work (evaluating, saving or preparing data) among all ranks, or move it out of the "
         "job. If that is not possible, give init_process_group a longer timeout.",
         symptoms="The waiting ranks print the errors and their GPUs show 100% use, but they are not the cause.",
+        check="Run the job again under `rankwise watch`, which shows where each process waits.",
         recovery=Recovery.RESTART,
         secondary=True,
     ),
@@ -41,7 +45,7 @@ ROWS = {
         summary="Some parameters got no gradient, so DDP could not finish averaging the gradients.",
         fix="Freeze or remove the parameters that the loss does not use. TORCH_DISTRIBUTED_DEBUG=DETAIL prints their "
         "names. Or set find_unused_parameters=True (in Lightning, strategy='ddp_find_unused_parameters_true').",
-        symptoms=PEERS,
+        remarks=(PEERS,),
         patterns=(
             r"Expected to have finished reduction in the prior iteration",
             r"has parameters that were not used in producing (the )?loss",
@@ -54,8 +58,14 @@ ROWS = {
         summary="The number of processes that started is not the number that the program expects.",
         fix="Start Lightning with srun, with --ntasks-per-node equal to devices and --nodes equal to num_nodes. "
         "Start torchrun with srun and one task per node, with --nnodes equal to --nodes.",
-        symptoms="The job hung or timed out because its ranks waited for processes that never started. Lightning "
-        "suggests lowering `devices`, but that would leave GPUs idle.",
+        remarks=(
+            IfLogHas(
+                r"[Tt]imed out|Timeout|CANCELLED AT.*TIME LIMIT",
+                "The job timed out because its ranks waited for processes that never started.",
+            ),
+            IfLogHas(r"You set `devices=", "Lightning suggests lowering `devices`, but that would leave GPUs idle."),
+        ),
+        check="Compare --nodes and --ntasks-per-node with the number of processes that the program expects.",
         patterns=(
             r"You set `(devices|num_nodes)=.*does not match",
             r"You set `--ntasks=\d+` in your SLURM bash script",
@@ -69,16 +79,41 @@ ROWS = {
         summary="Two ranks use the same GPU.",
         fix="Call torch.cuda.set_device(local_rank) before any other CUDA call, and do not start more ranks than "
         "there are GPUs.",
-        symptoms="ncclInvalidUsage appears at the first collective only because NCCL checks the GPUs there.",
+        remarks=(IfLogHas(r"ncclInvalidUsage", "ncclInvalidUsage is only how NCCL reports this."),),
+        check="Make sure that each process calls torch.cuda.set_device(local_rank) before any other CUDA call.",
         patterns=(r"Duplicate GPU detected", r"Multiple Ranks are using the same GPU"),
         recovery=Recovery.STOP,
         traits=Trait.STARTUP_ONLY,
     ),
     CauseId.LAUNCHER_MISSING: Cause(
         summary="The program expects a launcher to give it its rank, but it was started without one.",
-        fix="Start it with torchrun, as in `torchrun --standalone --nproc-per-node=gpu train.py`. srun alone does "
-        "not set RANK, LOCAL_RANK or WORLD_SIZE.",
+        fix="Start it with torchrun, as in `torchrun --standalone --nproc-per-node=gpu train.py`. srun alone does not "
+        "set RANK, LOCAL_RANK or WORLD_SIZE.",
+        patterns=(
+            r"Please use `accelerate launch`|(?i:Error: .*\b(launch|run|start)\w* .{0,30}(with|using|via) `?torchrun)",
+        ),
+        cases=(
+            Case(
+                patterns=(
+                    r"environment variable (?P<name>\w+) expected, but not set",
+                    r"KeyError: '(?P<name>(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_ADDR|MASTER_PORT)'",
+                    r"with multinode, but `(?P<name>MASTER_ADDR)` env was not set",
+                ),
+                summary="The program needs the variable {name}, which a launcher sets. It was started without one.",
+            ),
+            Case(
+                patterns=(r"KeyError: '(?P<name>SLURM_(PROCID|LOCALID|NODEID|STEP_\w+))'",),
+                summary="The program needs the variable {name}, which srun sets.",
+                fix="Start the program with srun, inside a job script.",
+            ),
+            Case(
+                patterns=(r"Default process group has not been initialized",),
+                summary="The program used torch.distributed, but it had not called init_process_group.",
+                fix="Most programs call it only if a launcher has set RANK. So start the program with torchrun, as in "
+                "`torchrun --standalone --nproc-per-node=gpu train.py`. If you did, call init_process_group earlier.",
+            ),
+        ),
         recovery=Recovery.STOP,
-        traits=Trait.NO_RANK,
+        traits=Trait.NO_RANK | Trait.SURVIVABLE,
     ),
 }

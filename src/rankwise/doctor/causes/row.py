@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, Flag, auto
 
 from rankwise.doctor.logs.signs import Sign
+from rankwise.verdict import CauseId
 
 
 class Recovery(Enum):
@@ -34,16 +35,49 @@ class Trait(Flag):
     BLOCKS_STARTUP = auto()  # even a warning about it counts, if the job never took a step
     FATAL_WITHIN_A_STEP = auto()  # one more step after it does not show that the job survived it
     FROM_DEFAULTS = auto()  # an ignored #SBATCH line can lead to it, because the job then gets Slurm's defaults
+    SURVIVABLE = auto()  # a job often continues after it, so its line counts only as an exception or a fatal case
+    GENERAL = auto()  # a program may also raise it because something else has failed
+
+
+class Effect(Enum):
+    """What a line that is not an exception does to the job. It matters only for a SURVIVABLE cause."""
+
+    SETBACK = auto()  # the job may continue, as a shell does after a command has failed
+    FATAL = auto()  # the program did not start, or has exited
+    LOST_OPTIONS = auto()  # the program ran, but without some of its options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """One form of a cause, with its own texts. In these, `{name}` stands for the pattern's group with that name."""
+
+    patterns: tuple[str, ...]
+    summary: str | None = None  # by default, that of the cause
+    fix: str | None = None  # by default, that of the cause
+    effect: Effect = Effect.SETBACK
+    explains: tuple[CauseId, ...] = ()  # the faults that a job may meet later because it continued after this
+
+
+@dataclass(frozen=True)
+class IfLogHas:
+    """A sentence that a verdict includes only if its log matches the pattern. It may use the pattern's groups."""
+
+    pattern: str
+    text: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cause:
     summary: str  # what happened
     fix: str
+    hints: tuple[IfLogHas, ...] = ()  # are added to the fix
     symptoms: str = ""  # why the other errors in the log are not the cause
+    remarks: tuple[IfLogHas, ...] = ()  # are added to the symptoms
+    check: str = ""  # how to find out whether this is the cause, when it is only a suspect
     # Regular expressions for one line of a log. The first row that matches wins, and the rules then decide whether
-    # that line ended the job. A cause without patterns is found by a rule that compares lines.
+    # that line ended the job. A cause without patterns or cases is found by a rule that compares lines.
     patterns: tuple[str, ...] = ()
+    cases: tuple[Case, ...] = ()  # more patterns; the first case that matches gives the verdict its texts
     recovery: Recovery
     secondary: bool = False  # it is often only the effect of a fault on another node
     traits: Trait = Trait.NONE
@@ -51,6 +85,17 @@ class Cause:
     echoes: tuple[Sign, ...] = ()
 
 
-PEERS = "The other ranks timed out or lost their connections because this rank had exited."
-SIGNALS = "The SignalException, the terminated workers and the closed connections are normal effects of SIGTERM."
-WAITING = "The ranks that report a timeout were only waiting. NCCL and the network are not the cause."
+# How bash and sh start an error, with or without the number of the script's line.
+SHELL = r"(?:\S+: (?:(?:eval: |-c: )?(?:line|ligne|Zeile) )?\d+ ?: |\S*sh: )"
+NO_COMMAND = r"(?:[Cc]ommand not found|not found$|commande introuvable|(?:Kommando|Befehl) nicht gefunden)"
+PEER_ERRORS = (
+    r"Watchdog caught|Timed out waiting|(reset|closed) by (remote )?peer|remote process exited|ncclRemoteError"
+    r"|Connection was likely closed|client socket has timed out|clients joined"
+)
+SEVERAL_RANKS = r"\[rank\d+\]|torchrun|torch[./]distributed|NCCL|(?i:world[ _]size)"
+PEERS = IfLogHas(PEER_ERRORS, "The other ranks timed out or lost their connections because this rank had exited.")
+SIGNALS = IfLogHas(
+    r"SignalException|death signal|signal: Terminated|tasks? [\d,-]+: Terminated",
+    "The errors about signals and terminated processes are normal effects of Slurm's SIGTERM.",
+)
+WAITING = IfLogHas(PEER_ERRORS, "The ranks that report an error were only waiting. The network is not the cause.")

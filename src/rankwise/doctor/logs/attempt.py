@@ -43,6 +43,11 @@ class LogAttempt:
             return []
         return self.end[: self.end.index(line)]
 
+    def after(self, line: LogLine) -> list[LogLine]:
+        """Return the lines that follow this one in its own log."""
+        later_lines = self.lines[self.lines.index(line) + 1 :]
+        return [later for later in later_lines if later.source == line.source]
+
     def last_step_line(self) -> list[LogLine]:
         """Return the line of the last step as a list, which is empty if the job took no step."""
         return [entry.line for entry in self.progress[-1:]]
@@ -53,7 +58,9 @@ def merge_attempts(attempts: list[LogAttempt]) -> LogAttempt:
     if len(attempts) == 1:
         return attempts[0]
     merged = LogAttempt()
-    for attempt in attempts:
+    for source, attempt in enumerate(attempts):
+        for line in attempt.lines:
+            line.source = source
         merged.past += attempt.past
         if len(attempt.progress) > len(merged.progress):
             merged.progress = attempt.progress

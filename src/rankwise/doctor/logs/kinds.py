@@ -8,6 +8,8 @@ Kinds = frozenset[Kind]
 # An error that can be the cause of a failure.
 FAULTS: Kinds = frozenset(CAUSES) - causes_with(Trait.EXTERNAL) - causes_with(Trait.NOT_A_FAULT)
 CONNECTION_FAULTS: Kinds = causes_with(Trait.CONNECTION)
+SURVIVABLE_FAULTS: Kinds = causes_with(Trait.SURVIVABLE)
+GENERAL_FAULTS: Kinds = causes_with(Trait.GENERAL)
 
 # Slurm or a person stopped the job.
 STOPS: Kinds = causes_with(Trait.EXTERNAL) | {Sign.REQUEUE}
@@ -29,7 +31,7 @@ SYMPTOMS: Kinds = DEATHS | {
     Sign.CUDA_ERROR,
     Sign.CUDA_ASSERTION,
     Sign.WRITE_ERROR,
-    Sign.SHELL_ERROR,
+    Sign.LAUNCHER_ERROR,
     Sign.WRAPPER,
 }
 

@@ -63,11 +63,16 @@ class LogLine:
     task: int | None = None  # srun's label
     host: str | None = None
     time: int | None = None  # see `seconds_between`
+    source: int = 0  # which of the job's logs holds it; the order of lines from different logs is not known
 
     # tracebacks.py sets these.
     raised: bool = False  # it is the last line of a traceback
     frames: tuple[str, ...] = ()  # the lines of that traceback
+    details: tuple[str, ...] = ()  # the further lines of the exception's message
     handled: bool = False  # it is only a warning, or the program says that it continues
+    program: str | None = None  # the file that Python was running, if the exception reached its top level
+
+    setback: Kind | None = None  # the kind that the line had before setbacks.py made it a SETBACK
 
     @property
     def template(self) -> str:

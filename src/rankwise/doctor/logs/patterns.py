@@ -19,6 +19,9 @@ HARMLESS = {
     "warnings of a possible hang": r" (cause|result in|lead to) .{0,25}\bhang|even freeze",
     "a process group left open": r"process group has NOT been destroyed|destroy_process_group\(\) was not called",
     "find_unused_parameters without need": r"find_unused_parameters=True was specified",
+    "DeepSpeed's look at Triton's cache": r"^df: \S+triton\S+ No such file",
+    "TensorFlow's notices": r"Unable to register cu\w+ factory|Could not (load dynamic library|find TensorRT)",
+    "torchvision's image extension": r"Failed to load image Python extension",
 }
 
 # These lines use the same words as some causes, so they are tried before the causes.
@@ -73,10 +76,7 @@ SIGNS = {
         r"terminated with (code|exit code|signal)|exits with return code|returned non-zero exit status",
         r"(?i)\bexit(ed)?( with)?[ _]?(code|status)[ :=]+-?[1-9]",
         r"ProcessExitedException|DUE TO TASK FAILURE|\bState ?[:=] ?FAILED|^\d[\d_]*[ |](.*[ |])?FAILED([ |]|$)",
-        r"sbatch: error|srun: (error|fatal): Unable|slurmstepd.*execve\(\)",
-    ),
-    Sign.SHELL_ERROR: (
-        r": command not found|can't open file '|line \d+: .*(No such file or directory|Permission denied)",
+        r"sbatch: error|srun: (error: Unable|fatal: )|error: execve\(\)",
     ),
     Sign.ABORT: (r"terminate called |Fatal Python error|Aborted +\(core dumped\)|the entire process down|SIGABRT",),
     Sign.LOST_PEER: (
@@ -119,6 +119,8 @@ SIGNS = {
         r"`Trainer\.fit` stopped|'train_runtime'|: (finished|stopped) at step \d|\bState ?[:=] ?COMPLETED",
         r"(?i)exit(ed)?( with)?[ _]?(code|status)[ :=]+0\b|worker group successfully finished|after training is done",
         r"has already taken \d+ steps",
+        r"(?i)^(testing|evaluation|inference|experiment|script|program|processing)( is| has)? (finished|complete|done)",
+        r"(?i)^\W*(job |script )?(end(ed)?|finish(ed)?|done|completed)( at| on| time)?:? +(mon|tue|wed|thu|fri|sat|sun|20\d\d-)",
     ),
     Sign.START: (
         r"Setting OMP_NUM_THREADS|[Ii]nitializing (distributed|ddp)|Starting with JobEnvironment|Bootstrap ?: Using",
@@ -135,7 +137,7 @@ SIGNS = {
 }
 
 PHRASE = re.compile("[a-z][a-z ]+[a-z]")
-NOT_LITERAL = re.compile(r"\\.|[a-z][?*]")  # an escape or an optional letter in a pattern
+NOT_LITERAL = re.compile(r"\\.|[a-z][?*]|\?P<\w+>")  # an escape, an optional letter or a group's name
 NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
@@ -155,6 +157,8 @@ def all_patterns() -> list[tuple[Kind, str]]:
         patterns += [(sign, pattern) for pattern in lookalikes]
     for cause, row in CAUSES.items():
         patterns += [(cause, pattern) for pattern in row.patterns]
+        for case in row.cases:
+            patterns += [(cause, pattern) for pattern in case.patterns]
     for sign, spellings in SIGNS.items():
         patterns += [(sign, pattern) for pattern in spellings]
     return patterns

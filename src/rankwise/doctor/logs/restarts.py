@@ -10,9 +10,11 @@ from collections import Counter, deque
 from rankwise.doctor import render
 from rankwise.doctor.causes import Trait, causes_with
 from rankwise.doctor.logs.attempt import TEARDOWN_SECONDS, LogAttempt
-from rankwise.doctor.logs.kinds import DEATHS, ERRORS, STOPS
+from rankwise.doctor.logs.kinds import DEATHS, ERRORS, GENERAL_FAULTS, STOPS
 from rankwise.doctor.logs.parse import LogLine, seconds_between
 from rankwise.doctor.logs.progress import MIN_SILENCE_SECONDS, ProgressLine, is_at_last_step, read_progress, went_back
+from rankwise.doctor.logs.reruns import find_last_run
+from rankwise.doctor.logs.setbacks import mark_setbacks
 from rankwise.doctor.logs.signs import Sign
 from rankwise.doctor.logs.tracebacks import mark_tracebacks
 from rankwise.verdict import CauseId
@@ -39,12 +41,14 @@ def last_attempt(lines: list[LogLine]) -> LogAttempt:
     """Return the last attempt in the lines of one log."""
     _mark_own_messages(lines)
     mark_tracebacks(lines)
+    mark_setbacks(lines)
     progress = {}
     for line in lines:
         entry = read_progress(line)
         if entry:
             progress[line] = entry
     start = _find_last_start(lines, progress)
+    start += find_last_run(lines[start:])
     return _split_at_last_step(lines[start:], progress)
 
 
@@ -227,7 +231,7 @@ def _belongs_to_next_attempt(line: LogLine, stop: LogLine, looks_new: bool) -> b
     seconds = seconds_between(stop, line) or 0
     if seconds < 0:  # it was waiting in a buffer
         return False
-    if line.kind is CauseId.USER_EXCEPTION:
+    if line.kind in GENERAL_FAULTS:
         frames = "\n".join(line.frames)
         if SETUP_FRAME.search(frames):  # a data loader has such frames too, and it fails when the job is stopped
             return "DataLoader" not in frames and "dataloader" not in frames

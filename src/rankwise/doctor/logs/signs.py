@@ -12,8 +12,11 @@ class Sign(StrEnum):
     PLAIN = auto()  # no pattern matches it
     HARMLESS = auto()  # a warning that healthy jobs print too
     ADVICE = auto()  # a hint, a command or a sample of text, which may quote any error
-    FRAME = auto()  # a file name or a line of source code in a traceback
+    FRAME = auto()  # a part of a traceback other than its exception: a file name, source code or more of the message
     CLEANUP = auto()  # a launcher stops its remaining processes
+
+    # An error after which the job may have continued, such as a failed `module load`. See setbacks.py.
+    SETBACK = auto()
 
     # Symptoms: something failed, but the line does not say why.
     KILLED = auto()  # a process got SIGKILL
@@ -27,7 +30,7 @@ class Sign(StrEnum):
     CUDA_ERROR = auto()
     CUDA_ASSERTION = auto()
     WRITE_ERROR = auto()  # a checkpoint could not be written
-    SHELL_ERROR = auto()  # a command of the job script could not be run
+    LAUNCHER_ERROR = auto()  # an exception in torchrun, accelerate or deepspeed, and not in the program
     WRAPPER = auto()  # an exception that only reports another exception
 
     # The job was told to stop.

@@ -4,14 +4,14 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from rankwise.doctor.logs.kinds import ERRORS, FAULTS, SIGNALS, STOPS, SYMPTOMS
+from rankwise.doctor.logs.exceptions import FRAME, TROUBLE, classify_exception, mark_wrappers
+from rankwise.doctor.logs.kinds import FAULTS, GENERAL_FAULTS, STOPS, SURVIVABLE_FAULTS, SYMPTOMS
 from rankwise.doctor.logs.parse import LogLine
-from rankwise.doctor.logs.signs import Kind, Sign
+from rankwise.doctor.logs.signs import Sign
 from rankwise.verdict import CauseId
 
 EXCEPTION = re.compile(r"(?:[a-z_]\w*\.)*[A-Z_]?\w*(?:Error|Exception|Interrupt|StopIteration)(?::|$)")
 ANY_CLASS = re.compile(r"(?:[\w<>]+\.)+[A-Za-z_]\w*(?::|$)|(?:[A-Z][a-z]+){2,}(?::|$)")
-FRAME = re.compile(r'File "[^"]*", line \d+')
 CHAINED = re.compile(r"During handling of the above|The above exception was the direct|Original Traceback")
 # In the line before a traceback, these say that the exception did not end the program.
 NOT_FATAL = re.compile(r"Exception ignored|--- Logging error|Exception in thread|Error in atexit")
@@ -19,29 +19,19 @@ CONTINUES = re.compile(
     r"(?i)\b(retry(ing)?|will retry|skipp(ing|ed)|ignor(ing|ed)|continuing|falling back|recover(ed|ing)|non-fatal)\b"
 )
 WARNING = re.compile(r"\[W\d* |^W\d{4} |\bWARNING\b|Warning\b|\bwarning:|\bINFO\b|thrown while requesting|^wandb: ")
-LOADING = re.compile(r"serialization\.py|distributed/checkpoint|torch\.load|(?i:ckpt|checkpoint|resume)")
-DAMAGE = re.compile(
-    r"^EOFError|Ran out of input|pickle data was truncated|invalid load key|BadZipFile|Invalid magic number"
-    r"|^OSError: \[Errno 22\]|JSONDecodeError|Unsupported operand 0\b"
-)
-WORKER_FRAME = re.compile(r"multiprocessing/(resource_sharer|connection|reduction)")
-OFFLINE = re.compile(r"Network is unreachable|name resolution|Name or service not known|ConnectTimeout")
-FETCHING = re.compile(r"urllib|requests/|httpx|httpcore|huggingface_hub|wandb|aiohttp|fsspec|http/client|download")
-FILE_SYSTEM = re.compile(r"Stale (NFS )?file handle|Input/output error|Device or resource busy")  # ESTALE, EIO, EBUSY
 FAILURE = re.compile(r"(?i)fail|error|could not")
-LIBRARY_FRAME = re.compile(r"-packages/|/lib/python|<frozen")
-LAUNCHER_FRAME = re.compile("launch|torchrun|accelerate")
-FROM_LOADER_WORKER = re.compile(r": Caught \w+ in ")
+TOP_LEVEL_FRAME = re.compile(r'File "(?:[^"]*/)?(?P<name>[^"/]*)", line \d+(, in <module>|$)')
+# These lines follow an exception, but are not part of its message.
+FROM_SCRIPT_OR_SLURM = re.compile(r"^srun: |slurmstepd|^\S+: (line \d+|error|cannot|can't open)|^usage: ")
+OTHER_OUTPUT = re.compile(r"wandb|\[|[\W_]*$|.*HYDRA_FULL_ERROR|(?i:job|slurm|end|done|finish)")
 
-TROUBLE = ERRORS | SIGNALS | STOPS
-SPECIFIC_FAULTS = FAULTS - {CauseId.USER_EXCEPTION}
 MAX_FRAMES = 60
 MAX_CHAINED_EXCEPTIONS = 10
 MAX_MESSAGE_LINES = 6  # after an exception's first line, this many lines may still belong to its message
 
 
 def mark_tracebacks(lines: list[LogLine]) -> None:
-    """Set each line's `raised`, `frames` and `handled`, and correct the kinds of the lines in tracebacks."""
+    """Set each line's fields about tracebacks, and correct the kinds of the lines in tracebacks."""
     readers: dict[tuple[int | None, int | None], _TracebackReader] = defaultdict(_TracebackReader)
     for line in lines:
         message = line.message.strip().lstrip("│| ")  # rich and exception groups draw a border
@@ -49,18 +39,6 @@ def mark_tracebacks(lines: list[LogLine]) -> None:
             line.handled = bool(WARNING.search(message) or CONTINUES.search(message))
         if "%|" not in message:  # another process's progress bar can appear inside a traceback
             readers[line.task, _rank_in_label(line)].read(line, message)
-
-
-def innermost_own_frame(line: LogLine) -> list[str]:
-    """Return the innermost frame of the user's own code, with its line of source. Fall back to a library's frame."""
-    file_indices = [index for index, frame in enumerate(line.frames) if FRAME.match(frame)]
-    if not file_indices:
-        return []
-    own_indices = [index for index in file_indices if not LIBRARY_FRAME.search(line.frames[index])]
-    index = (own_indices or file_indices)[-1]
-    if index + 1 in file_indices:  # the traceback shows no source for it
-        return [line.frames[index]]
-    return list(line.frames[index : index + 2])
 
 
 def _rank_in_label(line: LogLine) -> int | None:
@@ -74,7 +52,9 @@ class _TracebackReader:
     """Follows the lines of one process."""
 
     in_traceback: bool = False  # between "Traceback" and the exception
+    heading: LogLine | None = None  # the line with "Traceback"
     frames: list[str] = field(default_factory=list)
+    program: str | None = None  # the file of the traceback's first frame at the top level of a module
     chain: list[LogLine] = field(default_factory=list)  # exceptions that led to each other, the first one first
     chain_continues: bool = False  # Python has announced that another traceback belongs to this chain
     is_handled: bool = False  # the chain did not end the program
@@ -87,10 +67,9 @@ class _TracebackReader:
             self.chain_continues = True
         if "Traceback (most recent call last)" in message:
             self._start_traceback()
+            self.heading = line
         elif FRAME.match(message):
-            line.kind = Sign.FRAME
-            self.in_traceback = True
-            self.frames = [*self.frames[-MAX_FRAMES:], message]
+            self._read_frame(line, message)
         elif EXCEPTION.match(message) or self._is_other_exception_class(line):
             self._read_exception(line, message)
         elif FRAME.match(self.previous_message) and line.message.startswith("  "):
@@ -107,6 +86,15 @@ class _TracebackReader:
         self.in_traceback = True
         self.chain_continues = False
         self.frames = []
+        self.program = None
+
+    def _read_frame(self, line: LogLine, message: str) -> None:
+        line.kind = Sign.FRAME
+        self.in_traceback = True
+        top_level = TOP_LEVEL_FRAME.match(message)
+        if top_level and all("runpy" in frame for frame in self.frames if FRAME.match(frame)):
+            self.program = top_level["name"]
+        self.frames = [*self.frames[-MAX_FRAMES:], message]
 
     def _is_quoted_by_last_exception(self) -> bool:
         """Return whether a traceback that starts now is part of the last exception's message."""
@@ -128,27 +116,60 @@ class _TracebackReader:
                 self.is_handled = False
             elif self.chain and self.chain[-1].kind is not CauseId.USER_EXCEPTION:
                 self.chain = []
+            elif self._is_message_unfinished():  # as in "backend='inductor' raised:"
+                self.chain[-1].details += (message,)
+                self.frames = list(self.chain[-1].frames)
+
+        if self.heading and self.heading.kind is Sign.PLAIN:
+            self.heading.kind = Sign.FRAME  # the heading of a traceback that is cut off stays suspicious
 
         line.raised = True
         line.frames = tuple(self.frames)
         line.handled = self.is_handled
-        line.kind = _classify_exception(line, message)
+        line.program = self.program
+        line.kind = classify_exception(line, message)
 
         self.chain = [*self.chain[-MAX_CHAINED_EXCEPTIONS:], line]
         self.in_traceback = False
         self.frames = []
+        self.program = None
         self.lines_since_exception = 0
-        _mark_wrappers(self.chain)
+        mark_wrappers(self.chain)
 
     def _read_after_exception(self, line: LogLine, message: str) -> None:
         self.lines_since_exception += 1
         if self.lines_since_exception == 1 and CONTINUES.search(message) and line.kind not in SYMPTOMS:
             for exception in self.chain:
                 exception.handled = True
-        if self.lines_since_exception <= MAX_MESSAGE_LINES and line.kind in FAULTS:
-            had_only_class_name = " " not in self.chain[-1].message.strip(": ")
-            if had_only_class_name:  # so this line is the exception's message
-                _mark_wrappers([*self.chain, line])
+        if self.lines_since_exception > MAX_MESSAGE_LINES:
+            return
+        exception = self.chain[-1]
+        is_from_program = line.kind in FAULTS and not FROM_SCRIPT_OR_SLURM.search(message)
+        if is_from_program and exception.kind in GENERAL_FAULTS and self._is_message_unfinished():
+            mark_wrappers([*self.chain, line])  # this line is the exception's real message
+            line.raised = True
+            line.frames = exception.frames
+            line.handled = exception.handled
+        follows_directly = len(exception.details) == self.lines_since_exception - 1
+        if follows_directly and _may_continue_message(line, message):
+            exception.details += (message,)
+            if line.kind in SURVIVABLE_FAULTS and line.kind is exception.kind:
+                line.kind = Sign.FRAME  # it is not a second error
+
+    def _is_message_unfinished(self) -> bool:
+        """Return whether the last exception's first line has only its class, or ends in a colon."""
+        if not self.chain:
+            return False
+        message = self.chain[-1].message.strip()
+        return message.endswith(":") or " " not in message
+
+
+def _may_continue_message(line: LogLine, message: str) -> bool:
+    if line.time is not None or OTHER_OUTPUT.match(message) or CHAINED.match(message):
+        return False
+    if FROM_SCRIPT_OR_SLURM.search(message):
+        return False
+    return line.kind is Sign.PLAIN or line.kind in FAULTS
 
 
 def _announces_handled_error(message: str) -> bool:
@@ -158,60 +179,3 @@ def _announces_handled_error(message: str) -> bool:
     if message.startswith("wandb"):  # W&B's retries have nothing to do with the traceback
         return False
     return bool(CONTINUES.search(message) and FAILURE.search(message))
-
-
-def _classify_exception(line: LogLine, message: str) -> Kind:
-    """Return the kind of an exception, now that its frames are known."""
-    frames = "\n".join(line.frames)
-    if "_exit_barrier" in frames:  # torchrun waits there after its own workers have finished
-        return Sign.LOST_PEER
-    if line.kind not in TROUBLE:
-        return _classify_unmatched_exception(message, frames)
-    if line.kind is Sign.EXIT and "CalledProcessError" in message and frames and not LAUNCHER_FRAME.search(frames):
-        return CauseId.USER_EXCEPTION  # the command that failed was the program's own, and not a rank
-    return line.kind
-
-
-def _classify_unmatched_exception(message: str, frames: str) -> Kind:
-    """Return the kind of an exception that matches no pattern of a cause or a symptom."""
-    if FILE_SYSTEM.search(message):
-        return CauseId.FILE_SYSTEM_ERROR
-    if _is_damaged_checkpoint(message, frames):
-        return CauseId.CORRUPT_CHECKPOINT
-    if message.startswith(("EOFError", "FileNotFoundError", "OSError")) and WORKER_FRAME.search(frames):
-        return Sign.LOST_WORKER
-    if OFFLINE.search(message):
-        if FETCHING.search(frames) or "http" in message:
-            return CauseId.NO_INTERNET
-        if "torch/distributed" in frames:
-            return CauseId.RENDEZVOUS_FAILED
-    if message.startswith("SystemExit"):
-        return Sign.EXIT
-    return CauseId.USER_EXCEPTION
-
-
-def _is_damaged_checkpoint(message: str, frames: str) -> bool:
-    if not frames:
-        return "Ran out of input" in message
-    if "distributed_c10d" in frames:  # the damaged pickle came from another rank, and not from a file
-        return False
-    return bool(DAMAGE.search(message) and LOADING.search(frames))
-
-
-def _mark_wrappers(chain: list[LogLine]) -> None:
-    """Mark the exceptions in a chain that only follow from another one.
-
-    A known cause anywhere in the chain explains all of it. Otherwise the first exception does.
-    """
-    for line in chain[:-1]:
-        if line.kind is CauseId.USER_EXCEPTION and FROM_LOADER_WORKER.search(line.message):
-            line.kind = Sign.WRAPPER
-
-    kinds = [line.kind for line in chain if line.kind is not Sign.WRAPPER]
-    if not kinds:
-        return
-    has_known_cause = any(kind in SPECIFIC_FAULTS for kind in kinds)
-    if has_known_cause or kinds[0] is not CauseId.USER_EXCEPTION:
-        for line in chain:
-            if line.kind is CauseId.USER_EXCEPTION:
-                line.kind = Sign.WRAPPER

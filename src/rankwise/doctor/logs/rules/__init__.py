@@ -7,8 +7,10 @@ finding wins, so a rule may assume that no earlier rule applied. docs/failures.m
 from collections.abc import Callable
 
 from rankwise.doctor.logs.attempt import LogAttempt
-from rankwise.doctor.logs.rules import faults, finish, hangs, loss, quiet, startup, stops, symptoms
+from rankwise.doctor.logs.rules import faults, finish, hangs, loss, quiet, setbacks, startup, stops, symptoms
+from rankwise.doctor.logs.rules.advice import fit_to_log
 from rankwise.doctor.logs.rules.finding import Finding, to_verdict
+from rankwise.doctor.logs.setbacks import mark_outlived_errors
 from rankwise.verdict import Verdict
 
 Rule = Callable[[LogAttempt], Finding | None]
@@ -22,7 +24,10 @@ RULES: tuple[Rule, ...] = (
     startup.wrong_task_count,
     startup.local_interface,
     # A line names the cause.
+    setbacks.lost_options,
+    setbacks.explaining_setback,
     faults.first_fault,
+    setbacks.last_setback,
     finish.reached_end,
     # Slurm or a person stopped the job.
     stops.hung_before_stop,
@@ -37,7 +42,8 @@ RULES: tuple[Rule, ...] = (
     # Something else failed.
     symptoms.failed_cuda_assertion,
     symptoms.only_symptoms,
-    # The log shows no failure and no end.
+    # The log shows no known failure and no end.
+    quiet.unknown_error,
     quiet.no_steps,
     quiet.old_log,
     quiet.cut_off_line,
@@ -49,8 +55,9 @@ RULES: tuple[Rule, ...] = (
 def apply_rules(attempt: LogAttempt) -> Verdict:
     """Return the verdict of the first rule that applies."""
     topology = attempt.topology  # this comes first, because it fills in the ranks that the rules compare
+    mark_outlived_errors(attempt)
     for rule in RULES:
         finding = rule(attempt)
         if finding:
-            return to_verdict(finding, topology)
+            return fit_to_log(to_verdict(finding, topology), finding, attempt)
     raise AssertionError("The last rule always applies.")

@@ -13,6 +13,7 @@ from rankwise.doctor.logs.kinds import (
     CONNECTION_FAULTS,
     ERRORS,
     FAULTS,
+    GENERAL_FAULTS,
     SCHEDULED_STOPS,
     SIGNALS,
     STOPS,
@@ -35,8 +36,6 @@ BLOCKS_STARTUP = causes_with(Trait.BLOCKS_STARTUP)
 FATAL_WITHIN_A_STEP = causes_with(Trait.FATAL_WITHIN_A_STEP)
 # After these, a process may raise any exception.
 LOSSES = frozenset({Sign.KILLED, Sign.LOST_WORKER, Sign.TIMEOUT, Sign.LOST_PEER, Sign.CUDA_ERROR})
-# These do not show that the process that exits next was waiting for another one.
-LOCAL_ERRORS = frozenset({Sign.SHELL_ERROR, Sign.CUDA_ERROR})
 
 MAX_LINES_PER_KIND = 50
 MAX_BUFFERED_STEPS = 2
@@ -73,7 +72,7 @@ def process_died_first(attempt: LogAttempt) -> bool:
             return True
         if line.kind is Sign.EXIT:
             earlier_errors = {earlier.kind for earlier in attempt.before(line)} & ERRORS
-            return earlier_errors <= LOCAL_ERRORS
+            return earlier_errors <= {Sign.CUDA_ERROR}  # which does not show that it was waiting for another process
         if line.kind in STOPS or line.kind in SIGNALS:
             return False
         if line.kind is Sign.CLEANUP and has_other_explanation:
@@ -110,12 +109,12 @@ def _faults_that_count_after(stop: LogLine, attempt: LogAttempt) -> Kinds:
     if stop.kind in STOPS and "*** STEP" not in stop.message:
         return REPORTED_LATE
     # srun also sends a signal or cancels a step when a task has failed.
-    return FAULTS - {CauseId.USER_EXCEPTION}
+    return FAULTS - GENERAL_FAULTS
 
 
 def _is_later_exception(fault: LogLine, attempt: LogAttempt) -> bool:
     """Return whether this is an exception after a kill, or after its rank had timed out or lost a peer."""
-    if fault.kind is not CauseId.USER_EXCEPTION:
+    if fault.kind not in GENERAL_FAULTS:
         return False
     for line in attempt.end:
         if line.kind in FAULTS:
@@ -137,13 +136,13 @@ def _may_follow_from_dead_peer(fault: LogLine) -> bool:
 def _choose_earliest(faults: list[LogLine], attempt: LogAttempt) -> LogLine:
     """Return the first fault, unless it is a general exception that a later line explains."""
     first = faults[0]
-    if first.kind is not CauseId.USER_EXCEPTION:
+    if first.kind not in GENERAL_FAULTS:
         return first
     follows_a_loss = any(line.kind in LOSSES for line in attempt.before(first))
     for line in faults:
         if line.kind is CauseId.GPU_HARDWARE and "CUDA" in first.message:
             return line
-        if follows_a_loss and line.kind is not CauseId.USER_EXCEPTION and (line.kind in REPORTED_LATE or line.raised):
+        if follows_a_loss and line.kind not in GENERAL_FAULTS and (line.kind in REPORTED_LATE or line.raised):
             return line
     return first
 

@@ -6,9 +6,12 @@ from dataclasses import replace
 
 from rankwise.doctor.causes import CAUSES, Trait
 from rankwise.doctor.logs.attempt import LogAttempt
+from rankwise.doctor.logs.exceptions import SPARE_LAUNCHER
 from rankwise.doctor.logs.parse import LogLine
+from rankwise.doctor.logs.progress import is_at_last_step
 from rankwise.doctor.logs.rules.fault_line import FAILED_COMPLETION, find_fault_line
-from rankwise.doctor.logs.rules.finding import Finding
+from rankwise.doctor.logs.rules.finding import Finding, describe_line
+from rankwise.doctor.logs.rules.memory import describe_gpu_memory, describe_host_memory
 from rankwise.doctor.logs.signs import Sign
 from rankwise.verdict import CauseId
 
@@ -16,13 +19,10 @@ DEAD_NODE = re.compile(r"(?:Node failure on|failure of node|on failed node) ([\w
 RANK_PAIR = re.compile(r"rank (\d{1,6}) and rank (\d{1,6})")
 FINGERPRINT = re.compile(r"Rank (\d{1,6}) is running (?:inconsistent )?collective: CollectiveFingerPrint\(([^)]*)")
 PEER = re.compile(r"from peer ([\w.-]+)<")
-SIZE = r"([\d.]{1,12}) ?(bytes|[KMGT]i?B)"
-GIB_PER_UNIT = {"b": 2**-30, "K": 2**-20, "M": 2**-10, "G": 1, "T": 2**10}
 
 MAX_WITNESSES = 20
 MAX_ECHOES = 3
 MAX_LINES_TO_EXCEPTION = 30  # from NCCL's own warning to the exception that it causes
-MAX_MESSAGE_LINES = 6  # a message that was pasted from a terminal may be wrapped
 MAX_SUMMARY_CHARACTERS = 200
 
 
@@ -42,7 +42,9 @@ def first_fault(attempt: LogAttempt) -> Finding | None:
 
     fault_template = fault.template
     other_wordings = [line for line in errors if line.template != fault_template]
-    finding = Finding(cause, [fault, *other_wordings[-1:], *echoes[:1]])
+    finding = describe_line(fault, [*other_wordings[-1:], *echoes[:1]])
+    if SPARE_LAUNCHER in fault.message:
+        return _describe_spare_launchers(finding, attempt)
     if Trait.NO_RANK in row.traits:
         return replace(finding, host=_find_dead_node(errors))
 
@@ -50,7 +52,9 @@ def first_fault(attempt: LogAttempt) -> Finding | None:
     finding = replace(finding, rank=culprit.rank, host=culprit.host)
     match cause:
         case CauseId.CUDA_OOM:
-            return _add_memory_figures(finding, errors, from_fault)
+            return describe_gpu_memory(finding, errors, from_fault, attempt)
+        case CauseId.HOST_OOM:
+            return describe_host_memory(finding, attempt)
         case CauseId.USER_EXCEPTION:
             return _describe_exception(finding, errors, attempt)
         case CauseId.COLLECTIVE_MISMATCH:
@@ -85,53 +89,6 @@ def _list_witnesses(errors: list[LogLine], echoes: list[LogLine], from_fault: li
     return witnesses
 
 
-def _add_memory_figures(finding: Finding, errors: list[LogLine], from_fault: list[LogLine]) -> Finding:
-    """Add the sizes in PyTorch's out-of-memory message, and check them for fragmentation.
-
-    The memory is fragmented if more is reserved and unused than both the request and a tenth of the GPU's memory.
-    """
-    with_sizes = [line for line in errors if "Tried to allocate" in line.message]
-    error = (with_sizes or errors)[0]
-    start = from_fault.index(error)
-    text = " ".join(line.message.strip() for line in from_fault[start : start + MAX_MESSAGE_LINES])
-
-    requested = _find_gib(text, f"Tried to allocate {SIZE}")
-    capacity = _find_gib(text, f"total capaci?ty of {SIZE}", f"{SIZE} total capacity")
-    unused = _find_unused_gib(text)
-    if requested is None or capacity is None or unused is None:
-        return finding
-
-    cause = CauseId.CUDA_OOM
-    if unused > max(requested, capacity / 10):
-        cause = CauseId.CUDA_FRAGMENTATION
-    summary = (
-        f"{CAUSES[cause].summary} The program asked for {requested:.2f} GiB. "
-        f"Of the GPU's {capacity:.2f} GiB, {unused:.2f} GiB were reserved but unused."
-    )
-    return replace(finding, cause=cause, evidence=[error], summary=summary)
-
-
-def _find_unused_gib(text: str) -> float | None:
-    """Return the memory that was reserved but unused. Versions of PyTorch report it in different ways."""
-    reserved = _find_gib(text, f"{SIZE} reserved in total")
-    allocated = _find_gib(text, f"{SIZE} already allocated")
-    if reserved is not None and allocated is not None:
-        return reserved - allocated
-    return _find_gib(text, f"{SIZE} is reserved by PyTorch but unallocated", f"{SIZE} cached")
-
-
-def _find_gib(text: str, *patterns: str) -> float | None:
-    """Return the size, in GiB, that the first matching pattern finds."""
-    for pattern in patterns:
-        match = re.search(pattern, text)
-        if match is None:
-            continue
-        number, unit = match.groups()
-        if re.fullmatch(r"\d+\.?\d*", number):
-            return float(number) * GIB_PER_UNIT[unit[0]]
-    return None
-
-
 def _describe_exception(finding: Finding, errors: list[LogLine], attempt: LogAttempt) -> Finding:
     """Quote the exception. A StopIteration for which other ranks waited means that the data ran out."""
     exception = errors[0]
@@ -142,8 +99,18 @@ def _describe_exception(finding: Finding, errors: list[LogLine], attempt: LogAtt
     raising_ranks = {line.rank for line in errors}
     if exception.message.startswith("StopIteration") and waiting_ranks - raising_ranks:
         return replace(finding, cause=CauseId.UNEVEN_BATCHES)
-    message = exception.message.strip()[:MAX_SUMMARY_CHARACTERS].rstrip(".:")
-    return replace(finding, summary=f"The program raised {message}.")
+    message = exception.message.strip()
+    if message.endswith(":"):
+        message = " ".join([message, *exception.details[:1]])
+    return replace(finding, summary=f"The program raised {message[:MAX_SUMMARY_CHARACTERS].rstrip('.:')}.")
+
+
+def _describe_spare_launchers(finding: Finding, attempt: LogAttempt) -> Finding:
+    summary = "More launchers were started than --nnodes allows. The spare ones had nothing to do, and then failed."
+    if attempt.in_end(Sign.FINISHED) or is_at_last_step(attempt.progress):
+        summary += " The training itself finished."
+    fix = "Start one torchrun per node, with --ntasks-per-node=1. torchrun then starts one process for each GPU."
+    return replace(finding, summary=summary, fix=fix)
 
 
 def _find_odd_rank(errors: list[LogLine]) -> int | None:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from rankwise.core.units import format_ranges
-from rankwise.doctor.causes import verdict
+from rankwise.doctor.causes import CAUSES, Trait, verdict
+from rankwise.doctor.logs.cases import find_case
+from rankwise.doctor.logs.exceptions import innermost_own_frame
 from rankwise.doctor.logs.parse import HOUR, LogLine
 from rankwise.doctor.logs.topology import Topology
-from rankwise.doctor.logs.tracebacks import innermost_own_frame
 from rankwise.verdict import CauseId, Verdict
 
 MAX_EVIDENCE_CHARACTERS = 400
@@ -18,10 +19,17 @@ class Finding:
     cause: CauseId
     evidence: list[LogLine]
     summary: str | None = None  # replaces the text in the cause's row
+    fix: str | None = None  # also replaces the row's text
     symptoms: str | None = None  # also replaces the row's text
     rank: int | None = None
     host: str | None = None  # by default, the host of `rank`
     suspects: list[CauseId] = field(default_factory=list)
+
+
+def describe_line(line: LogLine, more_evidence: list[LogLine]) -> Finding:
+    """Build a finding for the cause that a line names, with the texts of the line's case."""
+    case = find_case(line)
+    return Finding(CauseId(line.setback or line.kind), [line, *more_evidence], case.summary, case.fix)
 
 
 def to_verdict(finding: Finding, topology: Topology) -> Verdict:
@@ -30,11 +38,13 @@ def to_verdict(finding: Finding, topology: Topology) -> Verdict:
     if host is None and finding.rank is not None:
         host = topology.host_of(finding.rank)
 
-    evidence = []
+    shows_tracebacks = bool(CAUSES[finding.cause].traits & (Trait.GENERAL | Trait.SURVIVABLE))
+    evidence: list[str] = []
     for line in dict.fromkeys(finding.evidence):  # each line once, in order
-        if finding.cause is CauseId.USER_EXCEPTION:
-            evidence += innermost_own_frame(line)
-        evidence.append(_shorten(line.text.strip()))
+        if shows_tracebacks:
+            evidence += _quote_exception(line, evidence)
+        else:
+            evidence.append(_shorten(line.text.strip()))
 
     found = verdict(
         finding.cause,
@@ -44,6 +54,8 @@ def to_verdict(finding: Finding, topology: Topology) -> Verdict:
         summary=finding.summary,
         suspects=finding.suspects,
     )
+    if finding.fix is not None:
+        found = replace(found, fix=finding.fix)
     if finding.symptoms is not None:
         return replace(found, symptoms=finding.symptoms)
     return found
@@ -65,6 +77,14 @@ def format_silence(seconds: float) -> str:
     if seconds < 2 * HOUR:
         return f"{seconds / 60:.0f} minutes"
     return f"{seconds / HOUR:.0f} hours"
+
+
+def _quote_exception(line: LogLine, already_quoted: list[str]) -> list[str]:
+    """Return the frame that matters most and the complete message. A line that is no exception has neither."""
+    if _shorten(line.message.strip()) in already_quoted:  # it continues an earlier message
+        return []
+    texts = [*innermost_own_frame(line), line.text.strip(), *line.details]
+    return [_shorten(text) for text in texts]
 
 
 def _shorten(text: str) -> str:

@@ -6,13 +6,16 @@ from rankwise.doctor.logs.attempt import LogAttempt
 from rankwise.doctor.logs.kinds import DEATHS, FAULTS, SIGNALS, STOPS, SYMPTOMS
 from rankwise.doctor.logs.parse import LogLine
 from rankwise.doctor.logs.patterns import HARMLESS
-from rankwise.doctor.logs.progress import is_at_last_step
+from rankwise.doctor.logs.progress import ProgressLine, is_at_last_step
 from rankwise.doctor.logs.rules.finding import Finding
 from rankwise.doctor.logs.rules.uneven import find_uneven_batches
+from rankwise.doctor.logs.setbacks import shows_work
 from rankwise.doctor.logs.signs import Sign
+from rankwise.doctor.logs.suspicious import looks_like_error
 from rankwise.verdict import CauseId
 
 TRAINING_FRAME = re.compile(r"\bbackward\b|training_step")
+UNNAMED_BAR = re.compile(r"\W*\d+%")
 TROUBLE = SYMPTOMS | STOPS | SIGNALS
 # These are failures even after the last step.
 SERIOUS = frozenset({Sign.KILLED, Sign.CRASHED, Sign.TIMEOUT, Sign.WRITE_ERROR, Sign.CUDA_ERROR})
@@ -24,7 +27,7 @@ MIN_FINISHED_SHARE = 0.9  # of the steps
 def reached_end(attempt: LogAttempt) -> Finding | None:
     """Call a job healthy if it reached its end."""
     finish = find_finish_line(attempt)
-    if finish is None:
+    if finish is None or find_unknown_errors(attempt):
         return None
     evidence = [*attempt.last_step_line(), finish]
     return Finding(CauseId.HEALTHY, evidence, "The job reached its end.", symptoms=describe_false_alarms(attempt))
@@ -53,6 +56,12 @@ def find_finish_line(attempt: LogAttempt) -> LogLine | None:
     return finish
 
 
+def find_unknown_errors(attempt: LogAttempt) -> list[LogLine]:
+    """Return the lines that look like errors, come after the last step, and have no more work after them."""
+    by_source = {line.source: line for line in attempt.end if looks_like_error(line)}  # the last of each log
+    return [line for line in by_source.values() if not shows_work(attempt.after(line))]
+
+
 def describe_false_alarms(attempt: LogAttempt) -> str:
     """Write a sentence that lists the warnings and errors in the log of a healthy job."""
     harmless = [line for line in attempt.lines if line.kind is Sign.HARMLESS]
@@ -77,9 +86,14 @@ def _find_claim(attempt: LogAttempt) -> LogLine | None:
     claims += [line for line in attempt.past[-4:] if "`Trainer.fit` stopped" in line.message]
     if claims:
         return claims[0]
-    if is_at_last_step(attempt.progress):
+    if is_at_last_step(attempt.progress) and not _is_unnamed_bar(attempt.progress[-1]):
         return attempt.progress[-1].line
     return None
+
+
+def _is_unnamed_bar(entry: ProgressLine) -> bool:
+    """Return whether this is a progress bar that does not say what it counts. It may be that of a download."""
+    return entry.loss is None and bool(UNNAMED_BAR.match(entry.line.message))
 
 
 def _failed_before(finish: LogLine, attempt: LogAttempt) -> bool:

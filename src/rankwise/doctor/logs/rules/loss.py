@@ -39,7 +39,7 @@ def diverged_loss(attempt: LogAttempt) -> Finding | None:
     fault = find_fault_line(attempt)
     if fault is None:
         return Finding(CauseId.LOSS_DIVERGED, evidence)
-    if fault.kind in (CauseId.USER_EXCEPTION, CauseId.LOSS_DIVERGED):
+    if fault.kind in (CauseId.USER_EXCEPTION, CauseId.MISSING_FILE, CauseId.LOSS_DIVERGED):
         return Finding(CauseId.LOSS_DIVERGED, [*evidence, fault])
     return None
 

@@ -99,7 +99,7 @@ def find_stop_line(attempt: LogAttempt) -> LogLine | None:
         return None
     stop = min(stops, key=_vagueness)
     for line in attempt.before(stops[0]):
-        if line.kind not in SYMPTOMS or line.kind is Sign.SHELL_ERROR:
+        if line.kind not in SYMPTOMS:
             continue
         is_failure = not line.handled or line.kind is Sign.TIMEOUT
         if is_failure and not _is_effect_of_stop(line, stop):

@@ -7,17 +7,19 @@ from rankwise.doctor.logs.kinds import STOPS, SYMPTOMS
 from rankwise.doctor.logs.parse import LogLine
 from rankwise.doctor.logs.rules.finding import Finding
 from rankwise.doctor.logs.signs import Kind, Sign
+from rankwise.doctor.logs.suspicious import list_suspicious
 from rankwise.verdict import CauseId
 
 STARTUP_TIMEOUT = re.compile(r"clients joined|initializing process group")
 # These do not happen merely because another rank has failed.
-INDEPENDENT_FAILURES = frozenset({Sign.CRASHED, Sign.LOST_WORKER, Sign.WRITE_ERROR, Sign.CUDA_ERROR, Sign.SHELL_ERROR})
+INDEPENDENT_FAILURES = frozenset({Sign.CRASHED, Sign.LOST_WORKER, Sign.WRITE_ERROR, Sign.CUDA_ERROR})
 
 SUMMARIES: dict[Kind, str] = {
     Sign.KILLED: "A process was killed with SIGKILL, and the log does not say who sent it.",
     Sign.CRASHED: "A process crashed without a Python traceback.",
-    Sign.EXIT: "A process failed and printed no reason.",
-    Sign.SHELL_ERROR: "A command in the job script could not be run.",
+    Sign.EXIT: "A process failed, and the log has no known error that says why.",
+    Sign.ABORT: "A process aborted, and the log has no known error that says why.",
+    Sign.LAUNCHER_ERROR: "The launcher itself failed. This traceback is not from your program.",
     Sign.LOST_WORKER: "A worker of the data loader died, and the log does not say why.",
     Sign.WRITE_ERROR: "A checkpoint could not be written. This may be a temporary fault of the file system.",
     Sign.CUDA_ERROR: "A CUDA call failed, and the log does not show why.",
@@ -26,9 +28,10 @@ SUMMARIES: dict[Kind, str] = {
 }
 SUSPECTS_BY_KIND: dict[Kind, list[CauseId]] = {
     Sign.KILLED: [CauseId.HOST_OOM, CauseId.CANCELLED],
-    Sign.CRASHED: [CauseId.USER_EXCEPTION, CauseId.GPU_HARDWARE],
+    Sign.CRASHED: [CauseId.USER_EXCEPTION, CauseId.BINARY_MISMATCH],
     Sign.EXIT: [CauseId.USER_EXCEPTION],
-    Sign.SHELL_ERROR: [CauseId.CRLF_SCRIPT],
+    Sign.ABORT: [CauseId.USER_EXCEPTION],
+    Sign.LAUNCHER_ERROR: [CauseId.TASK_COUNT_MISMATCH, CauseId.RENDEZVOUS_FAILED],
     Sign.LOST_WORKER: [CauseId.HOST_OOM, CauseId.SHM_EXHAUSTED],
     Sign.WRITE_ERROR: [CauseId.DISK_FULL],
     Sign.CUDA_ERROR: [CauseId.GPU_HARDWARE, CauseId.USER_EXCEPTION],
@@ -45,6 +48,7 @@ SUSPECTS_BY_PATTERN = {
     STARTUP_TIMEOUT.pattern: [CauseId.TASK_COUNT_MISMATCH, CauseId.RENDEZVOUS_FAILED],
 }
 MAX_WITNESSES = 3
+MAX_CONDITION_CHARACTERS = 200
 
 
 def failed_cuda_assertion(attempt: LogAttempt) -> Finding | None:
@@ -54,7 +58,9 @@ def failed_cuda_assertion(attempt: LogAttempt) -> Finding | None:
     if not assertions or not errors or not errors[0].raised:
         return None
     culprit = attempt.topology.find_culprit(errors[:1], attempt.end)
-    return Finding(CauseId.USER_EXCEPTION, [assertions[0], errors[0]], rank=culprit.rank, host=culprit.host)
+    condition = assertions[0].message.partition("] Assertion ")[2].removesuffix(" failed.")
+    summary = f"An assertion failed in a GPU kernel: {condition[:MAX_CONDITION_CHARACTERS]}."
+    return Finding(CauseId.USER_EXCEPTION, [assertions[0], errors[0]], summary, rank=culprit.rank, host=culprit.host)
 
 
 def only_symptoms(attempt: LogAttempt) -> Finding | None:
@@ -66,9 +72,13 @@ def only_symptoms(attempt: LogAttempt) -> Finding | None:
     first = independent or symptoms[0]
 
     evidence = attempt.last_step_line()
-    if first.kind is Sign.EXIT:  # the program may have printed its reason in words that no pattern knows
+    suspicious = list_suspicious(attempt.before(first))
+    if first.kind is Sign.EXIT and not suspicious:  # the program may have given its reason in ordinary words
         messages = [line for line in attempt.before(first) if line.kind in (Sign.PLAIN, Sign.OWN_MESSAGE)]
         evidence += messages[-2:]
+    evidence += suspicious
+    if first.kind is Sign.ABORT:  # C++ prints its reason on the next line
+        evidence += [first, *[line for line in attempt.after(first)[:1] if "what():" in line.message]]
     evidence += [first, *attempt.in_end(*STOPS)[:1]]
 
     finding = Finding(CauseId.UNKNOWN, evidence, SUMMARIES.get(first.kind), suspects=_list_suspects(first))
