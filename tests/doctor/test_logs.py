@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from rankwise.api import doctor
 from rankwise.core.console import signed
 from rankwise.doctor.causes import CAUSES, verdict
-from rankwise.doctor.logs.diagnose import LogFile, diagnose_blocks, diagnose_logs, diagnose_text
+from rankwise.doctor.logs.diagnose import LogFile, diagnose_logs, diagnose_text
 from rankwise.doctor.logs.parse import parse_line
 from rankwise.doctor.logs.patterns import all_patterns, classify
 from rankwise.doctor.logs.restarts import last_attempt
@@ -23,17 +23,14 @@ from rankwise.doctor.logs.signs import Sign
 from rankwise.doctor.render import render
 from rankwise.errors import UserError
 from rankwise.verdict import CauseId
-from tests.doctor.cases import CASES, LOGS, content, essence, saved
+from tests.doctor.cases import CASES, LOGS, content, diagnose_log, essence, saved
+from tests.doctor.test_survival import STORIES
 
 MANUAL = Path(__file__).parents[2] / "docs/failures.md"
 EVERY_LINE = sorted({line for case in CASES for line in content(case["file"]).decode().split("\n")})
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.00 GiB.\n"
 LIMIT = "slurmstepd: error: *** JOB 2 ON n1 CANCELLED AT {} DUE TO TIME LIMIT ***\n"
 STEPS = "step 100 loss 5.0\nstep 200 loss 4.5\n"
-
-
-def diagnose_log(text):
-    return diagnose_blocks(iter([text.encode()]))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["file"])
@@ -73,7 +70,7 @@ def test_every_log_is_labelled():
 
 
 def test_every_cause_has_a_log_and_a_row_in_the_manual():
-    assert {case["cause"] for case in CASES} <= set(CAUSES) == set(CauseId)
+    assert {case["cause"] for case in CASES} == set(CAUSES) == set(CauseId)
     assert set(re.findall(r"(?m)^\| `([a-z-]+)` \|", MANUAL.read_text())) == set(CAUSES)
 
 
@@ -91,6 +88,8 @@ def deciding_rule(text, idle_seconds=0):
 def test_every_rule_decides_a_log():
     deciding = {deciding_rule(content(case["file"]).decode()) for case in CASES}
     deciding.add(deciding_rule(content("written/still-advancing.log").decode(), idle_seconds=86400))
+    deciding.update(deciding_rule(log) for log, _, _ in STORIES.values())
+    deciding.add(deciding_rule("Saved the scores to out.json\n"))
     assert deciding == set(RULES)
 
 
@@ -173,7 +172,7 @@ def test_a_healthy_verdict_names_the_warnings_to_ignore(tmp_path):
         ('Traceback (most recent call last):\n  File "a.py", line 1\nValueError: step 3 loss 2.0', "user-exception"),
         ("RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer", "unknown"),
         ("OSError: [Errno 28] No space left on device, not retrying", "disk-full"),
-        ("OSError: [Errno 16] Device or resource busy: '/home/u/.triton/cache/tmp.pid_7'", "file-system-error"),
+        ("OSError: [Errno 16] Device or resource busy: '/home/u/.triton/cache/tmp.pid_7'", "compile-cache"),
         ("ImportError: /c/launcher.so: cannot open shared object file: Stale file handle", "file-system-error"),
         (
             "BackendCompilerFailed: backend='inductor' raised:\nOSError: [Errno 5] Input/output error",

@@ -3,68 +3,94 @@
 import os
 import re
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
-from rankwise.doctor.log_folder import job_id_in_name
-from rankwise.doctor.log_script import add_script, find_script
+from rankwise.doctor.log_folder import LOG_NAME, job_id_in_name
+from rankwise.doctor.log_script import JobScript, add_script, find_script
 from rankwise.doctor.logs.diagnose import LogFile, diagnose_logs
 from rankwise.errors import UserError, ignore
 from rankwise.verdict import Verdict
 
-# The words that tell standard output from standard error in a path. Each pair is also tried the other way round.
-STREAM_WORDS = (
-    ("out", "err"),
-    ("stdout", "stderr"),
-    ("output", "error"),
-    ("outputs", "errors"),
-    ("outs", "errs"),
-    ("out", "error"),
-    ("output", "err"),
-    ("log", "err"),
-    ("log", "error"),
-    ("o", "e"),
-)
+# The words that tell standard output from standard error in a path.
+OUTPUT_WORD = re.compile(r"(?i)(?<![a-z])((std)?out(put)?s?|logs?|o(?=\d*$))(?![a-z])")
+ERROR_WORD = re.compile(r"(?i)(?<![a-z])((std)?err(or)?s?|e(?=\d*$))(?![a-z])")
+SLURM_SUFFIX = re.compile(r"(?i)\.((std)?(out|err)|output|error|[oe]\d*)$")
+OUTPUT_FOLDERS = ("out", "outs", "output", "outputs", "stdout")
+ERROR_FOLDERS = ("err", "errs", "error", "errors", "stderr")
+MAX_FILES = 50_000  # that are searched in a folder
 
 
 def diagnose_log_file(log: Path) -> Verdict:
     """Diagnose the job that wrote this log."""
-    found = _diagnose_streams(log)
-    script = find_script(log, found)
+    log = log.absolute()
+    script = find_script(log)
+    found = _diagnose_streams(log, _find_other_stream(log, script))
     if script is None:
         return found
     return add_script(found, script)
 
 
-def find_other_stream(log: Path) -> Path | None:
-    """Return the log of the same job's standard error, or of its standard output, if they are separate."""
-    log = log.absolute()
-    for first, second in STREAM_WORDS:
-        for word, other_word in ((first, second), (second, first)):
-            other_name = _swap(log.name, word, other_word)
-            other_folder = log.parent.parent / _swap(log.parent.name, word, other_word)
-            for other in (log.parent / other_name, other_folder / other_name):
-                if _is_same_job(log, other):
-                    return other
-    return None
-
-
-def _diagnose_streams(log: Path) -> Verdict:
-    other = find_other_stream(log)
+def _diagnose_streams(log: Path, other: Path | None) -> Verdict:
     if other is not None:
         with ignore(UserError):  # the other file may not be a log
-            found = diagnose_logs(LogFile(path) for path in sorted([log.absolute(), other], reverse=True))
+            output_first = sorted([log, other], key=_is_error_log)
+            found = diagnose_logs(LogFile(path) for path in output_first)
             return replace(found, evidence=[*found.evidence, f"also read {os.path.relpath(other, log.parent)}"])
     return diagnose_logs([LogFile(log)])
 
 
-def _swap(name: str, word: str, other_word: str) -> str:
-    """Replace a word in the name of a file, where no other letter touches it."""
-    swapped = re.sub(rf"(?<![A-Za-z]){word}(?![A-Za-z])", other_word, name)
-    return re.sub(rf"(?<![A-Za-z]){word.upper()}(?![A-Za-z])", other_word.upper(), swapped)
+def _find_other_stream(log: Path, script: JobScript | None) -> Path | None:
+    """Return the log of the same job's standard error, or of its standard output, if they are separate."""
+    others = _list_other_streams(log)
+    name = _name_without_stream(log)
+    matches = [other for other in others if _name_without_stream(other) == name]
+    job_id = job_id_in_name(log)
+    if not matches and script is not None:
+        matches = [other for other in others if script.writes(other) and job_id_in_name(other) == job_id]
+    if not matches and job_id is not None and SLURM_SUFFIX.search(log.name):
+        matches = [other for other in others if _numbers_in(other) == _numbers_in(log)]
+    matches.sort(key=lambda other: not SLURM_SUFFIX.search(other.name))  # train.out is likelier than train.log
+    for other in matches:
+        if os.access(other, os.R_OK) and other.is_file() and other.stat().st_size > 0:
+            return other
+    return None
 
 
-def _is_same_job(log: Path, other: Path) -> bool:
-    """Tell whether `other` is a second log with text in it. In another folder, only a job id can show that."""
-    if other == log or not os.access(other, os.R_OK) or not other.is_file() or other.stat().st_size == 0:
-        return False
-    return other.parent == log.parent or other.name != log.name or job_id_in_name(log) is not None
+def _list_other_streams(log: Path) -> list[Path]:
+    """List the logs of the other stream, in the log's folder or in a folder such as err/ beside out/."""
+    folders = [log.parent]
+    if log.parent.name in OUTPUT_FOLDERS:
+        folders += [log.parent.with_name(name) for name in ERROR_FOLDERS]
+    if log.parent.name in ERROR_FOLDERS:
+        folders += [log.parent.with_name(name) for name in OUTPUT_FOLDERS]
+    is_error_log = _is_error_log(log)
+    others = []
+    for folder in folders:
+        with ignore(OSError):
+            paths = sorted(islice(folder.iterdir(), MAX_FILES))
+            others += [path for path in paths if _is_stream(path) and _is_error_log(path) != is_error_log]
+    return others
+
+
+def _is_stream(path: Path) -> bool:
+    return bool(LOG_NAME.search(path.name) or SLURM_SUFFIX.search(path.name))
+
+
+def _is_error_log(path: Path) -> bool:
+    """Tell whether a log holds standard error. Its suffix decides, or else its name, or else its folder."""
+    if SLURM_SUFFIX.search(path.name) and path.suffix:
+        return bool(ERROR_WORD.search(path.suffix))
+    return bool(ERROR_WORD.search(path.name)) or path.parent.name in ERROR_FOLDERS
+
+
+def _name_without_stream(path: Path) -> str:
+    """Return what the names of a job's two logs have in common."""
+    name = path.name.removesuffix(".txt")
+    name = ERROR_WORD.sub("", OUTPUT_WORD.sub("", name))
+    return "-".join(re.findall(r"[^\W_]+", name))
+
+
+def _numbers_in(path: Path) -> list[str]:
+    """Return the numbers in a log's name: the job's id, and perhaps a rank or the index of a task."""
+    return re.findall(r"\d+", path.name)

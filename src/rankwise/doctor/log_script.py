@@ -1,12 +1,14 @@
 """Finding the script of the job that wrote a log, and adding what it shows to the log's verdict."""
 
+import glob
 import re
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
 from rankwise.doctor import sbatch
-from rankwise.doctor.script_text import ScriptLine, read_options, split_lines
+from rankwise.doctor.script_text import ScriptLine, read_options, runs_our_driver, split_lines
 from rankwise.errors import ignore
 from rankwise.verdict import CauseId, Verdict
 
@@ -16,10 +18,10 @@ DEFAULT_LOG = re.compile(r"slurm-\d+(_\d+)?\.out")
 SHELL_ERROR = re.compile(r"slurm_script: (?:line )?(?P<number>\d{1,6}): +(?:cd: |source: )?(?P<word>[^\s:]*)")
 # The directives that ask for what the job lacked.
 DIRECTIVES = {
-    CauseId.TIME_LIMIT: re.compile(r"--time[= ]| -t ?\d"),
-    CauseId.HOST_OOM: re.compile(r"--mem(-per-\w+)?[= ]"),
-    CauseId.GPU_MISSING: re.compile(r"--gres[= ]gpu|--gpus| -G ?\w"),
-    CauseId.TASK_COUNT_MISMATCH: re.compile(r"--ntasks|--nodes| -[nN] ?\d"),
+    CauseId.TIME_LIMIT: ("--time", re.compile(r"--time[= ]| -t ?\d")),
+    CauseId.HOST_OOM: ("--mem", re.compile(r"--mem(-per-\w+)?[= ]")),
+    CauseId.GPU_MISSING: ("GPUs", re.compile(r"--gres[= ]gpu|--gpus| -G ?\w")),
+    CauseId.TASK_COUNT_MISMATCH: ("the number of tasks", re.compile(r"--ntasks|--nodes| -[nN] ?\d")),
 }
 MAX_SCRIPT_BYTES = 2**17
 MAX_SCRIPTS_PER_FOLDER = 200
@@ -31,16 +33,24 @@ class JobScript:
     path: Path
     lines: list[ScriptLine]
 
+    def writes(self, log: Path) -> bool:
+        """Tell whether a job of this script could have written the log."""
+        if not any(line.is_directive for line in self.lines):
+            return False
+        options = read_options(self.lines)
+        if "output" not in options and DEFAULT_LOG.fullmatch(log.name):
+            return self.path.parent == log.parent
+        job_name = options["job-name"].value if "job-name" in options else self.path.name
+        patterns = [Path(options[name].value).name for name in ("output", "error") if name in options]
+        return any(_fits(pattern.replace("%x", job_name), log.name) for pattern in patterns)
 
-def find_script(log: Path, found: Verdict) -> JobScript | None:
-    """Return the only script near the log that writes a log with this name. Look only if it can add to the verdict."""
-    if found.cause not in DIRECTIVES and not any(SHELL_ERROR.search(text) for text in found.evidence):
-        return None
-    log = log.absolute()
+
+def find_script(log: Path) -> JobScript | None:
+    """Return the script that writes a log with this name, if exactly one near the log or in the current folder does."""
     scripts = []
     with ignore(OSError):
         for folder in dict.fromkeys([log.parent, log.parent.parent, Path.cwd()]):
-            scripts += [script for script in _read_scripts(folder) if _writes(script, log)]
+            scripts += [script for script in _read_scripts(folder) if script.writes(log)]
         if len(scripts) == 1 and scripts[0].path.stat().st_mtime <= log.stat().st_mtime + MAX_EDIT_SECONDS:
             return scripts[0]
     return None
@@ -48,10 +58,12 @@ def find_script(log: Path, found: Verdict) -> JobScript | None:
 
 def add_script(found: Verdict, script: JobScript) -> Verdict:
     """Quote the script's lines that the verdict is about. If sbatch ignored such a line, that is the cause."""
+    if runs_our_driver(script.lines):
+        return found
     if found.cause not in DIRECTIVES:
         return _quote(found, script, _find_failed_lines(found, script))
 
-    wanted = DIRECTIVES[found.cause]
+    subject, wanted = DIRECTIVES[found.cause]
     directives = [line for line in script.lines if "#SBATCH" in line.text.upper() and wanted.search(line.text)]
     first_command = min((line.number for line in script.lines if line.is_command), default=len(script.lines))
     in_effect = [line for line in directives if line.is_directive and line.number < first_command]
@@ -61,7 +73,7 @@ def add_script(found: Verdict, script: JobScript) -> Verdict:
     if mistake and any(wanted.search(text) for text in mistake.evidence):
         evidence = [f"{script.path.name}, {text}" for text in mistake.evidence]
         return replace(mistake, evidence=evidence + found.evidence)
-    note = f"{script.path.name} has no #SBATCH line for this, so the job got the default or sbatch's own options"
+    note = f"{script.path.name} has no #SBATCH line for {subject}"
     return replace(found, evidence=[*found.evidence, note])
 
 
@@ -76,23 +88,11 @@ def _read_scripts(folder: Path) -> list[JobScript]:
     return scripts
 
 
-def _writes(script: JobScript, log: Path) -> bool:
-    """Tell whether a job of this script could have written the log."""
-    if not any(line.is_directive for line in script.lines):
-        return False
-    options = read_options(script.lines)
-    if "output" not in options and DEFAULT_LOG.fullmatch(log.name):
-        return script.path.parent == log.parent
-    job_name = options["job-name"].value if "job-name" in options else script.path.name
-    patterns = [Path(options[name].value).name for name in ("output", "error") if name in options]
-    return any(_fits(pattern.replace("%x", job_name), log.name) for pattern in patterns)
-
-
 def _fits(pattern: str, name: str) -> bool:
     """Tell whether a file's name fits one of Slurm's patterns, such as train-%j.out."""
-    expression = re.sub(r"%\d*[AaJjnst]", r"[\\d.]+", re.escape(pattern))
-    expression = re.sub(r"%[Nu]", ".+", expression)
-    return bool(re.fullmatch(expression, name))
+    wildcards = re.sub(r"%\d*[AaJjnst]", "[0-9]*", glob.escape(pattern))
+    wildcards = re.sub(r"%[Nu]", "*", wildcards)
+    return fnmatchcase(name, wildcards)
 
 
 def _find_failed_lines(found: Verdict, script: JobScript) -> list[ScriptLine]:

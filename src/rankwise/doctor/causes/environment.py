@@ -41,6 +41,12 @@ ENVIRONMENT_CASES = (
         explains=IN_WRONG_ENVIRONMENT,
     ),
     Case(
+        patterns=(r"^\S+: \d+: source: not found",),
+        summary="sh ran the script, and sh has no `source` command.",
+        fix="Make `#!/bin/bash -l` the script's first line.",
+        explains=IN_WRONG_ENVIRONMENT,
+    ),
+    Case(
         patterns=(rf"(^|: )(module|ml) ?: {NO_COMMAND}", r"command not found: module"),
         summary="The job's shell has no `module` command.",
         fix="Make `#!/bin/bash -l` the script's first line. A login shell sets up the `module` command.",
@@ -66,6 +72,11 @@ ENVIRONMENT_CASES = (
         summary="conda has no environment {name}.",
         fix="`conda env list` shows the names. If the job loads another conda than your login shell, give the "
         "environment's absolute path.",
+        explains=IN_WRONG_ENVIRONMENT,
+    ),
+    Case(
+        patterns=(r"^(Conda\w*Error|PackagesNotFoundError|(LibMamba)?UnsatisfiableError|ResolvePackageNotFound):",),
+        fix="Create the conda environment on the login node, and only activate it in the job.",
         explains=IN_WRONG_ENVIRONMENT,
     ),
     Case(
@@ -109,12 +120,12 @@ ENVIRONMENT_CASES = (
     Case(
         patterns=(
             r"^(ImportError|ModuleNotFoundError): .{0,300}(pip install|conda install|(?i:not installed|please install))",
+            r"requires the \S+ library but it was not found in your environment",
             r"^ImportError: .{0,300}(requires|is required|not found in your environment|Missing optional dependency)",
             r"Error: .{0,200}(Please|please|need to|make sure you) (install|have \S+ installed|upgrade)",
             r"but Transformers does not recognize this architecture|require users to upgrade torch to at least",
             r"^ERROR: (No matching distribution found|Could not find a version that satisfies)",
         ),
-        summary="A package that the program needs is missing, or has the wrong version.",
         fix=f"Install what the message asks for on the login node, with `python -m pip install`. {ACTIVATE}",
     ),
     Case(
@@ -145,6 +156,7 @@ MISSING_FILE_CASES = (
             rf"^{SHELL}(?P<path>[^\s:]{{1,300}}\.py): {NOT_THERE}",
             rf"^\S*sh: (?P<path>[^\s:]{{1,300}}\.sh): {NOT_THERE}",
             rf"sbatch: error: Unable to open file {PATH}$",
+            rf"could not open image {PATH}: .*no such file",
         ),
         summary="The job could not start {path}, because that file does not exist.",
         effect=Effect.FATAL,
@@ -189,7 +201,7 @@ MISSING_FILE_CASES = (
 
 ROWS = {
     CauseId.ENVIRONMENT: Cause(
-        summary="The job's environment lacks a module, a package or a program that the job needs.",
+        summary="The job's environment lacks something that the job needs, or has a wrong version of it.",
         fix=f"{ACTIVATE} Install what is missing on the login node, with `python -m pip install`.",
         remarks=(PEERS,),
         check="Print `which python` in the job, to see which environment it uses.",
@@ -216,7 +228,8 @@ ROWS = {
             r"^(\w+\.)*(FileNotFound|NotADirectory)Error\b|^(OS|IO)Error: .{0,300}(No such file|not found)",
             r"Error: Parent directory \S+ does not exist|Cannot save file into a non-existent directory",
             r"does not appear to have a file named|Error no file named \S+.* found in directory",
-            r"(?i)Error: .{0,99}\b(file|path|folder|directory|checkpoint)\b.{0,200}(does not|doesn't) exist",
+            r"(?i)Error: (\w+ ){0,4}(file|path|folder|directory|checkpoint):? .{0,200}(does not|doesn't) exist",
+            r"errors_impl\.NotFoundError: .*No such file",
             r"Can't find 'adapter_config\.json' at",
         ),
         cases=MISSING_FILE_CASES,

@@ -77,8 +77,8 @@ ROWS = {
         fix=f"Accept the licence on its page on the Hub, and wait until its owners agree. {LOG_IN}",
         hints=(
             IfLogHas(
-                r"(Access to (model|dataset) |for url:? https?://[^/\s]+/(api/models/)?(datasets/)?)"
-                r"(?P<name>[\w.-]+/[\w.-]*\w)",
+                r"(Access to (model|dataset) |(for url:?|access to it at) https?://[^/\s]+/(api/)?(models/|datasets/)?"
+                r"|Dataset '|OSError: (?=\S+ is not a local))(?P<name>[\w.-]+/[\w.-]*\w)",
                 "The job asked for {name}.",
             ),
         ),

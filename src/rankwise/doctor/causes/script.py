@@ -12,7 +12,7 @@ BACKSLASH = (
 # A word that can only be an option, such as --lr or Hydra's model.width=3.
 OPTION = r"(?P<option>--?[A-Za-z][^\s:]{0,99}|[+~]*[A-Za-z_][\w/@-]*\.[\w./@-]*=[^\s:]{0,99}|[+~]+\w+=[^\s:]{0,99})"
 # How argparse starts its error.
-REFUSED = r"^(?!(sbatch|srun|salloc|slurmstepd)\b)(?P<program>[\w./-]{1,99}( [\w.<>\[\]-]{1,99}){0,3}): error: "
+REFUSED = r"^(?!(sbatch|srun|salloc|slurmstepd|conda)\b)(?P<program>[\w./-]{1,99}( [\w.<>\[\]-]{1,99}){0,3}): error: "
 
 ROWS = {
     CauseId.CRLF_SCRIPT: Cause(
@@ -87,20 +87,20 @@ ROWS = {
                 explains=(CauseId.BAD_ARGUMENTS, CauseId.MISSING_FILE),
             ),
             Case(
-                patterns=(rf"^{SHELL} +: {NO_COMMAND}",),
-                summary="A line of the job script has a space after its backslash.",
-                fix=f"Remove that space. {BACKSLASH}",
+                patterns=(rf"^{SHELL}( +| *#\S*): {NO_COMMAND}",),
+                summary="A line of the job script has a space or a comment after its backslash.",
+                fix=f"Remove it. {BACKSLASH}",
                 effect=Effect.LOST_OPTIONS,
                 explains=(CauseId.BAD_ARGUMENTS, CauseId.MISSING_FILE),
             ),
             Case(
-                patterns=(rf"^{SHELL}(?P<word>[!$#]?(SBATCH|sBATCH)): {NO_COMMAND}",),
+                patterns=(rf"^{SHELL}(?P<word>[!$]?(SBATCH|sBATCH)): {NO_COMMAND}",),
                 summary="The shell tried to run {word} as a command, so sbatch did not read that line or those below it.",
                 fix="Start each directive with exactly #SBATCH.",
             ),
             Case(
                 patterns=(
-                    rf"^\S+: \d+: (?P<word>source|\[\[|declare|shopt): not found",
+                    rf"^\S+: \d+: (?P<word>\[\[|declare|shopt): not found",
                     r"^\S+: \d+: (?P<word>Bad substitution)",
                 ),
                 summary="The job script needs bash ({word}), but sh ran it.",
@@ -178,7 +178,7 @@ ROWS = {
             ),
             Case(
                 patterns=(
-                    rf"{REFUSED}(?P<reason>(unrecognized arg|the following arguments|argument |ambiguous option"
+                    rf"({REFUSED}|^error: )(?P<reason>(unrecognized arg|the following arguments|argument |ambiguous option"
                     r"|one of the arguments|no such option|too few arguments|[Vv]alidation failed|Parser key).{0,200})",
                     r"(?P<reason>Some (specified arguments|keys) are not used by the HfArgumentParser.{0,200})",
                     # click and typer

@@ -37,7 +37,7 @@ ROWS = {
                 "LD_LIBRARY_PATH`. If that does not help, install torch again in a new environment.",
             ),
             Case(
-                patterns=(r"(?P<file>[\w.+-]{1,99}\.so[\d.]*): undefined symbol",),
+                patterns=(r"(-packages/|/(?=[^/]*:))(?P<file>[\w./+-]{1,200}\.so[\d.]*): undefined symbol",),
                 summary="{file} was built for another version of torch, or of another library, than the installed one.",
             ),
             Case(
@@ -140,7 +140,7 @@ ROWS = {
         cases=(
             Case(
                 patterns=(
-                    r"No CUDA GPUs are available|Found no NVIDIA driver|no CUDA-capable device is detected",
+                    r"No (CUDA|HIP) GPUs are available|Found no NVIDIA driver|no CUDA-capable device is detected",
                     r"only supported with GPUs, no GPUs found|No supported gpu backend found|no GPU resources available",
                     r"(CUDA|GPU)Accelerator`? can ?not run on your system|0 active drivers",
                     r"on a CUDA device but torch\.cuda\.is_available\(\) is False|libcuda\.so(\.1)?: cannot open shared",

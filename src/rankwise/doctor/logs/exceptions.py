@@ -47,6 +47,8 @@ def classify_exception(line: LogLine, message: str) -> Kind:
     frames = "\n".join(line.frames)
     if "_exit_barrier" in frames:  # torchrun waits there after its own workers have finished
         return Sign.LOST_PEER
+    if line.kind is Sign.HARMLESS and not frames:
+        return line.kind
     if line.kind in VAGUE_FAULTS:
         return _classify_by_frames(line, message, frames) or line.kind
     if line.kind not in TROUBLE:

@@ -20,6 +20,7 @@ HARMLESS = {
     "a process group left open": r"process group has NOT been destroyed|destroy_process_group\(\) was not called",
     "find_unused_parameters without need": r"find_unused_parameters=True was specified",
     "DeepSpeed's look at Triton's cache": r"^df: \S+triton\S+ No such file",
+    "a failed `conda deactivate`": r"(before|to use) 'conda deactivate'",
     "TensorFlow's notices": r"Unable to register cu\w+ factory|Could not (load dynamic library|find TensorRT)",
     "torchvision's image extension": r"Failed to load image Python extension",
 }
@@ -119,8 +120,12 @@ SIGNS = {
         r"`Trainer\.fit` stopped|'train_runtime'|: (finished|stopped) at step \d|\bState ?[:=] ?COMPLETED",
         r"(?i)exit(ed)?( with)?[ _]?(code|status)[ :=]+0\b|worker group successfully finished|after training is done",
         r"has already taken \d+ steps",
-        r"(?i)^(testing|evaluation|inference|experiment|script|program|processing)( is| has)? (finished|complete|done)",
-        r"(?i)^\W*(job |script )?(end(ed)?|finish(ed)?|done|completed)( at| on| time)?:? +(mon|tue|wed|thu|fri|sat|sun|20\d\d-)",
+        r"(?i)^(testing|evaluation|inference|experiment|script|program)( is| has)? (finished|complete|done)",
+    ),
+    Sign.EPILOGUE: (
+        r"(?i)^\W*(slurm )?job[ _](statistics|efficiency|summary|epilog|resource usage|usage report)",
+        r"(?i)^\W*((begin |start )?(slurm )?epilog|resource usage (summary|on)|job wall-clock time|cpu efficiency)",
+        r"^wandb: (Find logs at|Run history:|Run summary:|You can sync this run)",
     ),
     Sign.START: (
         r"Setting OMP_NUM_THREADS|[Ii]nitializing (distributed|ddp)|Starting with JobEnvironment|Bootstrap ?: Using",

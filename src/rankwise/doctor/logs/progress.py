@@ -24,6 +24,7 @@ OTHER_LOSS = re.compile(r"val|test|\bdev|best|\bz[ _]|aux|\bkl|reg|balanc|target
 NORM = re.compile(rf"(?:grad(?:ient)?[ _-]?norm|gnorm|\bnorm){VALUE}")
 NOT_FINITE = re.compile(r"\b(?:nan|non-?finite) (?:\w+ )?loss\b(?![ _]?[:=] ?(?:0|false))|\bloss (?:is not|became nan)")
 TRAINING_BAR = re.compile(r"^\W*(?:\d+%|\d+it)|epoch|train|step|iter")
+ABOUT_TESTING = re.compile(r"[\W\d]*(?:test|val|eval)(?!.*train)")
 EVALUATION = re.compile("eval|valid")
 
 MIN_SILENCE_SECONDS = 900  # a shorter silence is never a hang
@@ -39,6 +40,7 @@ class ProgressLine:
     total: int | None  # the number of steps in the loop
     epoch: int | None
     more_epochs: bool  # `total` covers only this epoch, and more epochs may follow
+    epochs_left: int  # 0 if the line does not give their number
     loss: float | None
     norm: float | None  # of the gradient
     elapsed: int | None  # the seconds that a progress bar shows
@@ -76,11 +78,14 @@ def read_progress(line: LogLine) -> ProgressLine | None:
 
     epoch = None
     more_epochs = False
+    epochs_left = 0
     match = EPOCH.search(text)
     if match:
         epoch = int(match[1])
-        more_epochs = match[2] is None or epoch < int(match[2])
-    return ProgressLine(line, count.step, count.total, epoch, more_epochs, loss, _read_norm(text), count.elapsed)
+        epochs_left = int(match[2] or epoch) - epoch
+        more_epochs = match[2] is None or epochs_left > 0
+    norm = _read_norm(text)
+    return ProgressLine(line, count.step, count.total, epoch, more_epochs, epochs_left, loss, norm, count.elapsed)
 
 
 def went_back(before: ProgressLine, after: ProgressLine) -> bool:
@@ -117,7 +122,7 @@ def max_normal_silence(progress: list[ProgressLine]) -> int:
 
 def _read_loss(text: str) -> float | None:
     """Return the training loss in a line. Other losses, such as that of validation, do not count."""
-    if "loss" not in text:
+    if "loss" not in text or ABOUT_TESTING.match(text):
         return None
     for match in LOSS.finditer(text):
         if not OTHER_LOSS.search(match[0]):

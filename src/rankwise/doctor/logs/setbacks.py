@@ -21,32 +21,35 @@ NOT_WORK = re.compile(r"wandb|\s*(\d+\) |[|+$])|.*\b(?i:module|slurm|job)")
 WORK_KINDS = (Sign.PLAIN, Sign.BUSY, Sign.START)
 REPORTED_LATE = causes_with(Trait.REPORTED_LATE)
 MIN_WORK_LINES = 5
+MAX_WRAPPED_LINES = 3
 
 
 def mark_setbacks(lines: list[LogLine]) -> None:
     """Set aside the errors whose own line shows that they need not end a job."""
-    cases_by_template = {}
-    for line in lines:
+    for index, line in enumerate(lines):
         if line.kind not in SURVIVABLE_FAULTS:
             continue
-        if line.template not in cases_by_template:
-            cases_by_template[line.template] = find_case(line)
-        case = cases_by_template[line.template]
+        if line.message.startswith("Lmod has detected") and '"' not in line.message:
+            _unwrap(line, lines[index + 1 : index + MAX_WRAPPED_LINES])
+        case = find_case(line)
         is_exception = line.raised and (bool(line.frames) or not case.explains)  # conda's errors look like Python's
         if line.handled or not (is_exception or case.effect is Effect.FATAL):
             _set_aside(line)
 
 
 def mark_outlived_errors(attempt: LogAttempt) -> None:
-    """Set aside the errors before a stop, if the job had continued to work after them."""
+    """Set aside the errors in the attempt's end, if the job continued to work after them."""
     stops = attempt.in_end(*STOPS, *SIGNALS)
-    if not stops:
-        return
-    errors = [line for line in attempt.before(stops[0]) if line.kind in ERRORS and not line.handled]
+    lines = attempt.before(stops[0]) if stops else attempt.end
+    errors = [line for line in lines if line.kind in ERRORS and not line.handled]
     faults = [line for line in errors if line.kind in FAULTS]
     if not faults or any(line.kind in REPORTED_LATE for line in faults):
         return
-    if _was_training_until_stop(errors, attempt) or _outlived_alone(errors, stops[0], attempt):
+    if stops:
+        has_outlived = _was_training_until_stop(errors, attempt) or _outlived_alone(errors, stops[0], attempt)
+    else:
+        has_outlived = _were_only_printed(errors, attempt)
+    if has_outlived:
         for line in errors:
             _set_aside(line)
 
@@ -55,6 +58,8 @@ def shows_work(lines: list[LogLine]) -> bool:
     """Return whether a program seems to have run and printed its figures in these lines."""
     count = 0
     for line in lines:
+        if line.kind is Sign.EPILOGUE:
+            break
         if line.kind in WORK_KINDS and re.search(r"\d", line.message) and not NOT_WORK.match(line.message):
             count += 1
             if count >= MIN_WORK_LINES:
@@ -66,9 +71,28 @@ def has_several_processes(lines: list[LogLine]) -> bool:
     return any(line.task or SEVERAL_PROCESSES.search(line.text) for line in lines)
 
 
+def _unwrap(line: LogLine, next_lines: list[LogLine]) -> None:
+    """Join an error of Lmod's to its next lines, up to the module's name. Lmod wraps its errors at 80 columns."""
+    for next_line in next_lines:
+        if '"' in line.message or next_line.kind not in (Sign.PLAIN, line.kind):
+            return
+        line.message += f" {next_line.message.strip()}"
+        line.text += f" {next_line.message.strip()}"
+        next_line.kind = Sign.FRAME
+
+
 def _set_aside(line: LogLine) -> None:
     line.setback = line.kind
     line.kind = Sign.SETBACK
+
+
+def _were_only_printed(errors: list[LogLine], attempt: LogAttempt) -> bool:
+    """Return whether a job with one process caught these exceptions, printed them without a traceback and continued."""
+    if not all(line.raised and not line.frames for line in errors) or has_several_processes(attempt.lines):
+        return False
+    if any("Traceback" in line.message for line in attempt.end):
+        return False
+    return shows_work(attempt.after(errors[-1]))
 
 
 def _was_training_until_stop(errors: list[LogLine], attempt: LogAttempt) -> bool:
@@ -82,7 +106,7 @@ def _was_training_until_stop(errors: list[LogLine], attempt: LogAttempt) -> bool
 
 
 def _outlived_alone(errors: list[LogLine], stop: LogLine, attempt: LogAttempt) -> bool:
-    """Return whether a job with one process continued after its errors. With several, the others may only have waited."""
+    """Return whether a job with one process continued after its errors. In a larger job, the others only waited."""
     if has_several_processes(attempt.lines):
         return False
     before_stop = set(attempt.before(stop))

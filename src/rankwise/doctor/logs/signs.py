@@ -45,6 +45,7 @@ class Sign(StrEnum):
     RESUME = auto()
     BUSY = auto()  # work other than a training step, such as saving or evaluating
     FINISHED = auto()
+    EPILOGUE = auto()  # a report that Slurm or W&B prints after the program has exited, whether or not it failed
 
     # Lines that rankwise's supervisor printed.
     NEW_ATTEMPT = auto()

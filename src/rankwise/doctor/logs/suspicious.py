@@ -7,9 +7,9 @@ from rankwise.doctor.logs.signs import Sign
 from rankwise.doctor.logs.tracebacks import CONTINUES, WARNING
 
 ERROR = re.compile(
-    r"\b(ERROR|FATAL|CRITICAL|PANIC)\b|(?i:(^|[:\]-] ?|fatal |an )(error|fatal|panic|exception)(:|!| in | occurred| while))"
-    r"|\w(Error|Exception)[:(]|Permission denied|Read-only file system|Operation not permitted|Execution halted"
-    r"|^Traceback \(most|\bAbort(ed|ing)\b|core dumped|: line \d+: |^make.*\*\*\*"
+    r"\b(ERROR|FATAL|CRITICAL|PANIC)\b|\w(Error|Exception)[:(]|^Traceback \(most|\bAbort(ed|ing)\b|core dumped"
+    r"|(?i:(^|[:\]-] ?|fatal |an )(error|fatal|panic|exception)(:|!| in | occurred| while| \w+ing ))"
+    r"|Permission denied|Read-only file system|Operation not permitted|Execution halted|: line \d+: |^make.*\*\*\*"
 )
 DOUBT = re.compile(
     r"(?i)\b(errors?|fail(ed|ure|s)|cannot|can't|could ?n[o']t|unable to|not found|no such|invalid|denied|missing"
@@ -18,7 +18,7 @@ DOUBT = re.compile(
 # A measurement, a setting or a count of zero, as in "test error: 0.03", "on_error=skip" and "0 failed".
 NO_PROBLEM = re.compile(
     r"(?i)\b(errors?|failed|failures?)( rate)?\W{1,4}([-+]?\d|none\b|nan\b)|\b(0|no|without) (\w+ )?(errors?|fail)"
-    r"|(mean|squared?|absolute|relative|standard|std|train\w*|test|val\w*)[ _]error|error (rate|bars?|analysis)"
+    r"|(mean|median|squared?|absolute|relative|standard|std|train\w*|test|val\w*)[ _]error|error (rate|bars?|analysis)"
     r"|std_?err|--error|\berror=|pip's dependency resolver"
 )
 UNKNOWN_KINDS = (Sign.PLAIN, Sign.BUSY, Sign.START, Sign.OWN_MESSAGE)
@@ -31,12 +31,17 @@ def looks_like_error(line: LogLine) -> bool:
     return _matches(ERROR, line) and not WARNING.search(line.message) and not CONTINUES.search(line.message)
 
 
+def raises_doubt(line: LogLine) -> bool:
+    """Return whether a line that no pattern knows has a word such as "cannot" or "failed"."""
+    return _matches(DOUBT, line) and not WARNING.search(line.message) and "warn(" not in line.message
+
+
 def list_suspicious(lines: list[LogLine]) -> list[LogLine]:
     """List the last few different lines that look most like errors, in their order."""
     recent = lines[-MAX_LINES:]
     found = [line for line in recent if looks_like_error(line) or (line.kind is Sign.SETBACK and not line.handled)]
     if not found:
-        found = [line for line in recent if _matches(DOUBT, line) and not WARNING.search(line.message)]
+        found = [line for line in recent if raises_doubt(line)]
     by_template = {line.template: line for line in found}
     return list(by_template.values())[-MAX_SHOWN:]
 

@@ -70,7 +70,7 @@ class _TracebackReader:
             self.heading = line
         elif FRAME.match(message):
             self._read_frame(line, message)
-        elif EXCEPTION.match(message) or self._is_other_exception_class(line):
+        elif self._is_exception(line, message):
             self._read_exception(line, message)
         elif FRAME.match(self.previous_message) and line.message.startswith("  "):
             line.kind = Sign.FRAME  # source code, which may quote any error
@@ -103,8 +103,10 @@ class _TracebackReader:
         last = self.chain[-1]
         return last.kind is Sign.WRAPPER or last.message.endswith(" subprocess:")
 
-    def _is_other_exception_class(self, line: LogLine) -> bool:
-        """Return whether the line ends a traceback with a class whose name is not like "...Error"."""
+    def _is_exception(self, line: LogLine, message: str) -> bool:
+        """Return whether the line starts with an exception's class. After a frame, that may have any name."""
+        if EXCEPTION.match(message):
+            return self.in_traceback or not message.startswith("Error:")  # many programs print their own
         if not self.in_traceback or not self.frames or line.kind in STOPS:
             return False
         return bool(ANY_CLASS.match(line.message))

@@ -7,7 +7,7 @@ finding wins, so a rule may assume that no earlier rule applied. docs/failures.m
 from collections.abc import Callable
 
 from rankwise.doctor.logs.attempt import LogAttempt
-from rankwise.doctor.logs.rules import faults, finish, hangs, loss, quiet, setbacks, startup, stops, symptoms
+from rankwise.doctor.logs.rules import closing, faults, finish, hangs, loss, quiet, setbacks, startup, stops, symptoms
 from rankwise.doctor.logs.rules.advice import fit_to_log
 from rankwise.doctor.logs.rules.finding import Finding, to_verdict
 from rankwise.doctor.logs.setbacks import mark_outlived_errors
@@ -33,6 +33,7 @@ RULES: tuple[Rule, ...] = (
     stops.hung_before_stop,
     stops.stopped_while_connecting,
     stops.stopped_while_offline,
+    stops.stopped_while_waiting_for_step,
     stops.stopped_from_outside,
     # Ranks waited for each other.
     hangs.uneven_batches,
@@ -44,6 +45,7 @@ RULES: tuple[Rule, ...] = (
     symptoms.only_symptoms,
     # The log shows no known failure and no end.
     quiet.unknown_error,
+    closing.ended_without_error,
     quiet.no_steps,
     quiet.old_log,
     quiet.cut_off_line,

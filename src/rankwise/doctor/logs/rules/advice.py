@@ -6,10 +6,11 @@ from dataclasses import replace
 from rankwise.doctor.causes import CAUSES, IfLogHas
 from rankwise.doctor.logs.attempt import LogAttempt
 from rankwise.doctor.logs.cases import find_case
+from rankwise.doctor.logs.kinds import FAULTS
 from rankwise.doctor.logs.parse import LogLine
 from rankwise.doctor.logs.rules.finding import Finding
 from rankwise.doctor.logs.rules.setbacks import list_setbacks
-from rankwise.verdict import CauseId, Verdict
+from rankwise.verdict import Verdict
 
 FIRST_LINES = 300  # which say what the job runs on
 MAX_NOTES = 2
@@ -46,7 +47,7 @@ def _note_setbacks(finding: Finding, attempt: LogAttempt) -> list[str]:
     for line in list_setbacks(attempt):
         case = find_case(line)
         is_minor = line.handled and not case.explains
-        if is_minor or line.message in quoted or not isinstance(line.setback, CauseId):
+        if is_minor or line.message in quoted or line.setback not in FAULTS:
             continue
         notes.append(case.summary or f"{line.message.strip()[:MAX_QUOTED_CHARACTERS].rstrip('.')}.")
     if not notes:

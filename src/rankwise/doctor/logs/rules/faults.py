@@ -7,6 +7,7 @@ from dataclasses import replace
 from rankwise.doctor.causes import CAUSES, Trait
 from rankwise.doctor.logs.attempt import LogAttempt
 from rankwise.doctor.logs.exceptions import SPARE_LAUNCHER
+from rankwise.doctor.logs.kinds import SCHEDULED_STOPS
 from rankwise.doctor.logs.parse import LogLine
 from rankwise.doctor.logs.progress import is_at_last_step
 from rankwise.doctor.logs.rules.fault_line import FAILED_COMPLETION, find_fault_line
@@ -93,7 +94,7 @@ def _describe_exception(finding: Finding, errors: list[LogLine], attempt: LogAtt
     """Quote the exception. A StopIteration for which other ranks waited means that the data ran out."""
     exception = errors[0]
     assertions = [line for line in attempt.before(exception) if line.kind is Sign.CUDA_ASSERTION]
-    finding = replace(finding, evidence=[*assertions[-1:], exception])
+    finding = replace(finding, evidence=[*assertions[-1:], exception, *attempt.in_end(*SCHEDULED_STOPS)[:1]])
 
     waiting_ranks = {line.rank for line in attempt.in_end(Sign.TIMEOUT, Sign.LOST_PEER)}
     raising_ranks = {line.rank for line in errors}

@@ -1,5 +1,6 @@
 """What a rule returns, and how that becomes a verdict."""
 
+import re
 from dataclasses import dataclass, field, replace
 
 from rankwise.core.units import format_ranges
@@ -10,6 +11,10 @@ from rankwise.doctor.logs.parse import HOUR, LogLine
 from rankwise.doctor.logs.topology import Topology
 from rankwise.verdict import CauseId, Verdict
 
+# The summaries of these say little without the message, which names the file or the package.
+QUOTING_CAUSES = (CauseId.MISSING_FILE, CauseId.ENVIRONMENT, CauseId.SCRIPT_ERROR, CauseId.BAD_ARGUMENTS)
+SCRIPT_COPY = re.compile(r"^\S*/slurm_script: ")
+MAX_QUOTED_CHARACTERS = 240
 MAX_EVIDENCE_CHARACTERS = 400
 MAX_LISTED_RANGES = 8
 
@@ -29,7 +34,12 @@ class Finding:
 def describe_line(line: LogLine, more_evidence: list[LogLine]) -> Finding:
     """Build a finding for the cause that a line names, with the texts of the line's case."""
     case = find_case(line)
-    return Finding(CauseId(line.setback or line.kind), [line, *more_evidence], case.summary, case.fix)
+    cause = CauseId(line.setback or line.kind)
+    summary = case.summary or CAUSES[cause].summary
+    if cause in QUOTING_CAUSES and not case.summary:
+        message = SCRIPT_COPY.sub("", line.message.strip())
+        summary += f" The error is: {message[:MAX_QUOTED_CHARACTERS].rstrip('.:')}."
+    return Finding(cause, [line, *more_evidence], summary, case.fix)
 
 
 def to_verdict(finding: Finding, topology: Topology) -> Verdict:

@@ -20,6 +20,7 @@ LOSS_SCALE = re.compile(
 MIN_BAD_NORMS = 3
 MIN_BAD_NORMS_FROM_START = 20  # fp16 overflows in its first steps, until it has found its loss scale
 MIN_LOSSES_FOR_JUMP = 5
+MAX_LABEL_LETTERS = 5
 MAX_MEDIAN_WINDOW = 25
 NOISE_WINDOW = 30
 RECOVERY_RATIO = 0.93  # a loss that keeps falling below this share of its earlier value is recovering
@@ -61,9 +62,16 @@ def _find_divergence(attempt: LogAttempt) -> list[LogLine]:
 def _since_last_rollback(progress: list[ProgressLine]) -> list[ProgressLine]:
     start = 0
     for index in range(1, len(progress)):
-        if went_back(progress[index - 1], progress[index]):
+        if went_back(progress[index - 1], progress[index]) or _starts_new_training(progress[index - 1], progress[index]):
             start = index
     return progress[start:]
+
+
+def _starts_new_training(before: ProgressLine, after: ProgressLine) -> bool:
+    """Return whether the epochs start again, as they do for the next fold, seed or model."""
+    if before.epoch is None or after.epoch is None:
+        return False
+    return after.epoch <= 1 < before.epoch
 
 
 def _find_nan_losses(losses: list[_LoggedValue], *, has_ended: bool) -> list[LogLine]:
@@ -92,6 +100,8 @@ def _find_nan_norms(norms: list[_LoggedValue]) -> list[LogLine]:
 def _find_jump(losses: list[_LoggedValue]) -> list[LogLine]:
     """Find last losses that stay far above the best level of the run."""
     finite = [loss for loss in losses if math.isfinite(loss.value)]
+    labels = [_label_of(loss) for loss in finite]
+    finite = [loss for loss, label in zip(finite, labels, strict=True) if label == labels[-1]]
     values = [loss.value for loss in finite]
     if len(values) < MIN_LOSSES_FOR_JUMP:
         return []
@@ -108,6 +118,11 @@ def _find_jump(losses: list[_LoggedValue]) -> list[LogLine]:
     if count < min_count or _is_recovering(values, count, best_level):
         return []
     return _evidence_of_last(finite, count)
+
+
+def _label_of(loss: _LoggedValue) -> str:
+    """Return the letters before a loss. Losses with different labels may belong to different models or phases."""
+    return loss.source.line.template.lower().partition("loss")[0][:MAX_LABEL_LETTERS]
 
 
 def _estimate_noise(values: list[float]) -> float:

@@ -35,7 +35,7 @@ def lost_options(attempt: LogAttempt) -> Finding | None:
 
 
 def explaining_setback(attempt: LogAttempt) -> Finding | None:
-    """Find an error that the job survived, but that led to its fault, as a failed activation leads to a failed import."""
+    """Find an error that the job survived, but that led to its fault. A failed activation makes an import fail."""
     fault = find_fault_line(attempt)
     if fault is None:
         return None
@@ -43,8 +43,7 @@ def explaining_setback(attempt: LogAttempt) -> Finding | None:
     for line in list_setbacks(attempt):
         if line not in later_lines and fault.kind in find_case(line).explains:
             finding = describe_line(line, [fault])
-            effect = find_case(fault).summary or "The program failed."
-            finding.symptoms = f"The later error follows from this: {effect}"
+            finding.summary = f"{finding.summary} That led to the next error. {describe_line(fault, []).summary}"
             return finding
     return None
 
@@ -79,7 +78,7 @@ def _job_continued(setback: LogLine, attempt: LogAttempt) -> bool:
     other_logs = [line for line in attempt.lines if line.source != setback.source]
     if any(entry.line.source != setback.source for entry in attempt.progress[-1:]):
         return True
-    if any(line.kind is Sign.FINISHED for line in later_lines + other_logs):
+    if not attempt.progress and any(line.kind is Sign.FINISHED for line in later_lines + other_logs):
         return not attempt.in_end(*GIVING_UP)
     own_message = []
     for line in later_lines:

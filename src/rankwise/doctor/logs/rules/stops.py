@@ -13,6 +13,7 @@ from rankwise.doctor.logs.signs import Sign
 from rankwise.verdict import CauseId
 
 CONNECTING = re.compile(r"(?i)MEMBER: |NCCL INFO|init_process_group|process group|rendezvous|distributed|\[c10d\]")
+WAITING_FOR_STEP = re.compile(r"step creation (temporarily|still) disabled")
 # The signs of a stop, from the most to the least informative. A line that names a cause is better than all of them.
 STOP_SIGNS = (Sign.INTERRUPT, Sign.TIME_WARNING, Sign.REQUEUE, Sign.SIGTERM)
 # The other ranks print these when the signal has ended one rank.
@@ -68,6 +69,22 @@ def stopped_while_offline(attempt: LogAttempt) -> Finding | None:
     if earlier and earlier[-1].kind is Sign.HARMLESS and "wandb" in earlier[-1].message:
         return Finding(CauseId.NO_INTERNET, [earlier[-1], stop])
     return None
+
+
+def stopped_while_waiting_for_step(attempt: LogAttempt) -> Finding | None:
+    """Find that srun was still waiting for the CPUs, GPUs or memory of its step."""
+    stop = find_stop_line(attempt)
+    if stop is None or attempt.progress:
+        return None
+    earlier = _lines_before_stops(attempt)
+    if not earlier or not WAITING_FOR_STEP.search(earlier[-1].message):
+        return None
+    summary = "srun waited for its step until the job was stopped, because the job's nodes are busy with another step."
+    fix = (
+        "Do not call srun inside another srun. If steps should run side by side, give each its share with --exact and "
+        "--mem, or add --overlap."
+    )
+    return Finding(CauseId.SLURM_REFUSED, [earlier[-1], stop], summary, fix)
 
 
 def stopped_from_outside(attempt: LogAttempt) -> Finding | None:
