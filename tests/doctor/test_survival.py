@@ -86,6 +86,18 @@ STORIES = {
     "an exception, more work, the limit": (BUG + WORK + LIMIT, "time-limit", "KeyError"),
     "a logged error, the limit": ("ValueError: row 3 is empty\n" + LIMIT, "time-limit", "ValueError"),
     "a logged error, then the end": (f"ValueError: row 3 is empty\n{WORK}Done\n", "healthy", "row 3"),
+    "a caught traceback, then more work": (
+        traceback("KeyError: 'a'", function="score") + WORK + "Done\n", "healthy", "KeyError"),
+    "Hydra's traceback, then more output": (
+        "Error executing job with overrides: []\n" + traceback("KeyError: 'a'", function="main") + WORK,
+        "user-exception",
+        "KeyError",
+    ),
+    "a busy file while Python exits": (
+        TRAINED + traceback("OSError: [Errno 16] Device or resource busy: '.nfs01'", function="_run_finalizers"),
+        "healthy",
+        "",
+    ),
     "an exception that hangs until the limit": (BUG + LIMIT, "user-exception", "TIME LIMIT"),
     "a step that never starts": (
         "srun: Job 71 step creation temporarily disabled, retrying (Requested nodes are busy)\n" + CANCEL,
@@ -150,6 +162,8 @@ def test_the_error_that_ended_the_job_is_the_cause(story):
         (FULL_BAR, "healthy"),
         (EPOCHS, "unknown"),
         (REPORT, "unknown"),
+        (f"train: Scanning labels: {FULL_BAR}", "unknown"),
+        ("Requeue=1 Restarts=0 BatchFlag=1 Reboot=0 ExitCode=0:0\n", "unknown"),
         (STEPS + REPORT, "unknown"),
         (f"{STEPS}Saved a checkpoint\n", "unknown"),
         ("Epoch 1: loss 3\nval accuracy 0.5\nEpoch 2: loss 2\nval accuracy 0.6\n", "unknown"),

@@ -154,6 +154,7 @@ RAISED = {
         ("RuntimeError: Unable to proceed, no GPU resources available", "--gres"),
         ("ValueError: No slot '4' specified on host 'localhost'", "CUDA_VISIBLE_DEVICES"),
         ("RuntimeError: Attempting to deserialize object on a CUDA device but torch.cuda.is_available() is False.", "--gres"),
+        ("ValueError: The run needs 4 GPUs, but only 2 are visible", "--gres"),
         ("AssertionError: CUDA is not available", "--gres"),
     ],
     "gpu-build-mismatch": [
@@ -206,6 +207,7 @@ RAISED = {
     "user-exception": [
         ("ImportError: cannot import name 'Blok' from 'layers' (/home/u/lm/layers.py)", "Blok"),
         ("KeyError: 'rank'", "rank"),
+        ("TypeError: TrainingArguments.__init__() got an unexpected keyword argument 'a'", "another version"),
         ("RuntimeError: size mismatch, m1: [4 x 8], m2: [9 x 2]", "size mismatch"),
         ("ValueError: The column 'file' does not exist", "column"),
         ("ValueError: the settings are wrong:\n  width must be even", "width must be even"),

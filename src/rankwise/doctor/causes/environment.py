@@ -87,12 +87,12 @@ ENVIRONMENT_CASES = (
     ),
     Case(
         patterns=(
-            r"^(\S*Error|\S*python[\d.]*): (Error while finding .{1,200}Error: )?No module named '?(?P<name>\w+)",
+            r"^(\S*Error|\S*python[\d.]*): (Error while finding .{1,200}Error: )?No module named '?(?P<name>[\w.]+)",
             r"Error: No package metadata was found for (?P<name>[\w.-]+)",
             r"DistributionNotFound: The '(?P<name>[\w.-]+)",
         ),
-        summary="Python cannot find the package {name}, or a part of it.",
-        fix=f"{ACTIVATE} If {{name}} is not in that environment, install it on the login node with `python -m pip "
+        summary="Python cannot import {name}.",
+        fix=f"{ACTIVATE} If its package is not in that environment, install it on the login node with `python -m pip "
         "install`. If it is your own code, start the job in the folder above it, or add that folder to PYTHONPATH.",
         effect=Effect.FATAL,
     ),

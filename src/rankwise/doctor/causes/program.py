@@ -70,6 +70,11 @@ ROWS = {
                 r"api_key not configured|No API key configured",
                 "Run `wandb login` on the login node, or export WANDB_MODE=offline.",
             ),
+            IfLogHas(
+                r"TypeError: [\w.]*[A-Z][\w.]*\(\) got an unexpected keyword|AttributeError: module '\w+",
+                "If this name comes from a package, the code may be written for another version of it.",
+            ),
+            IfLogHas(r"sys\.argv.*\n(.*\^\n)?IndexError", "The script gave the program too few arguments."),
             IfLogHas(r"EOF when reading a line|BdbQuit", "A job has no keyboard, so remove input() and breakpoint()."),
             IfLogHas(PEER_ERRORS, "With `srun --kill-on-bad-exit=1`, the other ranks exit at once instead of waiting."),
         ),

@@ -134,6 +134,7 @@ ROWS = {
         remarks=(PEERS,),
         patterns=(
             r"invalid device ordinal|Error: Invalid device id|device >= 0 && device < num_gpus|CUDA_ERROR_INVALID_DEVICE\b",
+            r"Error: .{0,99}\b\d+ GPUs?\b.{0,40}\bonly (has |have |found )?\d",
             r"You requested (gpu|GPUs): \[|But your machine only has|No slot '\d+' specified on host",
             r"on CUDA device \d+ but torch\.cuda\.device_count|device_id \S+ is out of range|Device \d+ is not (recognized|avail)",
         ),

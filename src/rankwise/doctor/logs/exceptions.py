@@ -8,7 +8,7 @@ from rankwise.doctor.logs.signs import Kind, Sign
 from rankwise.verdict import CauseId
 
 FRAME = re.compile(r'File "(?P<path>[^"]*)", line \d+')
-LIBRARY_FRAME = re.compile(r'-packages/|/lib/python|<frozen|/bin/[\w-]+", line')
+LIBRARY_FRAME = re.compile(r'-packages/|/lib/python|<frozen|\.px[di]"|\.pyx"|/bin/[\w-]+", line')
 LAUNCHER_FRAME = re.compile(r"torch/distributed/(run|launch)\.py|/bin/torchrun|accelerate/commands|deepspeed/launcher")
 STARTS_RANKS = re.compile("launch|torchrun|accelerate")
 WORKER_FRAME = re.compile(r"multiprocessing/(resource_sharer|connection|reduction|synchronize)")

@@ -118,7 +118,8 @@ SIGNS = {
         r"(?i)\b(train(ing)?|run|job|fine-?tuning|pretraining)( \d+)?( has| is| was)? (finished|complete|done|succee)",
         r"(?i)\b(finished|completed|done|end of) training|^(all )?(done|finished)[.!]*$|exits successfully",
         r"`Trainer\.fit` stopped|'train_runtime'|: (finished|stopped) at step \d|\bState ?[:=] ?COMPLETED",
-        r"(?i)exit(ed)?( with)?[ _]?(code|status)[ :=]+0\b|worker group successfully finished|after training is done",
+        r"(?i)(?<!Reboot=\d )exit(ed)?( with)?[ _]?(code|status)[ :=]+0\b",  # scontrol shows 0 for a running job
+        r"worker group successfully finished|after training is done",
         r"has already taken \d+ steps",
         r"(?i)^(testing|evaluation|inference|experiment|script|program)( is| has)? (finished|complete|done)",
     ),

@@ -24,6 +24,7 @@ OTHER_LOSS = re.compile(r"val|test|\bdev|best|\bz[ _]|aux|\bkl|reg|balanc|target
 NORM = re.compile(rf"(?:grad(?:ient)?[ _-]?norm|gnorm|\bnorm){VALUE}")
 NOT_FINITE = re.compile(r"\b(?:nan|non-?finite) (?:\w+ )?loss\b(?![ _]?[:=] ?(?:0|false))|\bloss (?:is not|became nan)")
 TRAINING_BAR = re.compile(r"^\W*(?:\d+%|\d+it)|epoch|train|step|iter")
+DATA_BAR = re.compile(r"scanning|loading|reading|\.jsonl?\b|b/s\]")
 ABOUT_TESTING = re.compile(r"[\W\d]*(?:test|val|eval)(?!.*train)")
 EVALUATION = re.compile("eval|valid")
 
@@ -172,7 +173,7 @@ def _read_bar(bar: re.Match[str], *, has_loss: bool) -> _StepCount | None:
     if step == "0":
         return None
     start_of_bar = bar.string[: bar.start() + 14]  # with room for the count itself, as in "120it"
-    if not has_loss and not TRAINING_BAR.search(start_of_bar):
+    if not has_loss and (not TRAINING_BAR.search(start_of_bar) or DATA_BAR.search(bar.string)):
         return None
     elapsed = 0
     for part in clock.split(":"):

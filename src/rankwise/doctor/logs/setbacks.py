@@ -18,6 +18,7 @@ SEVERAL_PROCESSES = re.compile(
 )
 # What a job prints around its work: W&B's summary, the lists of `module`, and tables such as that of nvidia-smi.
 NOT_WORK = re.compile(r"wandb|\s*(\d+\) |[|+$])|.*\b(?i:module|slurm|job)")
+HYDRA_FAILED = re.compile(r"Error executing job|HYDRA_FULL_ERROR")  # Hydra leaves out the outer frames
 WORK_KINDS = (Sign.PLAIN, Sign.BUSY, Sign.START)
 REPORTED_LATE = causes_with(Trait.REPORTED_LATE)
 MIN_WORK_LINES = 5
@@ -87,10 +88,12 @@ def _set_aside(line: LogLine) -> None:
 
 
 def _were_only_printed(errors: list[LogLine], attempt: LogAttempt) -> bool:
-    """Return whether a job with one process caught these exceptions, printed them without a traceback and continued."""
-    if not all(line.raised and not line.frames for line in errors) or has_several_processes(attempt.lines):
+    """Return whether a job with one process caught these exceptions, printed them and continued."""
+    if any(line.program or not line.raised for line in errors) or has_several_processes(attempt.lines):
         return False
-    if any("Traceback" in line.message for line in attempt.end):
+    text = "\n".join(line.message for line in attempt.end)
+    has_unreadable_frames = "Traceback" in text and not all(line.frames for line in errors)
+    if has_unreadable_frames or HYDRA_FAILED.search(text):
         return False
     return shows_work(attempt.after(errors[-1]))
 

@@ -13,7 +13,7 @@ ERROR = re.compile(
 )
 DOUBT = re.compile(
     r"(?i)\b(errors?|fail(ed|ure|s)|cannot|can't|could ?n[o']t|unable to|not found|no such|invalid|denied|missing"
-    r"|does not exist|unknown|unsupported|not (available|supported)|exiting|refused)\b"
+    r"|does not exist|unsupported|not (available|supported)|exiting|refused)\b|\d: E "
 )
 # A measurement, a setting or a count of zero, as in "test error: 0.03", "on_error=skip" and "0 failed".
 NO_PROBLEM = re.compile(
@@ -21,8 +21,11 @@ NO_PROBLEM = re.compile(
     r"|(mean|median|squared?|absolute|relative|standard|std|train\w*|test|val\w*)[ _]error|error (rate|bars?|analysis)"
     r"|std_?err|--error|\berror=|pip's dependency resolver"
 )
+ANY_WARNING = re.compile(r"(?i)warn(ing)?s?\b|\[W\d* |^W\d{4} |\d: [WI] |^wandb: ")
 UNKNOWN_KINDS = (Sign.PLAIN, Sign.BUSY, Sign.START, Sign.OWN_MESSAGE)
 MAX_LINES = 3000  # that are searched, from the end
+MAX_DOUBT_LINES = 100
+MAX_DOUBT_CHARACTERS = 300  # a longer line is probably a sample of text
 MAX_SHOWN = 3
 
 
@@ -33,7 +36,12 @@ def looks_like_error(line: LogLine) -> bool:
 
 def raises_doubt(line: LogLine) -> bool:
     """Return whether a line that no pattern knows has a word such as "cannot" or "failed"."""
-    return _matches(DOUBT, line) and not WARNING.search(line.message) and "warn(" not in line.message
+    return len(line.message) <= MAX_DOUBT_CHARACTERS and _matches(DOUBT, line) and not is_warning(line)
+
+
+def is_warning(line: LogLine) -> bool:
+    """Return whether the line is a warning, or the line of source code that Python prints below one."""
+    return bool(ANY_WARNING.search(line.message))
 
 
 def list_suspicious(lines: list[LogLine]) -> list[LogLine]:
@@ -41,7 +49,7 @@ def list_suspicious(lines: list[LogLine]) -> list[LogLine]:
     recent = lines[-MAX_LINES:]
     found = [line for line in recent if looks_like_error(line) or (line.kind is Sign.SETBACK and not line.handled)]
     if not found:
-        found = [line for line in recent if raises_doubt(line)]
+        found = [line for line in recent[-MAX_DOUBT_LINES:] if raises_doubt(line)]
     by_template = {line.template: line for line in found}
     return list(by_template.values())[-MAX_SHOWN:]
 

@@ -19,11 +19,12 @@ CONTINUES = re.compile(
     r"(?i)\b(retry(ing)?|will retry|skipp(ing|ed)|ignor(ing|ed)|continuing|falling back|recover(ed|ing)|non-fatal)\b"
 )
 WARNING = re.compile(r"\[W\d* |^W\d{4} |\bWARNING\b|Warning\b|\bwarning:|\bINFO\b|thrown while requesting|^wandb: ")
+CLEANUP_FRAME = re.compile(r", in (_run_finalizers|__del__|_exitfunc)$")  # Python only prints their exceptions
 FAILURE = re.compile(r"(?i)fail|error|could not")
 TOP_LEVEL_FRAME = re.compile(r'File "(?:[^"]*/)?(?P<name>[^"/]*)", line \d+(, in <module>|$)')
 # These lines follow an exception, but are not part of its message.
 FROM_SCRIPT_OR_SLURM = re.compile(r"^srun: |slurmstepd|^\S+: (line \d+|error|cannot|can't open)|^usage: ")
-OTHER_OUTPUT = re.compile(r"wandb|\[|[\W_]*$|.*HYDRA_FULL_ERROR|(?i:job|slurm|end|done|finish)")
+OTHER_OUTPUT = re.compile(r"wandb|\[|[\W_]*$|.*HYDRA_FULL_ERROR|(?i:job|slurm|end|done|finish)|real\s+\d")
 
 MAX_FRAMES = 60
 MAX_CHAINED_EXCEPTIONS = 10
@@ -127,7 +128,7 @@ class _TracebackReader:
 
         line.raised = True
         line.frames = tuple(self.frames)
-        line.handled = self.is_handled
+        line.handled = self.is_handled or any(CLEANUP_FRAME.search(frame) for frame in self.frames)
         line.program = self.program
         line.kind = classify_exception(line, message)
 

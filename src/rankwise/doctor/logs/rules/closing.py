@@ -15,18 +15,17 @@ from rankwise.doctor.logs.rules.finding import Finding
 from rankwise.doctor.logs.rules.finish import MIN_FINISHED_SHARE, describe_false_alarms
 from rankwise.doctor.logs.setbacks import has_several_processes, shows_work
 from rankwise.doctor.logs.signs import Sign
-from rankwise.doctor.logs.suspicious import looks_like_error, raises_doubt
-from rankwise.doctor.logs.tracebacks import WARNING
+from rankwise.doctor.logs.suspicious import is_warning, looks_like_error, raises_doubt
 from rankwise.verdict import CauseId
 
 CLOSING_WORDS = re.compile(
     r"(?i)\b(finished|completed?|done|success(ful(ly)?)?|saved|wrote|written|stored|exported|final|results?|end(ed)?"
-    r"|took|ran for|(total|elapsed|execution|run) ?time|elapsed|early stop\w*)\b|^real\s+\d+m|^\W*100%\|"
+    r"|took|ran for|(total|elapsed|execution|run) ?time|elapsed|early stop\w*)\b|^real\s+\d+m|100%\|"
 )
 SCORE = re.compile(r"(?i)\b(acc|accuracy|f1|auc|bleu|rouge\w*|perplexity|ppl|precision|score|wer|iou|mse|mae)\b.{0,20}\d")
 # What a program finishes before its real work.
 PREPARATION = re.compile(
-    r"(?i)load|init|prolog|prepar|tokeni[sz]|compil|sanity|warm|config|cach|set ?up|preprocess|build|built|start"
+    r"(?i)load|scann|init|prolog|prepar|tokeni[sz]|compil|sanity|warm|config|cach|set ?up|preprocess|build|built|start"
     r"|\b(will|to) be\b|[kMG]i?B/s"
 )
 ANNOUNCEMENT = re.compile(r"(?i)(\.\.\.|\u2026)$|(^|[:\]-] )\W*[a-z]+ing\b(?!.*(done|complete|finish|\d))")
@@ -75,7 +74,7 @@ def _list_endings(attempt: LogAttempt) -> list[list[LogLine]]:
 def _is_from_program(line: LogLine) -> bool:
     if line.kind in (Sign.HARMLESS, Sign.ADVICE) or not line.template:
         return False
-    return not WARNING.search(line.message) and "warn(" not in line.message
+    return not is_warning(line)
 
 
 def _stopped_midway(attempt: LogAttempt, last_lines: list[LogLine]) -> bool:

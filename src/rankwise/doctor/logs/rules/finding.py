@@ -7,7 +7,7 @@ from rankwise.core.units import format_ranges
 from rankwise.doctor.causes import CAUSES, Trait, verdict
 from rankwise.doctor.logs.cases import find_case
 from rankwise.doctor.logs.exceptions import innermost_own_frame
-from rankwise.doctor.logs.parse import HOUR, LogLine
+from rankwise.doctor.logs.parse import DAY, HOUR, LogLine
 from rankwise.doctor.logs.topology import Topology
 from rankwise.verdict import CauseId, Verdict
 
@@ -83,10 +83,12 @@ def name_ranks(ranks: list[int]) -> str:
 
 
 def format_silence(seconds: float) -> str:
-    """Write a long time in minutes or hours."""
+    """Write a long time in minutes, hours or days."""
     if seconds < 2 * HOUR:
         return f"{seconds / 60:.0f} minutes"
-    return f"{seconds / HOUR:.0f} hours"
+    if seconds < 3 * DAY:
+        return f"{seconds / HOUR:.0f} hours"
+    return f"{seconds / DAY:.0f} days"
 
 
 def _quote_exception(line: LogLine, already_quoted: list[str]) -> list[str]:

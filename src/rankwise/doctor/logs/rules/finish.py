@@ -15,7 +15,6 @@ from rankwise.doctor.logs.suspicious import looks_like_error
 from rankwise.verdict import CauseId
 
 TRAINING_FRAME = re.compile(r"\bbackward\b|training_step")
-UNNAMED_BAR = re.compile(r"\W*\d+%")
 TROUBLE = SYMPTOMS | STOPS | SIGNALS
 # These are failures even after the last step.
 SERIOUS = frozenset({Sign.KILLED, Sign.CRASHED, Sign.TIMEOUT, Sign.WRITE_ERROR, Sign.CUDA_ERROR})
@@ -86,14 +85,14 @@ def _find_claim(attempt: LogAttempt) -> LogLine | None:
     claims += [line for line in attempt.past[-4:] if "`Trainer.fit` stopped" in line.message]
     if claims:
         return claims[0]
-    if is_at_last_step(attempt.progress) and not _is_unnamed_bar(attempt.progress[-1]):
+    if is_at_last_step(attempt.progress) and not _is_bare_bar(attempt.progress[-1]):
         return attempt.progress[-1].line
     return None
 
 
-def _is_unnamed_bar(entry: ProgressLine) -> bool:
-    """Return whether this is a progress bar that does not say what it counts. It may be that of a download."""
-    return entry.loss is None and bool(UNNAMED_BAR.match(entry.line.message))
+def _is_bare_bar(entry: ProgressLine) -> bool:
+    """Return whether this is a progress bar without a loss. Being full, it shows only that some loop has ended."""
+    return entry.loss is None and entry.elapsed is not None
 
 
 def _failed_before(finish: LogLine, attempt: LogAttempt) -> bool:

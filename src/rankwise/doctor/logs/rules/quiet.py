@@ -10,7 +10,7 @@ from rankwise.doctor.logs.rules.finding import Finding, format_silence
 from rankwise.doctor.logs.rules.finish import describe_false_alarms, find_unknown_errors
 from rankwise.doctor.logs.setbacks import has_several_processes
 from rankwise.doctor.logs.signs import Sign
-from rankwise.doctor.logs.suspicious import list_suspicious
+from rankwise.doctor.logs.suspicious import is_warning, list_suspicious
 from rankwise.verdict import CauseId
 
 SAVING = re.compile(r"(?i)\b(saving|writing)\b")
@@ -48,7 +48,8 @@ def old_log(attempt: LogAttempt) -> Finding | None:
         return None
     summary = f"The log stops without a known error or an end, and is {format_silence(attempt.idle_seconds)} old."
     suspects = [CauseId.NODE_FAILURE, CauseId.DISK_FULL, CauseId.RANK_STALLED]
-    return Finding(CauseId.UNKNOWN, list_suspicious(attempt.end) + _last_lines(attempt), summary, suspects=suspects)
+    evidence = attempt.last_step_line() + list_suspicious(attempt.end) + _last_lines(attempt)
+    return Finding(CauseId.UNKNOWN, evidence, summary, suspects=suspects)
 
 
 def cut_off_line(attempt: LogAttempt) -> Finding | None:
@@ -84,4 +85,5 @@ def still_training(attempt: LogAttempt) -> Finding:
 
 def _last_lines(attempt: LogAttempt) -> list[LogLine]:
     lines = [line for line in attempt.lines[-RECENT_LINES:] if line.kind is not Sign.HARMLESS]
-    return lines[-SHOWN_LINES:]
+    without_warnings = [line for line in lines if not is_warning(line)]
+    return (without_warnings or lines)[-SHOWN_LINES:]

@@ -1,6 +1,7 @@
 """The rules for a job that failed, but whose log names no cause. They say what failed first and what to suspect."""
 
 import re
+from itertools import takewhile
 
 from rankwise.doctor.logs.attempt import LogAttempt
 from rankwise.doctor.logs.kinds import STOPS, SYMPTOMS
@@ -47,6 +48,10 @@ SUSPECTS_BY_PATTERN = {
     r"shared memory object|Pin memory": [CauseId.TOO_MANY_OPEN_FILES, CauseId.SHM_EXHAUSTED, CauseId.HOST_OOM],
     STARTUP_TIMEOUT.pattern: [CauseId.TASK_COUNT_MISMATCH, CauseId.RENDEZVOUS_FAILED],
 }
+EXIT_FIX = (
+    "Read the lines before the exit. If the script sends the program's output to another file, give doctor that file. "
+    "`set -x` in the script shows which command failed."
+)
 MAX_WITNESSES = 3
 MAX_CONDITION_CHARACTERS = 200
 
@@ -72,9 +77,10 @@ def only_symptoms(attempt: LogAttempt) -> Finding | None:
     first = independent or symptoms[0]
 
     evidence = attempt.last_step_line()
-    suspicious = list_suspicious(attempt.before(first))
+    earlier = list(takewhile(lambda line: line.kind is not Sign.EPILOGUE, attempt.before(first)))
+    suspicious = list_suspicious(earlier)
     if first.kind is Sign.EXIT and not suspicious:  # the program may have given its reason in ordinary words
-        messages = [line for line in attempt.before(first) if line.kind in (Sign.PLAIN, Sign.OWN_MESSAGE)]
+        messages = [line for line in earlier if line.kind in (Sign.PLAIN, Sign.OWN_MESSAGE)]
         evidence += messages[-2:]
     evidence += suspicious
     if first.kind is Sign.ABORT:  # C++ prints its reason on the next line
@@ -82,6 +88,8 @@ def only_symptoms(attempt: LogAttempt) -> Finding | None:
     evidence += [first, *attempt.in_end(*STOPS)[:1]]
 
     finding = Finding(CauseId.UNKNOWN, evidence, SUMMARIES.get(first.kind), suspects=_list_suspects(first))
+    if first.kind is Sign.EXIT:
+        finding.fix = EXIT_FIX
     if independent:
         culprit = attempt.topology.find_culprit(attempt.in_end(independent.kind)[:MAX_WITNESSES], [])
         finding.rank = culprit.rank
