@@ -8,9 +8,10 @@ USED_UNSEEN = activation_memory_budget,argument_default,encode_special_tokens,fi
 USED_UNSEEN := $(USED_UNSEEN),generate_until,loglikelihood_rolling
 USED_UNSEEN := $(USED_UNSEEN),fill_uninitialized_memory,recompile_limit,post_processor,readable,readinto
 USED_UNSEEN := $(USED_UNSEEN),LAST,gradients,leaving,machine,model_logits,modified_ns,point_to_point
+USED_UNSEEN := $(USED_UNSEEN),exec_module,visit_Call,visit_Import,visit_ImportFrom
 USED_UNSEEN := $(USED_UNSEEN),caption,filters,globals,picture,row_labels,style
 
-.PHONY: demo test test-torch test-null-gpu quick lint bench gpu-check gpu-wheels
+.PHONY: demo test test-slurm test-torch test-null-gpu quick lint bench gpu-check gpu-wheels
 
 demo: .venv-demo/ready
 	.venv-demo/bin/rankwise demo
@@ -19,6 +20,13 @@ demo: .venv-demo/ready
 test: .venv/ready .venv/olmo-core/ready
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest $(WORKERS) -m "not null_gpu"
+
+# The tests that start a cluster, on another Slurm: make test-slurm SLURM=22.05, or SLURM=system for the one on PATH.
+SLURM ?= 24.11
+test-slurm: .venv/ready
+	$(if $(filter system,$(SLURM)),,tests/get-slurm $(SLURM))
+	$(BIN)/python -m compileall -q src
+	TEST_SLURM=$(SLURM) $(BIN)/pytest $(WORKERS) -m slurm
 
 # The same tests on another torch, since we lean on private calls: make test-torch TORCH=2.11.0
 test-torch: .venv/torch-$(TORCH)/ready .venv/olmo-core/ready
@@ -38,7 +46,7 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/vulture src --ignore-decorators "@model_validator" --ignore-names $(USED_UNSEEN)
+	$(BIN)/vulture src --ignore-decorators "@model_validator,@model_serializer" --ignore-names $(USED_UNSEEN)
 	$(BIN)/mypy
 
 # For example: make bench ARGS="--recipe llama3-1b --optimizer muon model.layers=2". ARGS=--help lists the flags.

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import tempfile
 from itertools import groupby
 
 import pytest
@@ -11,7 +12,7 @@ from rankwise import api
 from tests.seeded import make_seeded_run
 from tests.tiny import SETTINGS, Command, write_corpus
 
-pytest_plugins = ["tests.slurm", "tests.watch.fake_gpu"]
+pytest_plugins = ["tests.slurm", "tests.slurm_accounting", "tests.watch.fake_gpu"]
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo"}
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # lm-eval's tasks here are local
@@ -34,6 +35,13 @@ def pytest_collection_modifyitems(config, items):
         files = [list(group) for _, group in groupby(long, lambda item: item.path)]
         place = {item: number / len(file) for file in files for number, item in enumerate(file)}
         items.sort(key=lambda item: place.get(item, 1))
+
+
+def pytest_configure(config):
+    """Keep the key that signs a run's code out of the real home."""
+    state = tempfile.TemporaryDirectory(prefix="rankwise-state-")
+    os.environ["XDG_STATE_HOME"] = state.name
+    config.add_cleanup(state.cleanup)
 
 
 def pytest_collection_finish():
