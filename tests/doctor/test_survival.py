@@ -13,7 +13,9 @@ NO_CONDA = f"{SHELL}conda: command not found\n"
 NO_FOLDER = f"{SHELL}cd: lm: No such file or directory\n"
 LOST_OPTION = f"{SHELL}--lr: command not found\n"
 LIMIT = "slurmstepd: error: *** JOB 71 ON n1 CANCELLED AT 2026-03-02T21:14:09 DUE TO TIME LIMIT ***\n"
-CANCEL = "[2026-03-02T21:14:09.001] error: *** JOB 71 ON n1 CANCELLED AT 2026-03-02T21:14:09 DUE to SIGNAL Terminated ***\n"
+CANCEL = (
+    "[2026-03-02T21:14:09.001] error: *** JOB 71 ON n1 CANCELLED AT 2026-03-02T21:14:09 DUE to SIGNAL Terminated ***\n"
+)
 EXIT = "srun: error: n1: task 0: Exited with exit code 1\n"
 STEPS = "step 100/300 loss 5.0\nstep 200/300 loss 4.5\n"
 TRAINED = f"{STEPS}step 300/300 loss 4.1\n"
@@ -63,10 +65,12 @@ STORIES = {
     "a failed copy after training": (
         f"{TRAINED}cp: cannot stat 'out/last.pt': No such file or directory\n", "missing-file", "work up to there"),
     "a failed copy before the last words": (
-        f"{TRAINED}cp: cannot stat 'out/last.pt': No such file or directory\nJob finished\n", "missing-file", "last.pt"),
+        f"{TRAINED}cp: cannot stat 'out/last.pt': No such file or directory\nJob finished\n", "missing-file",
+        "last.pt"),
     "an import that had an alternative": (NO_TORCH + DURING + BUG, "user-exception", "KeyError"),
     "an import that is reported again": (
-        NO_TORCH + DURING + traceback("RuntimeError: no backend", source="raise RuntimeError(text)"), "environment", "torch"),
+        NO_TORCH + DURING + traceback("RuntimeError: no backend", source="raise RuntimeError(text)"), "environment",
+        "torch"),
     "a cache that is rebuilt without memory": (NO_DATA + DURING + OOM, "cuda-oom", ""),
     "a program that subprocess cannot find": (
         traceback("FileNotFoundError: [Errno 2] No such file or directory: 'git'", function="_execute_child"),
@@ -129,7 +133,8 @@ STORIES = {
     ),
     "memory runs out while loading": ("Loading checkpoint shards:  50%|#| 1/2\n" + KILLED, "host-oom", "Raise --mem"),
     "memory runs out after many steps": (STEPS + KILLED, "host-oom", "leak"),
-    "memory grows": ("".join(f"step {n} loss 3.0 rss={n}0.5GB\n" for n in (1, 2, 3)) + KILLED, "host-oom", "has a leak"),
+    "memory grows": ("".join(f"step {n} loss 3.0 rss={n}0.5GB\n" for n in (1, 2, 3)) + KILLED, "host-oom",
+    "has a leak"),
     "somebody else fills the GPU": (
         traceback(
             "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB. GPU 0 has a total capacity of "

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from rankwise.doctor.causes import CAUSES, verdict
+from rankwise.doctor.causes import verdict
 from rankwise.doctor.single_job import diagnose_single_job
 from rankwise.doctor.slurm_job import diagnose_job_state
 from rankwise.doctor.task_log import diagnose_task_log
@@ -52,7 +52,7 @@ def adapt_advice(task: TaskFolder, found: Verdict) -> Verdict:
         found = replace(found, rank=task.index)
     if not found.fix:  # the summary is a message of ours, which gives the fix
         return replace(found, fix=owner.resume_advice)
-    if found.fix != CAUSES[found.cause].fix or found.cause is CauseId.HEALTHY:
+    if found.fix != verdict(found.cause, suspects=found.suspects).fix or found.cause is CauseId.HEALTHY:
         return found
     if found.cause in JUST_RESUME:
         return replace(found, fix=owner.resume_advice)

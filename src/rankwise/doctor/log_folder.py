@@ -10,7 +10,9 @@ from rankwise.doctor.logs.diagnose import LogFile, diagnose_logs
 from rankwise.errors import UserError
 from rankwise.verdict import CauseId, Verdict
 
-LOG_NAME = re.compile(r"(?i)(\.((std)?(out|err)|output|error|log|txt|[oe]\d+)(\.(\d+|old))?|^std(out|err))(\.(gz|bz2|xz|zst))?$")
+LOG_NAME = re.compile(
+    r"(?i)(\.((std)?(out|err)|output|error|log|txt|[oe]\d+)(\.(\d+|old))?|^std(out|err))(\.(gz|bz2|xz|zst))?$"
+)
 SLURM_LOG_NAME = re.compile(r"\.(out|err)\b|^slurm")
 JOB_ID_IN_NAME = re.compile(
     r"(?:^slurm[-_]|(?<![A-Za-z\d])(?=\d{4}))"  # a number after "slurm-", or any number of four or more digits

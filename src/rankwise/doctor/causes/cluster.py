@@ -101,7 +101,8 @@ ROWS = {
             Case(
                 patterns=(
                     rf"Batch job submission failed: {LASTING}{REASON}",
-                    rf"(Unable to allocate resources|Job submit/allocate failed|^allocation failure): {LASTING}{REASON}",
+                    rf"(Unable to allocate resources|Job submit/allocate failed"
+                    rf"|^allocation failure): {LASTING}{REASON}",
                 ),
                 summary="Slurm refused the job: {reason}.",
                 effect=Effect.FATAL,

@@ -115,11 +115,13 @@ ENVIRONMENT_CASES = (
             r"fatal error: (Python|cuda\w*)\.h: No such file",
         ),
         summary="A package tried to compile code, but the job lacks a compiler or one of its files.",
-        fix="Load the CUDA and GCC modules in the job script, and install ninja. `module spider cuda` lists the versions.",
+        fix="Load the CUDA and GCC modules in the job script, and install ninja. `module spider cuda` lists the "
+        "versions.",
     ),
     Case(
         patterns=(
-            r"^(ImportError|ModuleNotFoundError): .{0,300}(pip install|conda install|(?i:not installed|please install))",
+            r"^(ImportError|ModuleNotFoundError): .{0,300}(pip install|conda install|(?i:not installed"
+            r"|please install))",
             r"requires the \S+ library but it was not found in your environment",
             r"^ImportError: .{0,300}(requires|is required|not found in your environment|Missing optional dependency)",
             r"Error: .{0,200}(Please|please|need to|make sure you) (install|have \S+ installed|upgrade)",
@@ -172,7 +174,7 @@ MISSING_FILE_CASES = (
     ),
     Case(
         patterns=(
-            rf"Repo id must .{{0,300}}: '(?P<path>[^']{{0,300}})'",
+            r"Repo id must .{0,300}: '(?P<path>[^']{0,300})'",
             r"Incorrect path_or_model_id: '(?P<path>[^']{0,300})'",
             r"Can't load (the configuration of|tokenizer for|the model for) '(?P<path>[./][^']{0,300})'",
         ),
@@ -180,7 +182,8 @@ MISSING_FILE_CASES = (
     ),
     Case(
         patterns=(
-            rf"(No such file or directory|Unable to find|unable to open file: name =|Couldn't find file at):? {QUOTED_PATH}",
+            rf"(No such file or directory|Unable to find|unable to open file: name ="
+            rf"|Couldn't find file at):? {QUOTED_PATH}",
         ),
         summary="'{path}' does not exist.",
     ),

@@ -91,7 +91,8 @@ ROWS = {
             ),
             Case(
                 patterns=(r"Weights only load failed|WeightsUnpickler error: Unsupported (global|class)",),
-                summary="The checkpoint holds Python objects besides tensors, which torch.load refuses since torch 2.6. "
+                summary="The checkpoint holds Python objects besides tensors, which torch.load refuses since torch "
+                "2.6. "
                 "The file is not damaged.",
                 fix="If you trust the file, call torch.load with weights_only=False. Or allow the classes that the "
                 "error names, with torch.serialization.add_safe_globals.",

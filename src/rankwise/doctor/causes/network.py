@@ -93,7 +93,8 @@ ROWS = {
                     r"is not a local folder and is not a valid model identifier",
                     r"Dataset '\S+' doesn't exist on the Hub",
                 ),
-                summary="The Hugging Face Hub does not show this model or data set. Its name is wrong, or it is private.",
+                summary="The Hugging Face Hub does not show this model or data set. Its name is wrong, or it is "
+                "private.",
                 fix=f"Check the name. If you meant a folder, give its absolute path. If it is private: {LOG_IN}",
             ),
             Case(

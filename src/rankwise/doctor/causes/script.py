@@ -95,12 +95,13 @@ ROWS = {
             ),
             Case(
                 patterns=(rf"^{SHELL}(?P<word>[!$]?(SBATCH|sBATCH)): {NO_COMMAND}",),
-                summary="The shell tried to run {word} as a command, so sbatch did not read that line or those below it.",
+                summary="The shell tried to run {word} as a command, so sbatch did not read that line or those "
+                "below it.",
                 fix="Start each directive with exactly #SBATCH.",
             ),
             Case(
                 patterns=(
-                    rf"^\S+: \d+: (?P<word>\[\[|declare|shopt): not found",
+                    r"^\S+: \d+: (?P<word>\[\[|declare|shopt): not found",
                     r"^\S+: \d+: (?P<word>Bad substitution)",
                 ),
                 summary="The job script needs bash ({word}), but sh ran it.",
@@ -178,14 +179,16 @@ ROWS = {
             ),
             Case(
                 patterns=(
-                    rf"({REFUSED}|^error: )(?P<reason>(unrecognized arg|the following arguments|argument |ambiguous option"
+                    rf"({REFUSED}|^error: )(?P<reason>(unrecognized arg|the following arguments|argument "
+                    rf"|ambiguous option"
                     r"|one of the arguments|no such option|too few arguments|[Vv]alidation failed|Parser key).{0,200})",
                     r"(?P<reason>Some (specified arguments|keys) are not used by the HfArgumentParser.{0,200})",
                     # click and typer
                     r"^(Error:|\u2502) (?P<reason>(No such (option|command)|Missing (option|argument)"
                     r"|Invalid value for '|Got unexpected extra argument)[^\u2502]{0,199}[^\s\u2502])",
                     # Fire and absl
-                    r"ERROR: (?P<reason>(Could not consume arg|The function received no value|Missing required flags).{0,200})",
+                    r"ERROR: (?P<reason>(Could not consume arg|The function received no value"
+                    r"|Missing required flags).{0,200})",
                     r"(FATAL Flags parsing error|UnrecognizedFlagError): (?P<reason>.{1,200})",
                     # torchrun
                     r"Error: (?P<reason>Unsupported nproc_per_node value.{0,99}|nnodes=\S* is not in \S+ format)",
@@ -196,8 +199,10 @@ ROWS = {
             Case(
                 patterns=(
                     r"(^|Exception: )(?P<reason>Could not (override '|append to config|delete from config).{0,200})",
-                    r"(?P<reason>(mismatched|extraneous) input '.{0,99}' expecting \S+|no viable alternative at input.{0,99})",
-                    r"(?P<reason>LexerNoViableAltException.{0,99}|Error parsing override '.{0,99}|missing EQUAL at .{0,99})",
+                    r"(?P<reason>(mismatched|extraneous) input '.{0,99}' expecting \S+"
+                    r"|no viable alternative at input.{0,99})",
+                    r"(?P<reason>LexerNoViableAltException.{0,99}|Error parsing override '.{0,99}"
+                    r"|missing EQUAL at .{0,99})",
                     r"(?P<reason>Error merging override .{1,99}|Ambiguous value for argument .{1,99})",
                     r"(^|Exception: )(In '\S+': )?(?P<reason>Could not find '[\w.-]+/[\w./-]+')$",
                 ),

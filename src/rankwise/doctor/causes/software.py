@@ -28,7 +28,8 @@ ROWS = {
             Case(
                 patterns=(r"version [`'](?P<version>GLIBC_[\d.]+)' not found",),
                 summary="A compiled package was built for a newer glibc ({version}) than this node has.",
-                fix=f"Install an older release of the package, use a container, or rebuild it on this cluster: {REBUILD}.",
+                fix=f"Install an older release of the package, use a container, or rebuild it on this cluster: "
+                f"{REBUILD}.",
             ),
             Case(
                 patterns=(r"(?P<file>(lib(torch|cu|nv|nccl)|nvidia/)[\w./-]{0,99}): undefined symbol",),
@@ -119,8 +120,10 @@ ROWS = {
             ),
             Case(
                 patterns=(r"CUDA version \(?(?P<version>[\d.]+)\)? (mismatches|does not match) the version",),
-                summary="An extension cannot be compiled, because nvcc is from CUDA {version} and torch is from another.",
-                fix="Load the CUDA module whose version is torch.version.cuda. `module spider cuda` lists the versions.",
+                summary="An extension cannot be compiled, because nvcc is from CUDA {version} and torch is from "
+                "another.",
+                fix="Load the CUDA module whose version is torch.version.cuda. `module spider cuda` lists the "
+                "versions.",
             ),
         ),
         recovery=Recovery.STOP,
@@ -133,19 +136,24 @@ ROWS = {
         "job's GPUs from 0, so do not set CUDA_VISIBLE_DEVICES.",
         remarks=(PEERS,),
         patterns=(
-            r"invalid device ordinal|Error: Invalid device id|device >= 0 && device < num_gpus|CUDA_ERROR_INVALID_DEVICE\b",
+            r"invalid device ordinal|Error: Invalid device id|device >= 0 && device < num_gpus"
+            r"|CUDA_ERROR_INVALID_DEVICE\b",
             r"Error: .{0,99}\b\d+ GPUs?\b.{0,40}\bonly (has |have |found )?\d",
             r"You requested (gpu|GPUs): \[|But your machine only has|No slot '\d+' specified on host",
-            r"on CUDA device \d+ but torch\.cuda\.device_count|device_id \S+ is out of range|Device \d+ is not (recognized|avail)",
+            r"on CUDA device \d+ but torch\.cuda\.device_count|device_id \S+ is out of range"
+            r"|Device \d+ is not (recognized|avail)",
         ),
         cases=(
             Case(
                 patterns=(
                     r"No (CUDA|HIP) GPUs are available|Found no NVIDIA driver|no CUDA-capable device is detected",
-                    r"only supported with GPUs, no GPUs found|No supported gpu backend found|no GPU resources available",
+                    r"only supported with GPUs, no GPUs found|No supported gpu backend found"
+                    r"|no GPU resources available",
                     r"(CUDA|GPU)Accelerator`? can ?not run on your system|0 active drivers",
-                    r"on a CUDA device but torch\.cuda\.is_available\(\) is False|libcuda\.so(\.1)?: cannot open shared",
-                    r"(?i)(Error|Exception): (no (cuda )?(gpus?|cuda)( devices?)? (is |are |was )?(found|available|detected)"
+                    r"on a CUDA device but torch\.cuda\.is_available\(\) is False"
+                    r"|libcuda\.so(\.1)?: cannot open shared",
+                    r"(?i)(Error|Exception): (no (cuda )?(gpus?|cuda)( devices?)? (is |are |was )?(found|available"
+                    r"|detected)"
                     r"|(cuda|gpu) (is )?(not |un)available)",
                     r"cannot find any torch accelerator|Failed to infer device type",
                 ),

@@ -177,22 +177,28 @@ def _patterns_to_try(text: str) -> list[tuple[Kind, re.Pattern[str]]]:
     So each alternative of a pattern must contain a word of three letters or more. Write an alternative that has no
     word as a pattern of its own, which is then tried on every line.
     """
+    phrases_by_start = _index_phrases()
+    starts = {"", *map("".join, zip(text, text[1:], text[2:], strict=False))}
     indices: set[int] = set()
-    for phrase, indices_of_phrase in _indices_by_phrase().items():
-        if phrase in text:
-            indices.update(indices_of_phrase)
+    for start in phrases_by_start.keys() & starts:
+        for phrase, indices_of_phrase in phrases_by_start[start].items():
+            if phrase in text:
+                indices.update(indices_of_phrase)
     return [_compile(index) for index in sorted(indices)]
 
 
 @cache
-def _indices_by_phrase() -> dict[str, list[int]]:
-    """Map each phrase, which is a run of letters and spaces, to the indices of the patterns that contain it."""
-    indices = defaultdict(list)
+def _index_phrases() -> dict[str, dict[str, list[int]]]:
+    """Map each phrase, which is a run of letters and spaces, to the indices of the patterns that contain it.
+
+    The phrases are grouped by their first three characters.
+    """
+    phrases_by_start: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, (_, pattern) in enumerate(all_patterns()):
         phrases = PHRASE.findall(NOT_LITERAL.sub(".", pattern).lower())
         for phrase in phrases or [""]:  # every text contains the empty phrase
-            indices[phrase].append(index)
-    return indices
+            phrases_by_start[phrase[:3]][phrase].append(index)
+    return phrases_by_start
 
 
 @cache

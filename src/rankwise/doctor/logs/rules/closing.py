@@ -22,7 +22,9 @@ CLOSING_WORDS = re.compile(
     r"(?i)\b(finished|completed?|done|success(ful(ly)?)?|saved|wrote|written|stored|exported|final|results?|end(ed)?"
     r"|took|ran for|(total|elapsed|execution|run) ?time|elapsed|early stop\w*)\b|^real\s+\d+m|100%\|"
 )
-SCORE = re.compile(r"(?i)\b(acc|accuracy|f1|auc|bleu|rouge\w*|perplexity|ppl|precision|score|wer|iou|mse|mae)\b.{0,20}\d")
+SCORE = re.compile(
+    r"(?i)\b(acc|accuracy|f1|auc|bleu|rouge\w*|perplexity|ppl|precision|score|wer|iou|mse|mae)\b.{0,20}\d"
+)
 # What a program finishes before its real work.
 PREPARATION = re.compile(
     r"(?i)load|scann|init|prolog|prepar|tokeni[sz]|compil|sanity|warm|config|cach|set ?up|preprocess|build|built|start"

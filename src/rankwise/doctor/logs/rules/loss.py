@@ -62,7 +62,9 @@ def _find_divergence(attempt: LogAttempt) -> list[LogLine]:
 def _since_last_rollback(progress: list[ProgressLine]) -> list[ProgressLine]:
     start = 0
     for index in range(1, len(progress)):
-        if went_back(progress[index - 1], progress[index]) or _starts_new_training(progress[index - 1], progress[index]):
+        if went_back(progress[index - 1], progress[index]) or _starts_new_training(
+            progress[index - 1], progress[index]
+        ):
             start = index
     return progress[start:]
 
