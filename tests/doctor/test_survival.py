@@ -48,6 +48,13 @@ STORIES = {
     "a failed activation, then training": (NO_CONDA + TRAINED, "healthy", "conda activate"),
     "a failed activation, then other work": (NO_CONDA + WORK, "unknown", "conda: command not found"),
     "a failed activation, then Slurm's report": (NO_CONDA + REPORT, "environment", "conda.sh"),
+    "a module of the site file": (
+        'Lmod has detected the following error: Cannot load module "a/1" because these module(s) are loaded:\n'
+        + "".join(f"    part{number}/1.0  /modules/part{number}/1.0.lua\n" for number in range(6))
+        + "rankwise: the job script failed at: module load a/1\n",
+        "environment",
+        "a/1",
+    ),
     "no python, although the script says done": (f"{SHELL}python: command not found\nDone\n", "environment", "python"),
     "a failed deactivation": (f"{TRAINED}CondaError: Run 'conda init' before 'conda deactivate'\n", "healthy", ""),
     "a warning about the driver explains no GPU": (
@@ -125,9 +132,12 @@ STORIES = {
     "a traceback that is cut off": (STEPS + "Traceback (most recent call last):\n", "unknown", "Traceback"),
     "an error that is a score": (f"{TRAINED}Test error: 0.031\n", "healthy", ""),
     "a test loss is no jump": (
-        "".join(f"Train step {step} loss 0.{9 - step}\n" for step in range(8)) + "Test step 1 loss 4.5\n" * 5, "healthy", ""),
+        "".join(f"Train step {step} loss 0.{9 - step}\n" for step in range(8)) + "Test step 1 loss 4.5\n" * 5,
+        "healthy",
+        "",
+    ),
     "a new fold is no jump": (
-        "".join(f"Epoch {epoch}: loss {loss}\n" for epoch, loss in [*enumerate([3, 2, 1, 0.5, 0.2]), *enumerate([3, 3, 2.9])]),
+        "".join(f"Epoch {n % 5}: loss {loss}\n" for n, loss in enumerate([3, 2, 1, 0.5, 0.2, 3, 3, 2.9])),
         "healthy",
         "",
     ),

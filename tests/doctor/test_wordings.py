@@ -16,7 +16,7 @@ PRINTED = {
         ('Lmod has detected the following error:  The following module(s) are unknown:\n"CUDA/12.9"', "CUDA/12.9"),
         ('Lmod has detected the following error: These module(s) or extension(s) exist but cannot be loaded as '
          'requested: "NCCL/2.18"', "NCCL/2.18"),
-        ('Lmod has detected the following error: Cannot load module "cudnn/9" without these module(s) loaded:', "cudnn/9"),
+        ('Lmod has detected the following error: Cannot load module "cudnn/9" without these module(s)', "cudnn/9"),
         ("Lmod has detected the following error: You can only have one compiler module loaded", "module spider"),
         ("ERROR: Unable to locate a modulefile for 'cuda/13'", "cuda/13"),
         ("ModuleCmd_Load.c(213):ERROR:105: Unable to locate a modulefile for 'gcc/5'", "gcc/5"),
@@ -172,7 +172,8 @@ RAISED = {
         ("RuntimeError: CUDA error: CUDA driver version is insufficient for CUDA runtime version", "nvidia-smi"),
         ("RuntimeError: CUDA error: no kernel image is available for execution on the device", "get_arch_list"),
         ("RuntimeError: Current CUDA Device does not support bfloat16. Please switch dtype to float16.", "fp16"),
-        ("ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0. Your Tesla T4 GPU has 7.5.", "Tesla T4"),
+        ("ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0. "
+         "Your Tesla T4 GPU has 7.5.", "Tesla T4"),
         ("RuntimeError: FlashAttention only supports Ampere GPUs or newer.", "FlashAttention"),
         ("AssertionError: Torch not compiled with CUDA enabled", "CPU only"),
         ("deepspeed.ops.op_builder.builder.CUDAMismatchException: >- DeepSpeed Op Builder: Installed CUDA version 11.8 "
@@ -188,7 +189,8 @@ RAISED = {
          "traceback):\n/e/flash_attn_2_cuda.so: undefined symbol: _ZN3c10", "sdpa"),
     ],
     "hub-access": [
-        ("OSError: You are trying to access a gated repo.\nMake sure to have access to it at https://huggingface.co/lab/big.", "lab/big"),
+        ("OSError: You are trying to access a gated repo.\n"
+         "Make sure to have access to it at https://huggingface.co/lab/big.", "lab/big"),
         ("datasets.exceptions.DatasetNotFoundError: Dataset 'lab/web' is a gated dataset on the Hub.", "licence"),
         ("OSError: lab/smal is not a local folder and is not a valid model identifier listed on the Hub", "lab/smal"),
         ("huggingface_hub.errors.LocalTokenNotFoundError: Token is required (`token=True`), but no token found.",
@@ -211,7 +213,8 @@ RAISED = {
          "own disk"),
     ],
     "checkpoint-mismatch": [
-        ('RuntimeError: Error(s) in loading state_dict for Net:\n\tUnexpected key(s) in state_dict: "module.head.weight".', "DDP"),
+        ('RuntimeError: Error(s) in loading state_dict for Net:\n'
+         '\tUnexpected key(s) in state_dict: "module.head.weight".', "DDP"),
         ("deepspeed.runtime.zero.utils.ZeRORuntimeException: The checkpoint being loaded used a DP world size of 8 "
          "but the current world size is 4.", "8 processes"),
         ("RuntimeError: Missing key in checkpoint state_dict: model.norm.bias.", "not damaged"),

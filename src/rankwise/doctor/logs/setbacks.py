@@ -17,7 +17,7 @@ SEVERAL_PROCESSES = re.compile(
     r"\[rank\d+\]|torchrun|torch[./]distributed|NCCL|MEMBER: |tasks? (\d+[,-]|[1-9])|^Process \S+:|multiprocessing/"
 )
 # What a job prints around its work: W&B's summary, the lists of `module`, and tables such as that of nvidia-smi.
-NOT_WORK = re.compile(r"wandb|\s*(\d+\) |[|+$])|.*\b(?i:module|slurm|job)")
+NOT_WORK = re.compile(r"wandb|\s*(\d+\) |[|+$])|.*\b(?i:module|slurm|job|lua$)")
 HYDRA_FAILED = re.compile(r"Error executing job|HYDRA_FULL_ERROR")  # Hydra leaves out the outer frames
 WORK_KINDS = (Sign.PLAIN, Sign.BUSY, Sign.START)
 REPORTED_LATE = causes_with(Trait.REPORTED_LATE)

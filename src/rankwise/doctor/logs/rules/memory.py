@@ -87,7 +87,7 @@ def describe_host_memory(finding: Finding, attempt: LogAttempt) -> Finding:
 
 def _find_growth(attempt: LogAttempt) -> list[LogLine]:
     """Return the first and the last line that give the CPU memory, if it grew between them and never fell."""
-    lines = []
+    lines: list[LogLine] = []
     readings = []
     for line in attempt.lines:
         match = HOST_MEMORY.search(line.message)
