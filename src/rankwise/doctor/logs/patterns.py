@@ -19,6 +19,10 @@ HARMLESS = {
     "warnings of a possible hang": r" (cause|result in|lead to) .{0,25}\bhang|even freeze",
     "a process group left open": r"process group has NOT been destroyed|destroy_process_group\(\) was not called",
     "find_unused_parameters without need": r"find_unused_parameters=True was specified",
+    "DeepSpeed's look at Triton's cache": r"^df: \S+triton\S+ No such file",
+    "a failed `conda deactivate`": r"(before|to use) 'conda deactivate'",
+    "TensorFlow's notices": r"Unable to register cu\w+ factory|Could not (load dynamic library|find TensorRT)",
+    "torchvision's image extension": r"Failed to load image Python extension",
 }
 
 # These lines use the same words as some causes, so they are tried before the causes.
@@ -73,10 +77,7 @@ SIGNS = {
         r"terminated with (code|exit code|signal)|exits with return code|returned non-zero exit status",
         r"(?i)\bexit(ed)?( with)?[ _]?(code|status)[ :=]+-?[1-9]",
         r"ProcessExitedException|DUE TO TASK FAILURE|\bState ?[:=] ?FAILED|^\d[\d_]*[ |](.*[ |])?FAILED([ |]|$)",
-        r"sbatch: error|srun: (error|fatal): Unable|slurmstepd.*execve\(\)",
-    ),
-    Sign.SHELL_ERROR: (
-        r": command not found|can't open file '|line \d+: .*(No such file or directory|Permission denied)",
+        r"sbatch: error|srun: (error: Unable|fatal: )|error: execve\(\)",
     ),
     Sign.ABORT: (r"terminate called |Fatal Python error|Aborted +\(core dumped\)|the entire process down|SIGABRT",),
     Sign.LOST_PEER: (
@@ -117,8 +118,15 @@ SIGNS = {
         r"(?i)\b(train(ing)?|run|job|fine-?tuning|pretraining)( \d+)?( has| is| was)? (finished|complete|done|succee)",
         r"(?i)\b(finished|completed|done|end of) training|^(all )?(done|finished)[.!]*$|exits successfully",
         r"`Trainer\.fit` stopped|'train_runtime'|: (finished|stopped) at step \d|\bState ?[:=] ?COMPLETED",
-        r"(?i)exit(ed)?( with)?[ _]?(code|status)[ :=]+0\b|worker group successfully finished|after training is done",
+        r"(?i)(?<!Reboot=\d )exit(ed)?( with)?[ _]?(code|status)[ :=]+0\b",  # scontrol shows 0 for a running job
+        r"worker group successfully finished|after training is done",
         r"has already taken \d+ steps",
+        r"(?i)^(testing|evaluation|inference|experiment|script|program)( is| has)? (finished|complete|done)",
+    ),
+    Sign.EPILOGUE: (
+        r"(?i)^\W*(slurm )?job[ _](statistics|efficiency|summary|epilog|resource usage|usage report)",
+        r"(?i)^\W*((begin |start )?(slurm )?epilog|resource usage (summary|on)|job wall-clock time|cpu efficiency)",
+        r"^wandb: (Find logs at|Run history:|Run summary:|You can sync this run)",
     ),
     Sign.START: (
         r"Setting OMP_NUM_THREADS|[Ii]nitializing (distributed|ddp)|Starting with JobEnvironment|Bootstrap ?: Using",
@@ -135,7 +143,7 @@ SIGNS = {
 }
 
 PHRASE = re.compile("[a-z][a-z ]+[a-z]")
-NOT_LITERAL = re.compile(r"\\.|[a-z][?*]")  # an escape or an optional letter in a pattern
+NOT_LITERAL = re.compile(r"\\.|[a-z][?*]|\?P<\w+>")  # an escape, an optional letter or a group's name
 NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
@@ -155,6 +163,8 @@ def all_patterns() -> list[tuple[Kind, str]]:
         patterns += [(sign, pattern) for pattern in lookalikes]
     for cause, row in CAUSES.items():
         patterns += [(cause, pattern) for pattern in row.patterns]
+        for case in row.cases:
+            patterns += [(cause, pattern) for pattern in case.patterns]
     for sign, spellings in SIGNS.items():
         patterns += [(sign, pattern) for pattern in spellings]
     return patterns
@@ -167,22 +177,28 @@ def _patterns_to_try(text: str) -> list[tuple[Kind, re.Pattern[str]]]:
     So each alternative of a pattern must contain a word of three letters or more. Write an alternative that has no
     word as a pattern of its own, which is then tried on every line.
     """
+    phrases_by_start = _index_phrases()
+    starts = {"", *map("".join, zip(text, text[1:], text[2:], strict=False))}
     indices: set[int] = set()
-    for phrase, indices_of_phrase in _indices_by_phrase().items():
-        if phrase in text:
-            indices.update(indices_of_phrase)
+    for start in phrases_by_start.keys() & starts:
+        for phrase, indices_of_phrase in phrases_by_start[start].items():
+            if phrase in text:
+                indices.update(indices_of_phrase)
     return [_compile(index) for index in sorted(indices)]
 
 
 @cache
-def _indices_by_phrase() -> dict[str, list[int]]:
-    """Map each phrase, which is a run of letters and spaces, to the indices of the patterns that contain it."""
-    indices = defaultdict(list)
+def _index_phrases() -> dict[str, dict[str, list[int]]]:
+    """Map each phrase, which is a run of letters and spaces, to the indices of the patterns that contain it.
+
+    The phrases are grouped by their first three characters.
+    """
+    phrases_by_start: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, (_, pattern) in enumerate(all_patterns()):
         phrases = PHRASE.findall(NOT_LITERAL.sub(".", pattern).lower())
         for phrase in phrases or [""]:  # every text contains the empty phrase
-            indices[phrase].append(index)
-    return indices
+            phrases_by_start[phrase[:3]][phrase].append(index)
+    return phrases_by_start
 
 
 @cache

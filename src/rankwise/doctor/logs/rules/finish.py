@@ -6,10 +6,12 @@ from rankwise.doctor.logs.attempt import LogAttempt
 from rankwise.doctor.logs.kinds import DEATHS, FAULTS, SIGNALS, STOPS, SYMPTOMS
 from rankwise.doctor.logs.parse import LogLine
 from rankwise.doctor.logs.patterns import HARMLESS
-from rankwise.doctor.logs.progress import is_at_last_step
+from rankwise.doctor.logs.progress import ProgressLine, is_at_last_step
 from rankwise.doctor.logs.rules.finding import Finding
 from rankwise.doctor.logs.rules.uneven import find_uneven_batches
+from rankwise.doctor.logs.setbacks import shows_work
 from rankwise.doctor.logs.signs import Sign
+from rankwise.doctor.logs.suspicious import looks_like_error
 from rankwise.verdict import CauseId
 
 TRAINING_FRAME = re.compile(r"\bbackward\b|training_step")
@@ -24,7 +26,7 @@ MIN_FINISHED_SHARE = 0.9  # of the steps
 def reached_end(attempt: LogAttempt) -> Finding | None:
     """Call a job healthy if it reached its end."""
     finish = find_finish_line(attempt)
-    if finish is None:
+    if finish is None or find_unknown_errors(attempt):
         return None
     evidence = [*attempt.last_step_line(), finish]
     return Finding(CauseId.HEALTHY, evidence, "The job reached its end.", symptoms=describe_false_alarms(attempt))
@@ -53,6 +55,12 @@ def find_finish_line(attempt: LogAttempt) -> LogLine | None:
     return finish
 
 
+def find_unknown_errors(attempt: LogAttempt) -> list[LogLine]:
+    """Return the lines that look like errors, come after the last step, and have no more work after them."""
+    by_source = {line.source: line for line in attempt.end if looks_like_error(line)}  # the last of each log
+    return [line for line in by_source.values() if not shows_work(attempt.after(line))]
+
+
 def describe_false_alarms(attempt: LogAttempt) -> str:
     """Write a sentence that lists the warnings and errors in the log of a healthy job."""
     harmless = [line for line in attempt.lines if line.kind is Sign.HARMLESS]
@@ -77,9 +85,14 @@ def _find_claim(attempt: LogAttempt) -> LogLine | None:
     claims += [line for line in attempt.past[-4:] if "`Trainer.fit` stopped" in line.message]
     if claims:
         return claims[0]
-    if is_at_last_step(attempt.progress):
+    if is_at_last_step(attempt.progress) and not _is_bare_bar(attempt.progress[-1]):
         return attempt.progress[-1].line
     return None
+
+
+def _is_bare_bar(entry: ProgressLine) -> bool:
+    """Return whether this is a progress bar without a loss. Being full, it shows only that some loop has ended."""
+    return entry.loss is None and entry.elapsed is not None
 
 
 def _failed_before(finish: LogLine, attempt: LogAttempt) -> bool:
