@@ -127,7 +127,7 @@ def test_failing_trackers_do_not_stop_training(tokens, tmp_path):
 def test_a_hung_tracker_holds_up_neither_steps_nor_the_end(monkeypatch, caplog):
     monkeypatch.setattr(trackers, "CLOSING_SECONDS", 0.01)
     release = threading.Event()
-    tracker = trackers.Tracker("stuck", lambda plan, rows: release.wait(), plan=None)
+    tracker = trackers.Tracker("stuck", lambda *_: release.wait(), plan=None)
     for step in range(2 * trackers.MAX_WAITING_ROWS):
         tracker.send({"step": step})
     tracker.close()

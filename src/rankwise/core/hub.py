@@ -19,6 +19,7 @@ from rankwise.errors import UserError, first_line
 
 # The words by which the hub itself recognises a data set's test and validation splits.
 HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id|idation)?|dev|eval(uation)?)(?![a-z])", re.IGNORECASE)
+REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")  # such as main, step1000 or refs/pr/3
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,55 @@ class _DatasetFile:
 
 
 def fetch(name: str, patterns: list[str]) -> Path:
-    """Return the folder called `name`, or else a local copy of that hub repository's files that match `patterns`."""
+    """Return the folder called `name`, or else a local copy of that hub repository's files that match `patterns`.
+
+    On the hub, NAME@REVISION names a branch, a tag or a commit.
+    """
     local = user_path(name)
     if local.is_dir():
         return local
     if local.exists():
         raise UserError(f"{name} is a file. Give the folder that holds it.")
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise UserError(f"There is no folder {name}. Check the path, or give a hub name like openai-community/gpt2.")
+    repository, revision = _split_revision(name)
     try:
-        return _download(name, patterns)
+        return _download(repository, patterns, revision=revision)
     except Exception as error:
-        reason = first_line(error).rstrip(".")
         raise UserError(
-            f"{name!r} is not a local folder, and the Hugging Face hub did not supply it ({reason}). Check the name. "
-            "For a gated model, run `hf auth login`. For an offline node, download it beforehand."
+            f"{name!r} is not a local folder, and the Hugging Face hub did not supply it. "
+            f"{_explain_refusal(error, repository)}"
         ) from None
+
+
+def _split_revision(name: str) -> tuple[str, str | None]:
+    """Split a hub name into its repository and its revision. Refuse a name that cannot be on the hub."""
+    repository, at_sign, revision = name.partition("@")
+    if not repository or name.startswith((".", "/", "~")) or repository.count("/") > 1:
+        raise UserError(f"There is no folder {name}. Check the path, or give a hub name like openai-community/gpt2.")
+    if not at_sign:
+        return name, None
+    if user_path(repository).is_dir():
+        raise UserError(f"{repository} is a local folder, which has no revisions. Remove @{revision}.")
+    if not REVISION.fullmatch(revision):
+        raise UserError(f"{name!r} has no valid revision after the @. Give a branch, a tag or a commit, as in @main.")
+    return repository, revision
+
+
+def _explain_refusal(error: Exception, page: str) -> str:
+    """Say why the hub did not supply a repository, and what to do. `page` is the repository's path on the website."""
+    from huggingface_hub import errors
+
+    address = f"https://huggingface.co/{page}"
+    cause: BaseException | None = error
+    while cause is not None:  # the client often wraps the hub's answer in a more general error
+        if isinstance(cause, errors.GatedRepoError):
+            return f"It is a gated repository. Ask for access at {address}, and then run `hf auth login`."
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return f"It has no such revision. {address} lists its branches, tags and commits."
+        cause = cause.__cause__
+    return (
+        f"The reason is: {first_line(error).rstrip('.')}. Check the name. If it is private or gated, ask for access "
+        "and run `hf auth login`. For an offline node, download it beforehand."
+    )
 
 
 def cache_folder() -> str:
@@ -68,11 +102,8 @@ def fetch_dataset(url: str, is_data: Callable[[str], bool]) -> list[tuple[str, P
     except UserError:
         raise
     except Exception as error:
-        reason = first_line(error).rstrip(".")
-        raise UserError(
-            f"The Hugging Face hub did not supply {url} ({reason}). Check the name. For a gated data set, run "
-            "`hf auth login`. For an offline node, download it beforehand and name its folder."
-        ) from None
+        page = "/".join(url.removeprefix("hf://").split("/")[:3]).partition("@")[0]
+        raise UserError(f"The Hugging Face hub did not supply {url}. {_explain_refusal(error, page)}") from None
     return [(file.url, folder / file.path) for file in files]
 
 

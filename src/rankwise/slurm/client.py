@@ -9,6 +9,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 from rankwise.core.console import log
@@ -29,6 +30,9 @@ TRANSIENT_ERROR = re.compile(
     r"|Unexpected message received|Message (send|receive) failure|persistent connection|RPC rate limit exceeded",
     re.IGNORECASE,
 )
+# These words begin Slurm's own reason for a failure of sbatch. The text before them is the site's, and may be anything.
+SBATCH_FAILED = re.compile(r"Batch job submission failed: |allocation failure: ")
+TOO_MANY_JOBS = re.compile(r"MaxSubmitJob|GrpSubmitJob")
 NO_CONFIGURATION = re.compile(r"Could not establish a configuration source|Unable to process configuration file")
 UNKNOWN_JOB = re.compile(r"Invalid job id|Job \S+ not found")
 ENDED_JOB = re.compile(r"Invalid job id|already complet")
@@ -93,22 +97,26 @@ def check(script: Path, *options: str) -> str:
 def queue(*, timeout: float | None = None) -> dict[str, QueueEntry]:
     """Return the user's jobs that have not ended, by id. With `timeout`, the call is not retried."""
     command = ("squeue", "--me", "--all", "--array", "--noheader", f"--format={records.QUEUE_FORMAT}")
-    if timeout:
-        reply = _call(*command, timeout=timeout, retry_pauses=())
-    else:
-        reply = _call(*command)
-    return records.parse_queue(reply.stdout)
+    return records.parse_queue(_ask(*command, timeout=timeout))
 
 
-def queued_with(script: Path) -> list[QueueEntry]:
-    """Return the user's jobs that were submitted with this script and have not ended."""
-    job_ids = _job_ids_with_script(script.resolve())
-    return [entry for entry in queue().values() if entry.id in job_ids]
+def queued_with(*scripts: Path) -> dict[str, str]:
+    """Return the state of each of the user's jobs that was submitted with one of these scripts and has not ended."""
+    wanted = {str(script.resolve()) for script in scripts}
+    if not wanted:
+        return {}
+    states = {}
+    for line in _call("squeue", "--me", "--all", "--array", "--noheader", "--format=%i %T|%o").stdout.split("\n"):
+        id_and_state, _, command = line.partition("|")
+        if command in wanted:
+            job_id, _, state = id_and_state.partition(" ")
+            states[job_id] = state
+    return states
 
 
-def job(job_id: str) -> SlurmJob | None:
-    """Return the job, or None if Slurm does not know it or has forgotten it."""
-    candidates = jobs(job_id)
+def job(job_id: str, *, timeout: float | None = None) -> SlurmJob | None:
+    """Return the job, or None if Slurm does not know it or has forgotten it. With `timeout`, there is no retry."""
+    candidates = jobs(job_id, timeout=timeout)
     if not candidates:
         return None
     for candidate in candidates:
@@ -117,11 +125,11 @@ def job(job_id: str) -> SlurmJob | None:
     return candidates[0]
 
 
-def jobs(job_id: str) -> list[SlurmJob]:
+def jobs(job_id: str, *, timeout: float | None = None) -> list[SlurmJob]:
     """Return the job, or each task of an array. Ask the controller first, and then the accounting database."""
     _validate_job_id(job_id)
     try:
-        return records.parse_jobs(_call("scontrol", "show", "job", job_id).stdout)
+        return records.parse_jobs(_ask("scontrol", "show", "job", job_id, timeout=timeout))
     except Refused as error:
         if not UNKNOWN_JOB.search(str(error)):
             raise
@@ -144,19 +152,14 @@ def accounted(job_id: str) -> list[SlurmJob]:
     return []
 
 
-def poll_pause(waited: float, min_seconds: float = 1, max_seconds: float = 30) -> float:
-    """Return the seconds that a waiting process should sleep before it asks Slurm again.
-
-    All users share the controller, so the pause grows: it is a tenth of the time waited so far.
-    """
-    return min(max(waited / 10, min_seconds), max_seconds)
-
-
-def cancel(job_id: str) -> None:
-    """Cancel a job. Do nothing if it has already ended."""
-    _validate_job_id(job_id)
+def cancel(*job_ids: str) -> None:
+    """Cancel jobs, in this order and with one call. Do nothing for those that have already ended."""
+    for job_id in job_ids:
+        _validate_job_id(job_id)
+    if not job_ids:
+        return
     try:
-        _call("scancel", job_id)
+        _call("scancel", *job_ids)
     except Refused as error:
         if not ENDED_JOB.search(str(error)):
             raise
@@ -232,11 +235,20 @@ def _job_ids_with_script(script: Path) -> set[str]:
 
 
 def _submit_without_retry(script: Path, options: Sequence[str]) -> str:
-    output = _sbatch(script, "--parsable", *options, retry_pauses=()).stdout
+    reply = _sbatch(script, "--parsable", *options, retry_pauses=())
+    output = reply.stdout
+    for message in _split_messages("sbatch", reply.stderr):
+        _show_once(message)
     match = SUBMITTED_ID.search(output)
     if match is None:
         raise Refused(f"sbatch printed {output.strip()!r} and no job id. Check `squeue --me` before you try again.")
     return match[1]
+
+
+@cache
+def _show_once(message: str) -> None:
+    """Pass on a site's message, such as a warning about the budget. It comes again with each job of a command."""
+    log.warning(f"sbatch says: {message}.")
 
 
 def _request_requeue(job_id: str) -> None:
@@ -273,6 +285,13 @@ def _query_environment() -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(OUTPUT_VARIABLE_PREFIXES)}
     environment["SLURM_TIME_FORMAT"] = "%s"  # seconds since the epoch
     return environment
+
+
+def _ask(*command: str, timeout: float | None) -> str:
+    """Return a program's output. With `timeout`, try only once."""
+    if timeout:
+        return _call(*command, timeout=timeout, retry_pauses=()).stdout
+    return _call(*command).stdout
 
 
 def _call(
@@ -319,12 +338,16 @@ def _run(command: Sequence[str], timeout: float, environment: dict[str, str]) ->
 
 def _error_text(program: str, result: subprocess.CompletedProcess[str]) -> str:
     """Return a failed program's messages as one line."""
+    return "; ".join(_split_messages(program, result.stderr or result.stdout)) or f"status {result.returncode}"
+
+
+def _split_messages(program: str, text: str) -> list[str]:
     messages = []
-    for line in (result.stderr or result.stdout).splitlines():
+    for line in text.splitlines():
         message = re.sub(rf"^{program}: (error: )?", "", line).strip()
         if message:
             messages.append(message.rstrip("."))
-    return "; ".join(messages) or f"status {result.returncode}"
+    return messages
 
 
 def _raise_unless_transient(program: str, problem: str, status: int) -> None:
@@ -334,9 +357,15 @@ def _raise_unless_transient(program: str, problem: str, status: int) -> None:
             "login node, or set SLURM_CONF to the cluster's slurm.conf."
         )
     was_killed = status < 0
-    if was_killed or TRANSIENT_ERROR.search(problem):
+    slurms_own_reason = SBATCH_FAILED.split(problem)[-1]
+    if was_killed or TRANSIENT_ERROR.search(slurms_own_reason):
         return
     message = f"{program} refused: {problem}."
-    if program == "sbatch":
+    if TOO_MANY_JOBS.search(problem):
+        message += (
+            " That would be more jobs than you may have in the queue. Wait until some have ended, or set max_jobs in "
+            "the site file to that limit, which `sacctmgr show qos format=Name,MaxSubmitPU` shows."
+        )
+    elif program == "sbatch":
         message += " Compare the site file with `sinfo`, and check --ranks and --time."
     raise Refused(message)

@@ -4,6 +4,7 @@ We read their plain text, because it has kept its format from version 22.05 to 2
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +25,9 @@ KEY_AND_FREE_TEXT = re.compile(
     re.DOTALL,
 )
 
-QUEUE_FORMAT = "%i|%A|%T|%L|%N|%r"  # id, number, state, time left, nodes and reason
+NO_ARRAY_INDEX = "4294967294"  # Slurm's number for "none"
+
+QUEUE_FORMAT = "%i|%A|%T %P|%L|%N|%r"  # id, number, state and partitions, time left, nodes and reason
 QUEUE_COLUMNS = len(QUEUE_FORMAT.split("|"))
 
 BASIC_ACCOUNTING_FIELDS = (
@@ -44,13 +47,14 @@ class QueueEntry:
     reason: str  # empty if there is none
     seconds_left: int | None
     nodes: list[str]
+    partitions: Sequence[str] = ()  # a pending job may have several to choose from
 
 
 @dataclass(frozen=True)
 class SlurmJob:
     """A job as scontrol or sacct shows it."""
 
-    id: str  # 12, or 12_3 for a task of an array
+    id: str  # 12, or 12_3 for a task of an array; the tasks that have not started are one job, with the array's id
     number: str  # SLURM_JOB_ID
     name: str
     user: str
@@ -70,6 +74,8 @@ class SlurmJob:
     restarts: int
     preempted: bool  # the job is in its grace time, or ended after it
     excluded: list[str]
+    partitions: list[str]
+    max_parallel: int | None  # the most tasks of its array that may run at once
     # Only the accounting database knows these.
     cancelled_by: str | None
     step_states: list[str]
@@ -113,7 +119,8 @@ def parse_queue(text: str) -> dict[str, QueueEntry]:
         columns = line.split("|", QUEUE_COLUMNS - 1)  # the last column may contain a |
         if len(columns) < QUEUE_COLUMNS:
             continue
-        job_id, number, state, time_left, node_list, reason = columns
+        job_id, number, state_and_partitions, time_left, node_list, reason = columns
+        state, _, partitions = state_and_partitions.partition(" ")
         entries[job_id] = QueueEntry(
             id=job_id,
             number=number,
@@ -121,6 +128,7 @@ def parse_queue(text: str) -> dict[str, QueueEntry]:
             reason=_text(reason) or "",
             seconds_left=_seconds(time_left),
             nodes=_node_names(node_list),
+            partitions=_names(partitions),
         )
     return entries
 
@@ -225,7 +233,7 @@ def _build_job(job_id: str, record: dict[str, str], step_states: list[str]) -> S
     exit_status, _, exit_signal = record.get("ExitCode", "").partition(":")
     workdir = _text(record.get("WorkDir"))
     return SlurmJob(
-        id=job_id,
+        id=_without_unstarted_tasks(job_id),
         number=record["JobId"],
         name=record.get("JobName", ""),
         user=record.get("UserId", "").partition("(")[0],
@@ -244,9 +252,19 @@ def _build_job(job_id: str, record: dict[str, str], step_states: list[str]) -> S
         restarts=_number(record.get("Restarts")) or 0,
         preempted=_text(record.get("PreemptTime")) is not None,
         excluded=_node_names(record.get("ExcNodeList")),
+        partitions=_names(record.get("Partition")),
+        max_parallel=_number(record.get("ArrayTaskThrottle")) or None,
         cancelled_by=cancelled_by or None,
         step_states=step_states,
     )
+
+
+def _without_unstarted_tasks(job_id: str) -> str:
+    """Turn an id such as 12_[3-9%2] or 12_4294967294, which is not that of one task, into the array's id."""
+    array_id, _, index = job_id.partition("_")
+    if index.isdecimal() and index != NO_ARRAY_INDEX:
+        return job_id
+    return array_id
 
 
 def _count_gpus(gres: str) -> dict[str, int]:

@@ -130,12 +130,14 @@ class ArrayFolder(TaskOwner):
         return stored.get("jobs", [])
 
     def job_ids(self) -> list[str]:
-        """Return the ids of all the job's Slurm jobs, with the successors of tasks that could not be requeued."""
-        job_ids = self.submitted_jobs()
-        if not job_ids:
+        """Return the ids of the Slurm jobs that may still work here, with the successors of tasks."""
+        submitted = self.submitted_jobs()
+        if not submitted:
             return []
-        latest = [task.history().job_id for task in self.children()]
-        return job_ids + [job_id for job_id in latest if job_id]
+        histories = [task.history() for task in self.children()]
+        if all(history.released for history in histories):
+            return []
+        return submitted + [history.job_id for history in histories if history.job_id]
 
     def _write_attempt(self, attempt: ArrayAttempt) -> None:
         stored = asdict(attempt)

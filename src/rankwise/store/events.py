@@ -52,6 +52,7 @@ class SubmitEvent(Event):
     job_id: str
     ranks: int = 1
     folder: str | None = None  # where the folder was then; a copy elsewhere does not own the job
+    shared: bool | None = None  # the Slurm job has several folders, and works on one after another
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,14 @@ class WithdrawEvent(Event):
     """`rankwise stop` took the job out of the queue."""
 
     NAME = "withdrawn"
+    job_id: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReleaseEvent(Event):
+    """The Slurm job is done with this folder, even if it is still in the queue."""
+
+    NAME = "released"
     job_id: str | None = None
 
 
@@ -138,6 +147,7 @@ class RecoveryEvent(Event):
     message: str = ""
     verdict: Verdict | None = None
     successor: str | None = None  # the Slurm job that takes over, where a job may not be requeued
+    corrects: bool | None = None  # it replaces the last such event, whose action Slurm refused
 
 
 EVENT_TYPES = {
@@ -145,6 +155,7 @@ EVENT_TYPES = {
     for kind in (
         SubmitEvent,
         WithdrawEvent,
+        ReleaseEvent,
         StartEvent,
         ReadyEvent,
         CheckpointEvent,

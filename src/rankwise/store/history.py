@@ -12,6 +12,7 @@ from rankwise.store.events import (
     PruneEvent,
     ReadyEvent,
     RecoveryEvent,
+    ReleaseEvent,
     StartEvent,
     SubmitEvent,
     WarningEvent,
@@ -67,6 +68,7 @@ class History:
         self.awaits_attempt = False  # an attempt has been asked for, and has not begun
         self.trigger: SubmitEvent | RecoveryEvent | None = None  # the event that asked for it
         self.withdrawn = False  # `rankwise stop` has taken that attempt out of the queue
+        self.released = False  # the Slurm job is done with the folder
         for event in events:
             self._add(event)
 
@@ -79,6 +81,16 @@ class History:
         """Whether a further attempt is on its way."""
         return self.awaits_attempt and not self.withdrawn
 
+    @property
+    def shares_job(self) -> bool:
+        """Whether the Slurm job also has other folders, and works on one after another."""
+        return self.submission is not None and bool(self.submission.shared)
+
+    @property
+    def waits_for_turn(self) -> bool:
+        """Whether a shared job has not begun with this folder yet."""
+        return self.shares_job and self.expects_attempt and self.trigger is self.submission
+
     def forget_slurm_job(self) -> None:
         """Drop the link to Slurm, for a copy of a folder: the job belongs to the original."""
         self.submission = None
@@ -86,11 +98,15 @@ class History:
         self.awaits_attempt = False
 
     def _add(self, event: Event) -> None:
+        if isinstance(event, RecoveryEvent) and event.corrects:
+            self._take_back_recovery()
         self.recent.append(event)
         if isinstance(event, SubmitEvent):
             self._add_submission(event)
         elif isinstance(event, WithdrawEvent):
             self.withdrawn = True
+        elif isinstance(event, ReleaseEvent):
+            self.released |= event.job_id == self.job_id
         elif isinstance(event, StartEvent):
             self._add_start(event)
         elif isinstance(event, RecoveryEvent):
@@ -104,6 +120,7 @@ class History:
         self.job_id = event.job_id
         self.awaits_attempt = True
         self.withdrawn = False
+        self.released = False
 
     def _add_start(self, event: StartEvent) -> None:
         if event.job_id != self.job_id:  # somebody started it by hand
@@ -113,6 +130,12 @@ class History:
         self.attempts.append(Attempt(self.job_id, event, trigger))
         self.awaits_attempt = False
         self.withdrawn = False
+        self.released = False
+
+    def _take_back_recovery(self) -> None:
+        if self.last and self.last.recovery:
+            self.recent = [event for event in self.recent if event is not self.last.recovery]
+            self.awaits_attempt = False
 
     def _add_recovery(self, event: RecoveryEvent) -> None:
         if self.awaits_attempt or not self.attempts:  # the attempt failed before it recorded its start

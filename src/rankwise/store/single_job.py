@@ -1,6 +1,7 @@
 """The folder of a job that runs as one unit, attempt after attempt: a run, a third-party job, or a task of an array."""
 
 import json
+import os
 import socket
 import time
 from pathlib import Path
@@ -37,8 +38,8 @@ class SingleJobFolder(JobFolder):
         """Add an event to attempts.jsonl."""
         files.append_jsonl(self.attempts_file, event.to_json())
 
-    def record_submission(self, job_id: str, ranks: int) -> None:
-        self.record(SubmitEvent(job_id=job_id, ranks=ranks, folder=str(self.path.resolve())))
+    def record_submission(self, job_id: str, ranks: int, *, shared: bool = False) -> None:
+        self.record(SubmitEvent(job_id=job_id, ranks=ranks, folder=str(self.path.resolve()), shared=shared or None))
 
     def history(self) -> History:
         history = History(self.events() if self.path.is_dir() else [])
@@ -59,6 +60,15 @@ class SingleJobFolder(JobFolder):
 
     def slurm_log(self, job_id: str) -> Path:
         return self.logs / f"slurm-{job_id}.log"
+
+    def link_slurm_log(self, job_id: str, real_log: Path) -> None:
+        """Make `slurm_log` a link, for a job that writes its log in another place."""
+        link = self.slurm_log(job_id)
+        if link.resolve() == real_log.resolve():
+            return
+        link.parent.mkdir(exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(os.path.relpath(real_log.resolve(), link.parent.resolve()))
 
     def telemetry_files(self) -> dict[int, Path]:
         """Return each rank's file of readings."""

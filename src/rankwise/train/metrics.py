@@ -78,13 +78,13 @@ class MetricsLog:
     def __enter__(self) -> Self:
         if self._is_writer:
             self._trackers = start_trackers(self._plan)
-            for tracker in self._trackers:
-                self._exit_stack.callback(tracker.close)
             self._progress = self._exit_stack.enter_context(Progress(self._config.steps, self._plan.start_step))
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._exit_stack.close()
+        for tracker in self._trackers:
+            tracker.close(has_failed=kind is not None and kind is not KeyboardInterrupt)
 
     @property
     def is_reading_due(self) -> bool:

@@ -1,20 +1,36 @@
 """Copies of the metrics for W&B and TensorBoard. Each has a thread, so training continues if it fails or hangs."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from rankwise.core.console import log
-from rankwise.errors import ignore
+from rankwise.errors import first_line, ignore
 from rankwise.store import sweep
 from rankwise.train.job import TrainPlan
 
 MAX_WAITING_ROWS = 10_000
 CLOSING_SECONDS = 20
+WANDB_CONNECT_SECONDS = 30  # then the run is recorded offline
+# W&B shows a run's state by its exit code. It uses 255 itself after Ctrl-C.
+WANDB_FINISHED = 0
+WANDB_FAILED = 1
+WANDB_INTERRUPTED = 255
 
 MetricsRow = dict[str, Any]  # one line of metrics.jsonl
-RowWriter = Callable[[TrainPlan, Iterator[MetricsRow]], None]
+
+
+@dataclass
+class Ending:
+    """How training ended. This is known once the last row has been read."""
+
+    has_failed: bool = False
+
+
+RowWriter = Callable[[TrainPlan, Iterator[MetricsRow], Ending], None]
 
 
 class Tracker:
@@ -22,6 +38,7 @@ class Tracker:
 
     def __init__(self, name: str, write_rows: RowWriter, plan: TrainPlan) -> None:
         self._name = name
+        self._ending = Ending()
         self._rows: queue.Queue[MetricsRow | None] = queue.Queue(MAX_WAITING_ROWS)  # None marks the end
         self._thread = threading.Thread(target=self._run, args=(write_rows, plan), daemon=True)
         self._thread.start()
@@ -31,8 +48,9 @@ class Tracker:
         with ignore(queue.Full):
             self._rows.put_nowait(row)
 
-    def close(self) -> None:
+    def close(self, *, has_failed: bool = False) -> None:
         """Give the thread a limited time to write the remaining rows."""
+        self._ending.has_failed = has_failed
         with ignore(queue.Full):
             self._rows.put_nowait(None)
         self._thread.join(CLOSING_SECONDS)
@@ -42,7 +60,7 @@ class Tracker:
     def _run(self, write_rows: RowWriter, plan: TrainPlan) -> None:
         name = self._name
         try:
-            write_rows(plan, iter(self._rows.get, None))
+            write_rows(plan, iter(self._rows.get, None), self._ending)
         except ModuleNotFoundError as error:
             log.warning(f"Training continues without {name}: {error}. To use it, run `pip install {name}`.")
         except Exception as error:
@@ -59,13 +77,46 @@ def start_trackers(plan: TrainPlan) -> list[Tracker]:
     return trackers
 
 
-def _write_to_wandb(plan: TrainPlan, rows: Iterator[MetricsRow]) -> None:
+def _write_to_wandb(plan: TrainPlan, rows: Iterator[MetricsRow], ending: Ending) -> None:
+    run = _start_wandb_or_go_offline(plan)
+    step = plan.start_step
+    for row in rows:
+        step = row["step"]
+        if step >= run.step:  # after a rollback, the server already has the first few
+            run.log(_scalars(row), step=step, commit=True)
+    if ending.has_failed:
+        run.finish(WANDB_FAILED)
+    elif step < plan.config.steps:
+        run.finish(WANDB_INTERRUPTED)
+    else:
+        run.finish(WANDB_FINISHED)
+
+
+def _start_wandb_or_go_offline(plan: TrainPlan) -> Any:
+    """Start the W&B run. Record it on the disk if the server cannot be reached, or the user is not logged in."""
+    import wandb
+
+    try:
+        return _start_wandb(plan)
+    except (wandb.errors.CommError, wandb.errors.UsageError) as error:
+        run = _start_wandb(plan, mode="offline")  # a mistake in the settings is raised again here
+        log.warning(
+            f"W&B records this run offline, because it could not connect: {first_line(error).rstrip('.')}. "
+            f"To upload the run, use `wandb sync {plan.run.path}/wandb/offline-run-*` on a machine with internet."
+        )
+        return run
+
+
+def _start_wandb(plan: TrainPlan, **options: Any) -> Any:
     import wandb
 
     entity, _, project = str(plan.config.log.wandb).rpartition("/")
     folder = plan.run.path.resolve()
     is_trial = (folder.parent / sweep.FILE).is_file()
-    run = wandb.init(
+    settings = wandb.Settings(console="off", silent=True)
+    if "WANDB_INIT_TIMEOUT" not in os.environ:
+        settings.init_timeout = WANDB_CONNECT_SECONDS
+    return wandb.init(
         entity=entity or None,
         project=project,
         id=plan.run_id,
@@ -75,15 +126,12 @@ def _write_to_wandb(plan: TrainPlan, rows: Iterator[MetricsRow]) -> None:
         dir=plan.run.path,
         config=plan.config.model_dump(),
         allow_val_change=True,
-        settings=wandb.Settings(console="off", silent=True),
+        settings=settings,
+        **options,
     )
-    for row in rows:
-        if row["step"] >= run.step:  # after a rollback, the server already has the first few
-            run.log(_scalars(row), step=row["step"], commit=True)
-    run.finish()
 
 
-def _write_to_tensorboard(plan: TrainPlan, rows: Iterator[MetricsRow]) -> None:
+def _write_to_tensorboard(plan: TrainPlan, rows: Iterator[MetricsRow], _ending: Ending) -> None:
     import tensorboard  # noqa: F401  (torch hides its absence behind another error)
     from torch.utils.tensorboard import SummaryWriter
 
