@@ -5,28 +5,39 @@ from dataclasses import replace
 from rankwise.core.console import format_bytes
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.logs.diagnose import LogFile, diagnose_logs
+from rankwise.doctor.own_job import fit_advice
 from rankwise.doctor.slurm_job import diagnose_job, diagnose_job_state
 from rankwise.store.events import EndState
 from rankwise.store.history import Attempt, History
 from rankwise.store.single_job import SingleJobFolder
+from rankwise.store.task import TaskFolder
 from rankwise.verdict import CauseId, Verdict
 
 NO_FAULT_FOUND = (CauseId.HEALTHY, CauseId.UNKNOWN)
 NEARLY_FULL = 0.9
 
 
-def diagnose_single_job(folder: SingleJobFolder) -> Verdict:
+def diagnose_single_job(folder: SingleJobFolder, *, ask_slurm: bool = True) -> Verdict:
     history = folder.history()
-    found = _diagnose_last_attempt(folder, history)
+    found = _diagnose_last_attempt(folder, history, ask_slurm)
+    if history.submission and not isinstance(folder, TaskFolder):  # a task gets the advice of its kind of job
+        found = fit_advice(found)
     return replace(found, evidence=[*found.evidence, *_background(history)])
 
 
-def _diagnose_last_attempt(folder: SingleJobFolder, history: History) -> Verdict:
+def _diagnose_last_attempt(folder: SingleJobFolder, history: History, ask_slurm: bool) -> Verdict:
     if history.withdrawn:
         return Verdict(
             CauseId.CANCELLED, "`rankwise stop` took the job out of the queue.", "Submit it again to resume."
         )
-    slurm_says = diagnose_job_state(history.job_id) if history.job_id else None
+    has_final_verdict = history.last and history.last.verdict and not history.awaits_attempt
+    slurm_says = None
+    if history.job_id and ask_slurm and not has_final_verdict:
+        slurm_says = diagnose_job_state(history.job_id)
+    if slurm_says and slurm_says.cause is CauseId.SLURM_REFUSED and not history.released:
+        return slurm_says
+    if slurm_says and history.waits_for_turn and slurm_says.cause is not CauseId.UNKNOWN:
+        return slurm_says  # the job's log is about the other folders
     slurm_sees_fault = slurm_says is not None and slurm_says.cause is not CauseId.HEALTHY
     if history.awaits_attempt and history.job_id and slurm_sees_fault:
         return diagnose_job(history.job_id)

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import signal
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,10 @@ from rankwise import slurm
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.log_folder import LOG_NAME
 from rankwise.doctor.logs.diagnose import LogFile, diagnose_logs
+from rankwise.doctor.own_job import fit_advice_to_log
 from rankwise.errors import UserError, ignore
+from rankwise.slurm.pending import Obstacle, find_obstacle, first_obstacle
+from rankwise.slurm.records import NO_ARRAY_INDEX
 from rankwise.verdict import CauseId, Verdict
 
 CAUSE_OF_STATE = {
@@ -24,10 +28,9 @@ CAUSE_OF_STATE = {
     "CANCELLED": CauseId.CANCELLED,
     "COMPLETED": CauseId.HEALTHY,
 }
-FAILED_STATES = slurm.ENDED - {"COMPLETED"}
+FAILED_STATES = slurm.ENDED - {"COMPLETED", "CANCELLED"}
 LAUNCH_FAILED_SIGNAL = 53  # what Slurm records when it cannot open a job's files
 KILLED_STATUS = 128 + signal.SIGKILL  # how a shell reports a command that was killed
-NO_ARRAY_INDEX = "4294967294"  # what Slurm writes for %a in a job that is not an array
 # A log's path consists of patterns, such as %j or %5j, and plain text.
 LOG_PATH_PIECE = re.compile(r"%(?P<width>\d?\d?)(?P<letter>[A-Za-z%])|[^%]+")
 MAX_NODES_SHOWN = 8
@@ -46,12 +49,11 @@ def diagnose_job(job_id: str) -> Verdict:
         return _diagnose_without_slurm(job_id, f"Slurm does not know job {job_id}, or has forgotten it")
 
     state_verdict = _diagnose_state(job)
-    has_never_started = job.state == "PENDING" and job.restarts == 0
-    if has_never_started or state_verdict.cause == CauseId.MISSING_LOG_DIR:
+    if _has_never_started(job) or state_verdict.cause in (CauseId.MISSING_LOG_DIR, CauseId.SLURM_REFUSED):
         return state_verdict
     logs = _find_logs(job)
     if any(log.stat().st_size > 0 for log in logs):
-        return _diagnose_with_logs(job, state_verdict, logs)
+        return fit_advice_to_log(_diagnose_with_logs(job, state_verdict, logs), logs[0])
     if job.state == "PENDING":
         return state_verdict
     subject = f"Its log, {job.stdout}," if job.stdout else "Its log"
@@ -70,12 +72,37 @@ def diagnose_job_state(job_id: str) -> Verdict | None:
     return None
 
 
+def diagnose_obstacle(obstacle: Obstacle, evidence: Sequence[str] = ()) -> Verdict:
+    """Return the verdict for a job that will not start."""
+    return Verdict(CauseId.SLURM_REFUSED, obstacle.summary, obstacle.fix, evidence=list(evidence))
+
+
+def look_at_queue() -> dict[str, slurm.QueueEntry]:
+    """Return the user's jobs that have not ended, or nothing if Slurm cannot be reached."""
+    with ignore(UserError):
+        return slurm.queue()
+    return {}
+
+
+def diagnose_waiting(job_ids: Sequence[str]) -> Verdict | None:
+    """Return a verdict if one of these jobs, or a task of one of these arrays, will not start."""
+    entries = [entry for entry in look_at_queue().values() if {entry.id, entry.id.partition("_")[0]} & set(job_ids)]
+    obstacle = first_obstacle(entries)
+    return diagnose_obstacle(obstacle) if obstacle else None
+
+
+def _has_never_started(job: slurm.SlurmJob) -> bool:
+    if job.restarts:
+        return False
+    return job.state == "PENDING" or (job.state == "CANCELLED" and not job.nodes)
+
+
 def _diagnose_without_slurm(job_id: str, problem: str) -> Verdict:
     """Diagnose the logs in the current folder that have the job's id in their name."""
     logs = _find_logs_by_name(job_id, Path.cwd())
     if not logs:
         raise UserError(f"{problem}, and no log in this folder has that id in its name. Give the log's path instead.")
-    return diagnose_logs(LogFile(log) for log in logs)
+    return fit_advice_to_log(diagnose_logs(LogFile(log) for log in logs), logs[0])
 
 
 def _diagnose_with_logs(job: slurm.SlurmJob, state_verdict: Verdict, logs: list[Path]) -> Verdict:
@@ -103,8 +130,8 @@ def _find_job(job_id: str) -> slurm.SlurmJob | None:
     jobs = slurm.jobs(job_id)
     if not jobs:
         return None
-    exact_matches = [job for job in jobs if job.id == job_id]
-    job = _choose_task(exact_matches or jobs)
+    matches = [job for job in jobs if job_id in (job.id, job.id.partition("_")[0])]
+    job = _choose_task(matches or jobs)
     if job.state in slurm.ENDED and not job.step_states:
         # Only the accounting database knows who cancelled a job, and whether one of its steps ran out of memory.
         for accounted in slurm.accounted(job.id):
@@ -114,16 +141,25 @@ def _find_job(job_id: str) -> slurm.SlurmJob | None:
 
 
 def _choose_task(tasks: list[slurm.SlurmJob]) -> slurm.SlurmJob:
-    """Return the first task that failed, or else the first that has started, or else the first."""
+    """Return the first task that failed, will not start, was cancelled or has started, in this order of preference."""
     tasks = sorted(tasks, key=lambda task: [int(number) for number in re.findall(r"\d+", task.id)])
     failed = [task for task in tasks if task.state in FAILED_STATES]
+    blocked = [task for task in tasks if find_obstacle(task)]
+    cancelled = sorted((task for task in tasks if task.state == "CANCELLED"), key=_has_never_started)
     started = [task for task in tasks if task.state != "PENDING"]
-    return (failed or started or tasks)[0]
+    return (failed or blocked or cancelled or started or tasks)[0]
 
 
 def _diagnose_state(job: slurm.SlurmJob) -> Verdict:
     """Return the verdict that follows from what Slurm says, without reading any log."""
     description = _describe_job(job)
+    obstacle = find_obstacle(job)
+    if obstacle:
+        return diagnose_obstacle(obstacle, [description])
+    if job.state == "CANCELLED" and _has_never_started(job):
+        summary = "The job, or a part of its array, was cancelled while it waited in the queue."
+        fix = "Nothing has failed. `scancel` and `rankwise stop` both do this. Submit the job again to run it."
+        return Verdict(CauseId.CANCELLED, summary, fix, evidence=[description])
     if job.state not in slurm.ENDED:
         summary = f"The job has not ended: it is {job.state.lower()}."
         return verdict(CauseId.HEALTHY, summary=summary, evidence=[description])

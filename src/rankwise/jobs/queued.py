@@ -77,6 +77,8 @@ def _entries_of_single_job(folder: SingleJobFolder, queue: Queue | None) -> list
     history = folder.history()
     if not history.submission or history.job_id == env.job_id():
         return []
+    if history.released or (history.shares_job and history.withdrawn):  # the job may go on, with other folders
+        return []
     if queue is None:
         try:
             queue = slurm.queue(timeout=SLURM_SECONDS)

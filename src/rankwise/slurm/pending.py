@@ -1,6 +1,7 @@
 """The reasons for which Slurm leaves a job pending for ever, although it has accepted the job."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rankwise.slurm.records import QueueEntry, SlurmJob
@@ -85,9 +86,15 @@ class Obstacle:
     summary: str
     fix: str
     is_hold: bool  # a person has held the job on purpose, and may release it
+    is_limit: bool  # the job asks for something that the site does not allow
 
     def __str__(self) -> str:
         return f"{self.summary} {self.fix}"
+
+
+def first_obstacle(jobs: Iterable[QueueEntry | SlurmJob]) -> Obstacle | None:
+    """Return the obstacle of the first of these jobs that has one."""
+    return next(filter(None, map(find_obstacle, jobs)), None)
 
 
 def find_obstacle(job: QueueEntry | SlurmJob) -> Obstacle | None:
@@ -103,5 +110,5 @@ def find_obstacle(job: QueueEntry | SlurmJob) -> Obstacle | None:
         if not re.fullmatch(pattern, job.reason.replace("_", " ")):
             continue
         summary = f"Job {job.id} will not start, because {meaning} ({job.reason})."
-        return Obstacle(summary, fix.format(job=job.id), is_hold=row in HOLDS)
+        return Obstacle(summary, fix.format(job=job.id), is_hold=row in HOLDS, is_limit=row in LIMITS)
     return None

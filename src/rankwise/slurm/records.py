@@ -92,6 +92,11 @@ class SlurmNode:
     cpus: int  # without those that are reserved for the system
     memory_mib: int  # without what is reserved for the system
     gpus: dict[str, int]  # the count of each type; the type is "" if the site gives none
+    cpus_per_core: int = 1  # more than 1 if Slurm counts hardware threads as CPUs
+
+    @property
+    def cores(self) -> int:
+        return self.cpus // self.cpus_per_core
 
     @property
     def usable(self) -> bool:
@@ -110,6 +115,9 @@ class Partition:
     max_memory_per_cpu_mib: int | None
     accounts: list[str]  # empty if all are allowed
     qos: list[str]  # empty if all are allowed
+    own_qos: str | None = None  # a QOS whose limits hold for every job in the partition
+    denied_accounts: Sequence[str] = ()
+    denied_qos: Sequence[str] = ()
 
 
 def parse_queue(text: str) -> dict[str, QueueEntry]:
@@ -182,6 +190,7 @@ def parse_nodes(text: str) -> dict[str, SlurmNode]:
             cpus=int(record.get("CPUEfctv") or record["CPUTot"]),
             memory_mib=int(record["RealMemory"]) - int(record.get("MemSpecLimit", 0)),
             gpus=_count_gpus(record.get("Gres", "")),
+            cpus_per_core=_count_cpus_per_core(record),
         )
     return nodes
 
@@ -198,6 +207,9 @@ def parse_partitions(text: str) -> dict[str, Partition]:
             max_memory_per_cpu_mib=_number(record.get("MaxMemPerCPU")),
             accounts=_names(record.get("AllowAccounts")),
             qos=_names(record.get("AllowQos")),
+            own_qos=_text(record.get("QoS")),
+            denied_accounts=_names(record.get("DenyAccounts")),
+            denied_qos=_names(record.get("DenyQos")),
         )
     return partitions
 
@@ -265,6 +277,14 @@ def _without_unstarted_tasks(job_id: str) -> str:
     if index.isdecimal() and index != NO_ARRAY_INDEX:
         return job_id
     return array_id
+
+
+def _count_cpus_per_core(node: dict[str, str]) -> int:
+    """ThreadsPerCore does not tell, because a site may count only the cores of a node that has threads."""
+    cores = (_number(node.get("Sockets")) or 0) * (_number(node.get("CoresPerSocket")) or 0)
+    if not cores:
+        return 1
+    return max(int(node["CPUTot"]) // cores, 1)
 
 
 def _count_gpus(gres: str) -> dict[str, int]:

@@ -12,6 +12,7 @@ from rankwise.doctor.job_folder import diagnose_job_folder
 from rankwise.errors import JobFailed, UserError
 from rankwise.jobs import queued
 from rankwise.jobs.in_process import run_in_process
+from rankwise.jobs.job_limit import fit_array
 from rankwise.jobs.local import stopped
 from rankwise.jobs.scripts import SubmitOptions, render_task
 from rankwise.jobs.submit import JobSpec, SubmitResult, submit
@@ -69,7 +70,7 @@ def submit_tokenizing(request: TokenizeRequest, options: SubmitOptions) -> Submi
             return JobSpec([], set_up=None)
         with pipeline.explain_broken_record(work):
             pipeline.check_chats(plan, tokenizer)
-        tasks = count_tasks(len(plan.parts))
+        tasks, merge_in_task = fit_array(count_tasks(len(plan.parts)), options)
 
         def set_up() -> None:
             pipeline.set_up(work, plan, tokenizer)
@@ -80,7 +81,7 @@ def submit_tokenizing(request: TokenizeRequest, options: SubmitOptions) -> Submi
             render_task(options, folder.task("0"), cpu_only=True, array_size=tasks),
             render_task(options, folder.task(MERGE), cpu_only=True),
         ]
-        return JobSpec(scripts, set_up, cpu_only=True)
+        return JobSpec(scripts, set_up, cpu_only=True, merge_in_task=merge_in_task)
 
     result = submit(folder, options, check)
     if result.job_ids:
@@ -106,7 +107,8 @@ def run_task(task: Task) -> None:
     workers = env.number("CPUS_PER_TASK", WORKERS)
     if task.index is not None:
         plan = work.plan()
-        own_parts = range(task.index, len(plan.parts), count_tasks(len(plan.parts)))
+        tasks = len(work.job.numbered_tasks()) or count_tasks(len(plan.parts))  # version 0.1.0 did not record them
+        own_parts = range(task.index, len(plan.parts), tasks)
         run_parts(work, plan, pipeline.saved_engine(work, plan, workers), own_parts, task)
         log.info(f"This task's parts are done: {len(own_parts)} of the {len(plan.parts)}.")
         return
