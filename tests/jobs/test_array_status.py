@@ -102,7 +102,7 @@ def test_a_fit_and_tokenizing_leave_the_queue_but_not_through_a_copy(model, corp
     assert not any(map(api.stop, shutil.copytree(work, tmp_path / "copy").iterdir()))
     found = [(status.kind, status.state, status.reason) for status in api.status(work)]
     assert found == [("lens", "queued", "JobHeldUser"), ("tokens", "queued", "JobHeldUser")]
-    assert [api.doctor(work / name).summary for name in ("lens", "tokens")] == ["Its jobs are queued or running."] * 2
+    assert all("scontrol release" in api.doctor(work / name).fix for name in ("lens", "tokens"))
     with monkeypatch.context() as elsewhere, pytest.raises(UserError, match="squeue is not on PATH"):
         elsewhere.setenv("PATH", str(tmp_path))
         api.stop(work / "tokens")

@@ -14,7 +14,7 @@ from rankwise.doctor.log_folder import LOG_NAME
 from rankwise.doctor.logs.diagnose import LogFile, diagnose_logs
 from rankwise.doctor.own_job import fit_advice_to_log
 from rankwise.errors import UserError, ignore
-from rankwise.slurm.pending import Obstacle, find_obstacle, first_obstacle
+from rankwise.slurm.pending import Obstacle, find_obstacle, first_obstacle, foresee_obstacle
 from rankwise.slurm.records import NO_ARRAY_INDEX
 from rankwise.verdict import CauseId, Verdict
 
@@ -153,7 +153,7 @@ def _choose_task(tasks: list[slurm.SlurmJob]) -> slurm.SlurmJob:
 def _diagnose_state(job: slurm.SlurmJob) -> Verdict:
     """Return the verdict that follows from what Slurm says, without reading any log."""
     description = _describe_job(job)
-    obstacle = find_obstacle(job)
+    obstacle = foresee_obstacle(job)
     if obstacle:
         return diagnose_obstacle(obstacle, [description])
     if job.state == "CANCELLED" and _has_never_started(job):

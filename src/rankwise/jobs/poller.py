@@ -173,7 +173,7 @@ def _unsettled_jobs(folders: Sequence[JobFolder]) -> Iterator[tuple[SingleJobFol
 
 def _log_sizes(folders: Sequence[JobFolder]) -> dict[JobKey, int]:
     """Return each Slurm job that the folders wait for, with the size of its log."""
-    sizes = {}
+    sizes: dict[JobKey, int] = {}
     for folder in folders:
         if isinstance(folder, ArrayFolder):
             with ignore(OSError, UserError):

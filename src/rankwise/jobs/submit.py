@@ -13,7 +13,7 @@ from rankwise.errors import UserError, ignore
 from rankwise.jobs import queued
 from rankwise.jobs.scripts import SubmitOptions
 from rankwise.slurm import env, script
-from rankwise.slurm.pending import first_obstacle
+from rankwise.slurm.pending import foresee_obstacle
 from rankwise.slurm.trial import try_script
 from rankwise.store.array_job import ArrayFolder
 from rankwise.store.single_job import SingleJobFolder
@@ -95,7 +95,8 @@ def submit_script(path: Path, *options: str) -> str:
     job_id = slurm.submit(path, *options)
     obstacle = None
     with ignore(UserError):  # the job is queued, so its id must be recorded in any case
-        obstacle = first_obstacle(slurm.jobs(job_id, timeout=queued.SLURM_SECONDS))
+        job = slurm.job(job_id, timeout=queued.SLURM_SECONDS)
+        obstacle = foresee_obstacle(job) if job else None
     if obstacle is None:
         return job_id
     if not obstacle.is_limit:

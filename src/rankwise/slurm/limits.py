@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from rankwise.errors import ignore
 from rankwise.slurm import client
 from rankwise.slurm.parse import parse_memory, parse_time
-from rankwise.slurm.records import Partition
+from rankwise.slurm.records import Partition, SlurmJob
 
 USUAL_QOS = "normal"  # Slurm's default, for an association that names none
 SHARED_FIELDS = ("MaxWall", "MaxTRES", "MaxTRESPerNode")
@@ -78,14 +78,7 @@ class UserAccounts:
         """Return the limits of a job in the partition. None for `account` or `qos` means the default one."""
         job_qos = self.qos.get(qos or self.default_qos(partition, account), {})
         flags = job_qos.get("Flags", "").split(",")
-        # Of these, the first one that sets a limit decides it, even if a later one is stricter.
-        rows = [self.qos.get(partition.own_qos or "", {}), job_qos]
-        if "OverPartQOS" in flags:
-            rows.reverse()
-        rows.append(self._association(partition, account))
-        if not self.enforces_limits:
-            rows = []
-
+        rows = self._limit_rows(partition, account, qos)
         seconds, source = _first_time_limit(rows)
         overrides_partition = seconds is not None and "PartitionTimeLimit" in flags
         if partition.max_seconds and not overrides_partition and partition.max_seconds < (seconds or math.inf):
@@ -100,6 +93,26 @@ class UserAccounts:
             cpus=_resource_limit(rows, "cpu"),
             mib=_resource_limit(rows, "mem"),
         )
+
+    def why_too_large(self, partition: Partition, job: SlurmJob) -> str | None:
+        """Say which limit for a job, or for all of the user's jobs together, this job exceeds by itself."""
+        rows = self._limit_rows(partition, job.account, job.qos)
+        for resource, asked in _parse_resources(job.resources).items():
+            limit = _resource_limit(rows, resource, kinds=("MaxTRES", "MaxTRESPU"))
+            if limit is not None and asked > limit:
+                unit = "M" if resource == "mem" else ""
+                return f"it asks for {resource}={asked}{unit}, and its QOS or its account allows {limit}{unit}"
+        return None
+
+    def _limit_rows(self, partition: Partition, account: str | None, qos: str | None) -> list[Row]:
+        """Return what limits a job. The first row that sets a limit decides it, even if a later one is stricter."""
+        if not self.enforces_limits:
+            return []
+        job_qos = self.qos.get(qos or self.default_qos(partition, account), {})
+        rows = [self.qos.get(partition.own_qos or "", {}), job_qos]
+        if "OverPartQOS" in job_qos.get("Flags", "").split(","):
+            rows.reverse()
+        return [*rows, self._association(partition, account)]
 
     def _allows_account(self, partition: Partition, account: str) -> bool:
         names = {account, *self.ancestors.get(account, ())}
@@ -159,10 +172,12 @@ def _first_job_limit(rows: Sequence[Row]) -> int | None:
     return None
 
 
-def _resource_limit(rows: Sequence[Row], resource: str) -> int | None:
+def _resource_limit(
+    rows: Sequence[Row], resource: str, kinds: Sequence[str] = ("MaxTRES", "MaxTRESPerNode", "MaxTRESPU")
+) -> int | None:
     """Return the strictest of a resource's limits for a job, a node and a user. Memory is in MiB."""
     limits = []
-    for kind in ("MaxTRES", "MaxTRESPerNode", "MaxTRESPU"):
+    for kind in kinds:
         amounts = [_parse_resources(row.get(kind, "")).get(resource) for row in rows]
         limits += [amount for amount in amounts if amount is not None][:1]
     return min(limits, default=None)

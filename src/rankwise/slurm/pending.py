@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rankwise.errors import UserError, ignore
+from rankwise.slurm import client
+from rankwise.slurm.limits import read_accounts
 from rankwise.slurm.records import QueueEntry, SlurmJob
 
 RELEASE = "`scontrol release {job}` lets it start."
@@ -92,7 +95,25 @@ class Obstacle:
         return f"{self.summary} {self.fix}"
 
 
-def first_obstacle(jobs: Iterable[QueueEntry | SlurmJob]) -> Obstacle | None:
+def foresee_obstacle(job: SlurmJob) -> Obstacle | None:
+    """Do what `find_obstacle` does, and also compare the job with the limits in the accounting database.
+
+    A job behind others only gets the reason Priority at first. And a limit for each user usually clears, but not for
+    a job that exceeds it alone.
+    """
+    obstacle = find_obstacle(job)
+    if obstacle or job.state != "PENDING" or len(job.partitions) != 1 or not job.qos:
+        return obstacle
+    with ignore(UserError, KeyError):
+        partition = client.partitions()[job.partitions[0]]
+        why = read_accounts(client.settings()).why_too_large(partition, job)
+        if why:
+            summary = f"Job {job.id} will not start, because {why}."
+            return Obstacle(summary, f"{SMALLER} {SHOW_LIMITS}", is_hold=False, is_limit=True)
+    return None
+
+
+def first_obstacle(jobs: Iterable[QueueEntry]) -> Obstacle | None:
     """Return the obstacle of the first of these jobs that has one."""
     return next(filter(None, map(find_obstacle, jobs)), None)
 

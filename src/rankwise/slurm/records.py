@@ -75,6 +75,9 @@ class SlurmJob:
     preempted: bool  # the job is in its grace time, or ended after it
     excluded: list[str]
     partitions: list[str]
+    account: str | None
+    qos: str | None
+    resources: str  # what it asks for, as in cpu=8,mem=16G,gres/gpu=2
     max_parallel: int | None  # the most tasks of its array that may run at once
     # Only the accounting database knows these.
     cancelled_by: str | None
@@ -265,6 +268,9 @@ def _build_job(job_id: str, record: dict[str, str], step_states: list[str]) -> S
         preempted=_text(record.get("PreemptTime")) is not None,
         excluded=_node_names(record.get("ExcNodeList")),
         partitions=_names(record.get("Partition")),
+        account=_text(record.get("Account")),
+        qos=_text(record.get("QOS")),
+        resources=record.get("ReqTRES") or record.get("TRES", ""),
         max_parallel=_number(record.get("ArrayTaskThrottle")) or None,
         cancelled_by=cancelled_by or None,
         step_states=step_states,
