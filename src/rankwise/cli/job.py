@@ -47,7 +47,8 @@ def _make_parser() -> ArgumentParser:
 
 
 def _drive(args: Namespace) -> int:
-    from rankwise.jobs.slurm_driver import DriverOptions, drive
+    from rankwise.jobs.batch_step import drive
+    from rankwise.jobs.slurm_driver import DriverOptions
 
     options = DriverOptions(args.command, args.attempts, args.rendezvous_host, args.hub_cache)
     return drive(args.out, args.task, options)

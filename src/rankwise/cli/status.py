@@ -1,10 +1,11 @@
 """Show the state of a run, a sweep, a lens fit or tokenizing, or of all jobs under a folder."""
 
 import json
+import math
 import sys
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ from rankwise.store.sweep import SweepFolder
 # The state of a folder of jobs is the first of these that one of its jobs has.
 STATE_PRIORITY = ("running", "queued", "failed", "stopped", "finished")
 REDRAW_SECONDS = 2
-SLURM_POLL_SECONDS = 10
+PRINT_SECONDS = 10  # between two tables, if the output is not a terminal
+
+StatusReader = Callable[[], list[api.Status]]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,7 +47,8 @@ def run(args: Namespace) -> None:
 def _show_jobs(args: Namespace) -> None:
     from rankwise.report.terminal import format_runs
 
-    runs = api.status(args.folder)
+    read = _make_reader(args.folder)
+    runs = read() if args.follow else api.status(args.folder)
     if not runs:
         raise UserError(
             f"There is no run in {args.folder}, or up to three folders below it. Give the folder that holds your runs."
@@ -53,15 +57,16 @@ def _show_jobs(args: Namespace) -> None:
         print(json.dumps(_to_json(files.user_path(args.folder), runs)))
         return
     if args.follow:
-        runs = _follow(args.folder, runs)
-    print(format_runs(runs))
+        runs = _follow(read, runs)
+    print(format_runs(runs) + _format_obstacles(runs))
 
 
 def _show_sweep(args: Namespace) -> None:
     from rankwise.report.sweep import format_ranking, ranking_csv
 
     if args.follow:
-        _follow(args.folder, api.status(args.folder))
+        read = _make_reader(args.folder)
+        _follow(read, read())
     ranking = api.ranking(args.folder)
     if args.csv == "-":
         print(ranking_csv(ranking), end="")
@@ -72,7 +77,7 @@ def _show_sweep(args: Namespace) -> None:
     if args.json:
         print(json.dumps(asdict(ranking) | {"step": None, "job_id": None}, default=str))
     else:
-        print(format_ranking(ranking))
+        print(format_ranking(ranking) + _format_obstacles(ranking.trials))
 
 
 def _to_json(folder: Path, runs: list[api.Status]) -> dict[str, Any]:
@@ -84,35 +89,49 @@ def _to_json(folder: Path, runs: list[api.Status]) -> dict[str, Any]:
     return {"state": state, "step": None, "job_id": None, "runs": rows}
 
 
-def _follow(folder: str, runs: list[api.Status]) -> list[api.Status]:
+def _follow(read: StatusReader, runs: list[api.Status]) -> list[api.Status]:
     """Show the jobs until all have ended: in place on a terminal, otherwise one table after another."""
     from rich.live import Live
     from rich.text import Text
 
     if not sys.stdout.isatty():
-        return _poll(folder, runs, lambda text: print(text, end="\n\n", flush=True), SLURM_POLL_SECONDS)
+        return _poll(read, runs, lambda text: print(text, end="\n\n", flush=True), PRINT_SECONDS)
 
     with Live(auto_refresh=False, transient=True) as live:
 
         def redraw(text: str) -> None:
             live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
 
-        return _poll(folder, runs, redraw, REDRAW_SECONDS)
+        return _poll(read, runs, redraw, REDRAW_SECONDS)
 
 
-def _poll(folder: str, runs: list[api.Status], draw: Callable[[str], None], pause: float) -> list[api.Status]:
+def _poll(read: StatusReader, runs: list[api.Status], draw: Callable[[str], None], pause: float) -> list[api.Status]:
     """Draw the jobs every `pause` seconds until they have ended or the user presses Ctrl-C. Return their statuses."""
     from rankwise.report.terminal import format_runs_with_ranks
 
-    last_poll = time.monotonic()
+    drawn_at = -math.inf
     while any(run.state in ACTIVE for run in runs):
-        draw(format_runs_with_ranks(runs))
+        if time.monotonic() - drawn_at >= pause:
+            drawn_at = time.monotonic()
+            draw(format_runs_with_ranks(runs) + _format_obstacles(runs))
         try:
-            time.sleep(pause)
+            time.sleep(REDRAW_SECONDS)
+            runs = read()
         except KeyboardInterrupt:
             break
-        uses_slurm = any(run.job_id for run in runs)
-        if not uses_slurm or time.monotonic() - last_poll >= SLURM_POLL_SECONDS:
-            runs = api.status(folder)
-            last_poll = time.monotonic()
     return runs
+
+
+def _format_obstacles(runs: Sequence[api.Status]) -> str:
+    """Return the lines below a table that say which jobs will not start. Each of Slurm's reasons is explained once."""
+    first_with_reason = {run.reason: run for run in reversed(runs) if run.obstacle}
+    return "".join(f"\n{run.obstacle}" for run in first_with_reason.values())
+
+
+def _make_reader(folder: str) -> StatusReader:
+    """Return a function that can be called again and again for the jobs' statuses, and seldom asks Slurm."""
+    from rankwise.jobs.poller import QueuePoller
+    from rankwise.jobs.status import jobs_in
+
+    poller = QueuePoller()
+    return lambda: poller.statuses(jobs_in(files.user_path(folder)))

@@ -1,12 +1,14 @@
 """Diagnosing the folder of any kind of job. A job with parts gets the verdict of the part that failed."""
 
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.single_job import diagnose_single_job
-from rankwise.doctor.slurm_job import diagnose_job_state
+from rankwise.doctor.slurm_job import diagnose_job_state, diagnose_obstacle, diagnose_waiting, look_at_queue
 from rankwise.doctor.task_log import diagnose_task_log
+from rankwise.slurm.pending import find_obstacle
 from rankwise.store.array_job import ArrayAttempt, ArrayFolder
 from rankwise.store.events import EndState
 from rankwise.store.folder import JobFolder
@@ -89,6 +91,9 @@ def _diagnose_array(folder: ArrayFolder) -> Verdict:
 def _diagnose_array_without_end(folder: ArrayFolder, attempt: ArrayAttempt | None) -> Verdict:
     merge = folder.task(MERGE)
     if folder.submitted_jobs():
+        blocked = diagnose_waiting(folder.job_ids())
+        if blocked:
+            return blocked
         slurm_says = _slurm_state(merge)
         last = merge.history().last
         merge_has_ended = last is not None and last.state is not None and not merge.history().awaits_attempt
@@ -124,6 +129,7 @@ def _diagnose_sweep(sweep: JobFolder) -> Verdict:
     """Name the first trial that failed, and list the other failures."""
     trials = [trial for trial in sweep.children() if isinstance(trial, SingleJobFolder)]
     failures = []
+    queue = cache(look_at_queue)  # one question for all the trials that are queued or running
     for trial in trials:
         history = trial.history()
         if history.last is None and history.job_id is None:  # it has not had its turn
@@ -132,7 +138,14 @@ def _diagnose_sweep(sweep: JobFolder) -> Verdict:
             continue
         if history.last and history.last.state is EndState.FINISHED and not history.awaits_attempt:
             continue
-        found = diagnose_single_job(trial)
+        entry = queue().get(history.job_id) if history.job_id and not history.released else None
+        obstacle = find_obstacle(entry) if entry else None
+        if obstacle:
+            found = diagnose_obstacle(obstacle)
+        elif entry and history.expects_attempt:
+            continue
+        else:
+            found = diagnose_single_job(trial, ask_slurm=entry is None and not history.released)
         if found.cause is not CauseId.HEALTHY:
             failures.append((trial, found))
     if not failures:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from rankwise import slurm
 from rankwise.jobs.queued import Queue, entries_of
 from rankwise.jobs.single_status import running_reason
-from rankwise.jobs.states import Reason, State, Status, plain_status
+from rankwise.jobs.states import ACTIVE, Reason, State, Status, plain_status
+from rankwise.slurm.pending import first_obstacle
 from rankwise.store.array_job import ArrayAttempt, ArrayFolder
 from rankwise.store.events import EndState
 from rankwise.store.task import MERGE
@@ -29,6 +30,9 @@ def status(folder: ArrayFolder, queue: Queue | None) -> Status:
     limits = [entry.seconds_left for entry in entries if entry.state == "RUNNING" and entry.seconds_left is not None]
     if limits and state == "running":
         found = replace(found, job_seconds_left=min(limits))
+    obstacle = first_obstacle(entries)
+    if obstacle and state in ACTIVE:
+        found = replace(found, obstacle=str(obstacle))
     if attempt and attempt.total:
         found = replace(found, step=attempt.total - sum(folder.units_left(attempt)), steps=attempt.total)
     return found

@@ -10,6 +10,7 @@ from rankwise.core import files
 from rankwise.errors import ignore
 from rankwise.jobs.queued import Queue
 from rankwise.jobs.states import Reason, State, Status, plain_status
+from rankwise.slurm.pending import find_obstacle
 from rankwise.slurm.script import SCRIPT_FAILED
 from rankwise.store.events import EndState
 from rankwise.store.history import Attempt, History
@@ -28,6 +29,8 @@ def status(folder: SingleJobFolder, queue: Queue | None) -> Status:
     entry = _entry(history, queue)
     if entry and state == "running":
         found = replace(found, job_seconds_left=entry.seconds_left)
+    if entry and state == "queued":
+        found = replace(found, obstacle=str(find_obstacle(entry) or ""))
     if isinstance(folder, RunFolder) and folder.is_training_run():
         found = _add_training_progress(found, folder, history)
     return found
@@ -35,7 +38,7 @@ def status(folder: SingleJobFolder, queue: Queue | None) -> Status:
 
 def is_over(history: History) -> bool:
     """Tell whether the events alone show that no attempt is running or will follow."""
-    if history.withdrawn:
+    if history.withdrawn or history.released:
         return True
     last = history.last
     if history.awaits_attempt or last is None:
@@ -87,6 +90,8 @@ def _state_in_queue(history: History, entry: slurm.QueueEntry | None) -> tuple[S
         return None
     if entry.state != "RUNNING":
         return "queued", entry.reason or entry.state.lower()
+    if history.waits_for_turn:
+        return "queued", Reason.WAITS_FOR_TURN
     if history.awaits_attempt:
         return "running", Reason.STARTING
     if history.last and history.last.end:

@@ -1,47 +1,37 @@
-"""What every batch script runs: srun, again and again, until the job has finished or must leave its nodes.
+"""The driver of one folder: it runs srun again and again, until the work has finished or must leave its nodes.
 
 The driver warns the tasks of the time limit with SIGUSR1. It never sends srun SIGTERM while they may be saving, since
 srun answers that by killing them. When Slurm ends the job, the tasks get their own SIGTERM.
 """
 
-import math
-import os
 import shutil
 import signal
-import socket
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from rankwise import slurm
-from rankwise.core import lock
 from rankwise.core.console import log, signed, warn_signed
-from rankwise.core.processes import DRIVEN, handle_signals
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.logs.diagnose import LogFile
-from rankwise.doctor.render import render
+from rankwise.doctor.own_job import fit_advice
 from rankwise.errors import UserError, ignore
-from rankwise.jobs import exit_reasons, queued, recovery
-from rankwise.jobs.deadline import Deadline
+from rankwise.jobs import exit_reasons, queued, recovery, turns
+from rankwise.jobs.allocation import Allocation
 from rankwise.jobs.recovery import GIVE_UP, Decision
 from rankwise.jobs.scoring import queue_scoring_jobs
+from rankwise.jobs.srun import Srun, task_variables
+from rankwise.jobs.successor import submit_successor
 from rankwise.slurm import env
-from rankwise.slurm.parse import expand_node_list
 from rankwise.store.array_job import ArrayFolder
-from rankwise.store.events import Action, EndEvent, EndState, ReadyEvent, StartEvent
+from rankwise.store.events import Action, EndEvent, EndState, ReadyEvent, ReleaseEvent, StartEvent, WithdrawEvent
 from rankwise.store.history import Attempt
-from rankwise.store.kinds import find_job
 from rankwise.store.run import RunFolder
 from rankwise.store.single_job import SingleJobFolder
-from rankwise.store.task import MERGE, TaskFolder, TaskOwner
+from rankwise.store.task import MERGE, TaskFolder
 from rankwise.verdict import CauseId, Verdict
 
-LOCK_SECONDS = 120  # for the submission, or the last attempt's first task, to unlock the folder
-LINGER_SECONDS = 180  # for srun to exit after its tasks' verdict; a task on a dead node never reports back
-VERDICT_SECONDS = 10
 POLL_SECONDS = 0.2
 # How a third-party program may seem to end once it has saved on the warning.
 ENDINGS_AFTER_WARNING = (CauseId.UNKNOWN, CauseId.CANCELLED, CauseId.USER_EXCEPTION)
@@ -59,44 +49,37 @@ class DriverOptions:
         return self.max_attempts is not None
 
 
-def drive(out: Path, task_key: str | None, options: DriverOptions) -> int:
-    """Run the job in `out`, or one of its tasks. Return the batch script's exit status."""
-    folder: SingleJobFolder = RunFolder(out)
-    if task_key is not None:
-        owner = find_job(out)
-        if isinstance(owner, ArrayFolder) and owner.is_finished():
-            return 0
-        if isinstance(owner, TaskOwner):
-            folder = owner.task(task_key)
-    if not folder.script_file.is_file():
-        fix = "Submit with rankwise, and give an --out that the compute nodes can see."
-        log.error(signed(render(Verdict(CauseId.MISSING_LOG_DIR, f"{out} is not a submitted job.", fix))))
-        return 2
-    return Driver(folder, options).run()
-
-
 class Driver:
-    def __init__(self, folder: SingleJobFolder, options: DriverOptions) -> None:
+    def __init__(self, folder: SingleJobFolder, options: DriverOptions, allocation: Allocation) -> None:
         self._folder = folder
         self._options = options
-        self._job_id = str(env.job_id())
-        self._nodes = expand_node_list(env.text("JOB_NODELIST"))
-        self._deadline = Deadline(folder, self._job_id)
+        self._allocation = allocation
+        self._job_id = allocation.job_id
+        self._nodes = allocation.nodes
         self._log = LogFile(folder.slurm_log(self._job_id))  # from the start of the current attempt
-        self._signals: set[int] = set()
         self._overrides: recovery.Overrides = {}
         self._has_warned = False  # the tasks of the time limit
-        self._is_taken_away = False  # Slurm is ending the job, and all that there was to do about that is done
+        self._has_decided = False  # what follows the current attempt is recorded
 
     def run(self) -> int:
-        with handle_signals((signal.SIGTERM, signal.SIGUSR1), self._signals.add):
-            status = self._catch_up()
-            if status is None and self._postpone_merge():
-                return 0
-            with self._scoring():
-                while status is None:
-                    status = 0 if self._is_held() else self._attempt()
-            return status
+        """Make attempts as long as they may help here. Return the exit status."""
+        status = self._catch_up()
+        if status is None and self._postpone_merge():
+            return 0
+        with self._scoring():
+            while status is None:
+                status = 0 if self._is_held() else self._attempt()
+        self._release()
+        return status
+
+    def _release(self) -> None:
+        """Record that nothing more will happen here, so that whoever waits for the job need not ask Slurm."""
+        if self._allocation.is_taken_away or self._allocation.is_leaving:
+            return
+        with ignore(OSError):
+            if self._folder.history().expects_attempt:  # `rankwise stop` came before it
+                self._folder.record(WithdrawEvent(job_id=self._job_id))
+            self._folder.record(ReleaseEvent(job_id=self._job_id))
 
     def _is_held(self) -> bool:
         """Tell whether `rankwise stop` forbids further attempts. An array may be stopped before its tasks exist."""
@@ -107,13 +90,12 @@ class Driver:
 
     def _scoring(self) -> AbstractContextManager[None]:
         if isinstance(self._folder, RunFolder):
-            return queue_scoring_jobs(self._folder, lambda: self._is_taken_away)
+            return queue_scoring_jobs(self._folder, lambda: self._allocation.is_taken_away)
         return nullcontext()
 
     def _catch_up(self) -> int | None:
         """Record what happened before this job began. Return an exit status if the job must not run."""
         folder = self._folder
-        self._wait_for_submission()
         folder.path.mkdir(parents=True, exist_ok=True)
         history = folder.history()
         if history.job_id != self._job_id or not history.submission:  # the script was given to sbatch directly
@@ -129,24 +111,15 @@ class Driver:
             self._record(found, Decision(Action.REQUEUE, "Slurm requeued the job."))
         return None
 
-    def _wait_for_submission(self) -> None:
-        """Wait for the command that queued this job: it holds a lock until it has recorded the job's id."""
-        folder = self._folder
-        if isinstance(folder, TaskFolder):
-            if isinstance(folder.owner, ArrayFolder):
-                self._wait_for_lock(folder.owner.path)
-        elif env.in_array():  # a sweep's trial
-            self._wait_for_lock(folder.path.parent)
-        else:
-            self._wait_for_lock(folder.path)
-
     def _postpone_merge(self) -> bool:
         """Queue a merge again if a task has handed over to a successor, which this job did not wait for."""
         folder = self._folder
         if not (isinstance(folder, TaskFolder) and isinstance(folder.owner, ArrayFolder) and folder.key == MERGE):
             return False
-        job_ids = [task.history().job_id or "" for task in folder.owner.numbered_tasks()]
-        waiting = [entry.id for entry in queued.live_entries(job_ids) if entry.state != "COMPLETING"]
+        histories = [task.history() for task in folder.owner.numbered_tasks()]
+        job_ids = [history.job_id or "" for history in histories if not history.released]
+        entries = queued.live_entries([job_id for job_id in job_ids if job_id != self._job_id])
+        waiting = [entry.id for entry in entries if entry.state != "COMPLETING"]
         if not waiting or self._is_held():
             return False
         successor = slurm.submit(folder.script_file, f"--dependency=afterany:{':'.join(waiting)}")
@@ -158,16 +131,18 @@ class Driver:
         """Run srun once. Return the job's exit status, or None to try again on these nodes."""
         folder = self._folder
         earlier = len(folder.history().attempts)
+        self._has_decided = False
         shutil.rmtree(folder.live, ignore_errors=True)
         now = time.strftime("%Y-%m-%d %H:%M:%S")
         log.info(f"rankwise: attempt {earlier + 1}, job {self._job_id} on {env.text('JOB_NODELIST')}, {now}")
         log_size = self._log.path.stat().st_size if self._log.path.exists() else 0
         self._log = LogFile(self._log.path, log_size)
 
-        status = self._follow(self._start_srun())
-        if self._is_taken_away:
+        srun = self._start_srun()
+        status = self._follow(srun)
+        if self._allocation.is_taken_away:
             return 0 if status == 0 else 1
-        self._wait_for_lock(folder.path)
+        self._allocation.wait_for_lock(folder.path)
         attempts = folder.history().attempts[earlier:]
         attempt = attempts[0] if attempts else None
         if status == 0 and attempt is None:  # it had finished already, as when it was preempted in its last save
@@ -177,9 +152,9 @@ class Driver:
         if status == 0 and attempt and not attempt.end:  # over NFS, each watcher may think that another one is left
             attempt.end = EndEvent(state=EndState.FINISHED, status=0)
             folder.record(attempt.end)
-        return self._after_attempt(attempt, status)
+        return self._after_attempt(attempt, status, srun.start_failure)
 
-    def _after_attempt(self, attempt: Attempt | None, status: int) -> int | None:
+    def _after_attempt(self, attempt: Attempt | None, status: int, start_failure: Verdict | None) -> int | None:
         state = attempt.state if attempt else None
         # A third-party program may exit with 0 once it has saved on the warning.
         may_be_interrupted = self._has_warned and self._options.is_third_party
@@ -187,12 +162,14 @@ class Driver:
             return 0
         if self._was_stopped(attempt):
             return 0
-        job = self._own_job()
+        job = self._allocation.ask_slurm()
         if job and _is_being_ended(job):
             self._on_taken_away(job)
             return 1
         if job and job.preempted:
             found = verdict(CauseId.PREEMPTED, evidence=[f"Slurm: job {job.id} is in its grace time"])
+        elif start_failure:
+            found = start_failure
         elif self._ended_on_warning(attempt):
             found = verdict(CauseId.TIME_LIMIT, summary="The job was stopped just before its time limit.")
         elif state is EndState.STOPPED and status == 0:
@@ -217,73 +194,68 @@ class Driver:
             return False
         return attempt.pruned or bool(attempt.end and attempt.end.requested)
 
-    def _start_srun(self) -> subprocess.Popen[bytes]:
-        host = self._options.rendezvous_host
-        if host is None:
-            host = socket.gethostname() if len(self._nodes) > 1 else "127.0.0.1"
-        variables = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
-        variables |= {"MASTER_ADDR": host, "MASTER_PORT": str(_free_port(host)), DRIVEN: "1"}
-        if self._options.hub_cache:
-            variables |= {"HF_HUB_CACHE": self._options.hub_cache, "HF_HUB_OFFLINE": "1"}
+    def _start_srun(self) -> Srun:
+        options = self._options
+        variables = task_variables(options.rendezvous_host, self._nodes, options.hub_cache)
         overrides = [f"{key}={value}" for key, value in self._overrides.items()]
-        return subprocess.Popen([*self._options.command, *overrides], env=variables, stdin=subprocess.DEVNULL)
+        return Srun([*options.command, *overrides], variables, self._folder, self._log)
 
-    def _follow(self, srun: subprocess.Popen[bytes]) -> int:
-        """Wait for srun. Warn it of the time limit, and end it if it stays long after its tasks have failed."""
-        next_check = 0.0
-        failed_at = math.inf
-        while srun.poll() is None:
-            if signal.SIGTERM in self._signals:
-                self._signals.remove(signal.SIGTERM)
+    def _follow(self, srun: Srun) -> int:
+        """Wait for srun, and warn it of the time limit. Return its exit status."""
+        signals = self._allocation.signals
+        is_starting = True
+        while srun.process.poll() is None:
+            if signal.SIGTERM in signals:
+                signals.remove(signal.SIGTERM)
                 self._on_sigterm()
             if self._is_time_to_warn():
                 self._has_warned = True
                 log.info("rankwise: the time limit is near, so the job is asked to save and stop.")
-                srun.send_signal(signal.SIGUSR1)
-            now = time.monotonic()
-            if now > next_check:
-                next_check = now + VERDICT_SECONDS
-                if self._folder.declared_verdict():
-                    failed_at = min(failed_at, now)
-                if now - failed_at > 2 * LINGER_SECONDS:
-                    srun.kill()
-                elif now - failed_at > LINGER_SECONDS:
-                    srun.terminate()
+                srun.warn_of_time_limit()
+            if is_starting and srun.has_tasks():
+                is_starting = False
+                if self._is_held():  # `rankwise stop` came while no task could hear it
+                    self._ask_to_stop()
+            srun.end_if_idle()
             time.sleep(POLL_SECONDS)
-        return srun.returncode
+        return srun.process.returncode
 
     def _is_time_to_warn(self) -> bool:
-        if self._has_warned or self._is_taken_away:
+        if self._has_warned or self._allocation.is_taken_away:
             return False
-        return signal.SIGUSR1 in self._signals or self._deadline.is_near()
+        return self._allocation.is_time_up(self._folder)
+
+    def _ask_to_stop(self) -> None:
+        with ignore(OSError):
+            self._folder.stop_file.touch()
 
     def _on_sigterm(self) -> None:
         """Handle SIGTERM. SIGKILL follows within seconds, so this cannot wait for the tasks."""
-        job = self._own_job()
+        job = self._allocation.ask_slurm()
         if job is None:
             return
         if _is_being_ended(job):
             self._on_taken_away(job)
         elif not job.preempted:  # the signal was sent to the script alone
-            with ignore(OSError):
-                self._folder.stop_file.touch()
+            self._ask_to_stop()
 
     def _on_taken_away(self, job: slurm.SlurmJob) -> None:
         """Record why Slurm is ending the job, and see to it that the work continues if it should."""
-        if self._is_taken_away:
+        if self._allocation.is_taken_away:
             return
-        self._is_taken_away = True
+        self._allocation.is_taken_away = True
         found = exit_reasons.diagnose_interruption(job, self._nodes, self._log, warned=self._has_warned)
         if found.cause is CauseId.CANCELLED or self._is_held():
             last = self._folder.history().last
             hang = last.suspected_hang if last else None  # it is probably why the user cancelled
             self._record(hang or found, GIVE_UP)
+            if found.cause is not CauseId.CANCELLED:
+                self._end_with_job(job)
             return
         decision = self._decide(found, job)
         if decision.action is Action.STOP:
             self._give_up(found, decision)
-            with ignore(UserError):
-                slurm.cancel(self._job_id)  # in case it has been requeued
+            self._end_with_job(job)
         elif exit_reasons.was_requeued(job):
             self._record(found, decision)
             with ignore(UserError):
@@ -308,33 +280,39 @@ class Driver:
 
     def _requeue(self, found: Verdict, decision: Decision) -> bool:
         self._record(found, decision)  # first, since the requeue kills this process
+        self._allocation.is_leaving = True
         try:
             slurm.requeue(self._job_id, decision.excluded_nodes)
         except UserError as error:
             warn_signed(str(error))
-            job = self._own_job()
+            job = self._allocation.ask_slurm()
             return job is not None and exit_reasons.was_requeued(job)  # then Slurm refused only the exclusion
         return True
 
     def _hand_over(self, found: Verdict, decision: Decision, job: slurm.SlurmJob | None) -> int:
         """Submit a successor, where the job itself cannot go back to the queue."""
-        options = [f"--dependency=afterany:{self._job_id}"]
-        excluded = (job.excluded if job else []) + decision.excluded_nodes
-        if excluded:
-            options.append(f"--exclude={','.join(excluded)}")
-        index = self._folder.index if isinstance(self._folder, TaskFolder) else None
-        if index is not None:  # the script is that of the whole array
-            options.append(f"--array={index}")
+        self._allocation.is_leaving = True
         try:
-            successor = slurm.submit(self._folder.script_file, *options)
+            successor = submit_successor(self._folder, self._job_id, job, decision.excluded_nodes)
         except (UserError, OSError) as error:
             return self._give_up(found, Decision(Action.STOP, f"No successor could be queued: {error}"))
-        if index is not None:
-            successor += f"_{index}"
         without = f", without {decision.exclude}" if decision.exclude else ""
         reason = f"Job {successor} will resume the work{without}."
         self._record(found, replace(decision, action=Action.REQUEUE, reason=reason), successor)
+        with ignore(OSError):
+            turns.pass_on(turns.others_of(self._job_id, self._folder), successor)
         return 0
+
+    def _end_with_job(self, job: slurm.SlurmJob) -> None:
+        """Keep a job that Slurm is ending from coming back, unless other folders still wait for their turn in it."""
+        others = turns.others_of(self._job_id, self._folder)
+        try:
+            if not others:
+                slurm.cancel(self._job_id)  # in case it has been requeued
+            elif not exit_reasons.was_requeued(job):
+                turns.pass_on(others, submit_successor(others[0], self._job_id, job))
+        except (UserError, OSError) as error:
+            warn_signed(str(error))
 
     def _decide(self, found: Verdict, job: slurm.SlurmJob | None = None) -> Decision:
         events = self._folder.history().recent
@@ -350,31 +328,19 @@ class Driver:
 
     def _give_up(self, found: Verdict, decision: Decision) -> int:
         self._record(found, decision)
-        log.error(signed(recovery.failure_message(found, decision.reason, self._folder.saved_steps())))
+        log.error(signed(recovery.failure_message(fit_advice(found), decision.reason, self._folder.saved_steps())))
         return 1
 
     def _record(self, found: Verdict, decision: Decision, successor: str | None = None) -> None:
         if decision.action is not Action.STOP:
             log.info(signed(f"{found.cause}: {found.summary} {decision.reason}"))
+        event = recovery.to_event(found, decision, successor)
+        if self._has_decided:  # Slurm has refused what was recorded
+            event = replace(event, corrects=True)
         with ignore(OSError):
-            self._folder.record(recovery.to_event(found, decision, successor))
-
-    def _own_job(self) -> slurm.SlurmJob | None:
-        with ignore(UserError):
-            return slurm.job(self._job_id)
-        return None
-
-    def _wait_for_lock(self, folder: Path) -> None:
-        deadline = time.monotonic() + LOCK_SECONDS
-        while lock.is_claimed(folder) and time.monotonic() < deadline and signal.SIGTERM not in self._signals:
-            time.sleep(POLL_SECONDS)
+            self._folder.record(event)
+            self._has_decided = True
 
 
 def _is_being_ended(job: slurm.SlurmJob) -> bool:
     return job.state != "RUNNING" or exit_reasons.was_requeued(job)
-
-
-def _free_port(host: str) -> int:
-    with socket.socket() as probe:  # it is bound, and never listens
-        probe.bind(("127.0.0.1" if host == "127.0.0.1" else "", 0))
-        return probe.getsockname()[1]

@@ -13,6 +13,7 @@ class Reason(StrEnum):
     """Our own values of `Status.reason`. It may also be the id of a cause, or Slurm's reason for a wait."""
 
     STARTING = "starting"
+    WAITS_FOR_TURN = "waits for its turn"
     BETWEEN_ATTEMPTS = "between attempts"
     UNCONFIRMED = "not confirmed by Slurm"
     NEVER_STARTED = "never started"
@@ -41,6 +42,7 @@ class Status:
     seconds_left: float | None  # of training, at its last speed
     job_seconds_left: int | None  # until Slurm's time limit
     attempts: list[str]  # how each ended: a cause, or finished, stopped, killed; or running
+    obstacle: str = ""  # why a queued job will not start until somebody acts, and what to do
 
 
 @dataclass(frozen=True, kw_only=True)

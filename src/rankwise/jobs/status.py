@@ -23,17 +23,27 @@ SLURM_SECONDS = 10
 
 def statuses(top: Path) -> list[Status]:
     """Return the status of the job in this folder, or of each job below it."""
+    return statuses_of(jobs_in(top))
+
+
+def jobs_in(top: Path) -> list[JobFolder]:
+    """Return the job in this folder, or each job below it."""
     if not top.is_dir():
         raise UserError(f"There is no folder {top}. Give a run, or a folder with runs in it.")
     folders = list(_find_jobs(top))
     if not folders:  # a job that is not listed among others is still shown to somebody who asks for it
         folders = list(filter(None, [find_job(top)]))
-    return statuses_of(folders)
+    return folders
 
 
 def statuses_of(folders: Sequence[JobFolder]) -> list[Status]:
-    """Return the status of each job. Slurm is asked once at most, and a folder that cannot be read is left out."""
-    queue = _ask_slurm() if any(map(_needs_slurm, folders)) else {}
+    """Return the status of each job. Slurm is asked once at most."""
+    queue = _ask_slurm() if any(map(needs_slurm, folders)) else {}
+    return statuses_in(queue, folders)
+
+
+def statuses_in(queue: Queue | None, folders: Sequence[JobFolder]) -> list[Status]:
+    """Return the status of each job, given Slurm's answer. A folder that cannot be read is left out."""
     found = []
     # The folders are read after Slurm's answer: a job records its end before it leaves the queue.
     for folder in folders:
@@ -49,7 +59,8 @@ def statuses_of(folders: Sequence[JobFolder]) -> list[Status]:
     return found
 
 
-def _needs_slurm(folder: JobFolder) -> bool:
+def needs_slurm(folder: JobFolder) -> bool:
+    """Tell whether only Slurm knows if the job has ended."""
     with ignore(OSError, UserError):
         if isinstance(folder, SingleJobFolder):
             history = folder.history()

@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from rankwise.core import lock
+from rankwise.core.console import log, plural
 from rankwise.errors import UserError
+from rankwise.jobs.job_limit import fit_array
 from rankwise.jobs.scripts import SubmitOptions, render_task
 from rankwise.jobs.submit import JobSpec, SubmitResult, submit
 from rankwise.jobs.wait import wait_for_array
@@ -32,10 +34,13 @@ def submit_fit(
         if not queueing.dry_run:
             planning.wait_for_earlier_shards(folder)
         source = ModelSource(model, options.tokenizer, trust_code=options.trust_code)
-        plan = planning.make_plan(source, corpus, folder, options, options.ranks or 1, device)
+        ranks, merge_in_task = fit_array(options.ranks or 1, queueing)
+        if ranks < (options.ranks or 1):
+            log.info(f"With max_jobs={queueing.site.max_jobs}, the fit has {plural(ranks, 'shard')}.")
+        plan = planning.make_plan(source, corpus, folder, options, ranks, device)
         if plan.shards:
             scripts = _render(folder, len(plan.shards), queueing)
-            return JobSpec(scripts, lambda: planning.set_up(folder, plan, sharded=True))
+            return JobSpec(scripts, lambda: planning.set_up(folder, plan, sharded=True), merge_in_task=merge_in_task)
         if not queueing.dry_run:  # all prompts are done, and at most the lens is missing
             folder.write_plan(plan)
             results.finish(folder, plan)

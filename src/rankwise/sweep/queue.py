@@ -1,19 +1,25 @@
-"""Queueing a sweep's trials as one job array. Each task is an ordinary training job, and recovers as any other."""
+"""Queueing a sweep's trials as one job array. Each trial is an ordinary training job, and recovers as any other.
 
-import os
+If the site allows fewer jobs than there are trials, each task of the array trains several: see jobs/turns.py.
+"""
+
 from collections.abc import Callable
 
 from rankwise import slurm
 from rankwise.core import files
+from rankwise.core.console import log, plural
+from rankwise.jobs.job_limit import fit_sweep
 from rankwise.jobs.scripts import SubmitOptions
-from rankwise.jobs.submit import SubmitResult, try_scripts
+from rankwise.jobs.submit import SubmitResult, submit_script, try_scripts
 from rankwise.jobs.submit_third_party import check_metrics_nodes
 from rankwise.slurm import script
 from rankwise.store.sweep import SweepFolder
-from rankwise.train.submit import render_run, render_training, write_scoring_script
+from rankwise.train.submit import render_training, write_scoring_script
 from rankwise.train.validation import ValidatedRun
 
 USUAL_ARRAY_SIZE = 1001
+
+Group = list[ValidatedRun]  # the trials of one Slurm job
 
 
 def submit_trials(
@@ -27,8 +33,13 @@ def submit_trials(
     """Queue the trials. If there are more than the site allows in one array, they take several arrays."""
     check_metrics_nodes(options, ranks)
     size = USUAL_ARRAY_SIZE if options.dry_run else _largest_array()
-    batches = [trials[first : first + size] for first in range(0, len(trials), size)]
-    scripts = [_render_array(folder, batch, ranks, max_parallel, options) for batch in batches]
+    groups = _share_jobs(trials, min(size, max_parallel or size), options)
+    is_shared = len(groups) < len(trials)
+    if is_shared:
+        log.info(f"With max_jobs={options.site.max_jobs}, the trials take turns in {plural(len(groups), 'job')}.")
+        max_parallel = None  # there are no more jobs than that
+    arrays = [groups[first : first + size] for first in range(0, len(groups), size)]
+    scripts = [_render_array(folder, array, ranks, max_parallel, options) for array in arrays]
     if options.dry_run:
         return [SubmitResult([text]) for text in scripts]
     try_scripts(options, folder.path, scripts[:1])
@@ -36,33 +47,52 @@ def submit_trials(
     folder.logs.mkdir(exist_ok=True)
 
     results: list[SubmitResult] = []
-    for batch, text in zip(batches, scripts, strict=True):
-        for trial in batch:  # a successor needs a script of its own, where the site forbids requeueing
-            files.write_atomic(trial.run.script_file, render_run(trial.run, trial.manifest.config, ranks, options))
-            write_scoring_script(trial.run, options)
-            trial.run.logs.mkdir(exist_ok=True)
+    for array, text in zip(arrays, scripts, strict=True):
+        for group in array:
+            _write_own_scripts(group, ranks, options)
         files.write_atomic(folder.script_file, text)
         dependency = []
         if results and max_parallel:
             dependency.append(f"--dependency=afterany:{results[-1].job_ids[0]}")
-        array_id = slurm.submit(folder.script_file, *dependency)
+        array_id = submit_script(folder.script_file, *dependency)
         results.append(SubmitResult([text], [array_id]))
-        for index, trial in enumerate(batch):
+        for index, group in enumerate(array):
             job_id = f"{array_id}_{index}"
-            trial.run.record_submission(job_id, ranks)
-            link = trial.run.slurm_log(job_id)
-            link.unlink(missing_ok=True)
-            link.symlink_to(os.path.relpath(folder.slurm_log(job_id), trial.run.logs))
+            for trial in group:
+                trial.run.record_submission(job_id, ranks, shared=is_shared)
+                trial.run.link_slurm_log(job_id, folder.slurm_log(job_id))
     return results
 
 
+def _share_jobs(trials: list[ValidatedRun], max_shared_jobs: int, options: SubmitOptions) -> list[Group]:
+    """Return the trials of each Slurm job."""
+    is_scored = any(trial.manifest.config.eval.tasks for trial in trials)
+    jobs = fit_sweep(len(trials), options, is_scored=is_scored)
+    if jobs < len(trials):
+        jobs = min(jobs, max_shared_jobs)
+    return [trials[first::jobs] for first in range(jobs)]
+
+
+def _write_own_scripts(group: Group, ranks: int, options: SubmitOptions) -> None:
+    """Store each trial's own script, which a successor runs where the site forbids requeueing."""
+    configs = [trial.manifest.config for trial in group]
+    for trial in group:
+        run = trial.run
+        text = render_training(str(run.path), configs, ranks, options, name=run.path.name, log=run.slurm_log("%j"))
+        files.write_atomic(run.script_file, text)
+        write_scoring_script(run, options)
+        run.logs.mkdir(exist_ok=True)
+
+
 def _render_array(
-    folder: SweepFolder, trials: list[ValidatedRun], ranks: int, max_parallel: int | None, options: SubmitOptions
+    folder: SweepFolder, groups: list[Group], ranks: int, max_parallel: int | None, options: SubmitOptions
 ) -> str:
-    array = script.SbatchArray(len(trials), max_parallel, [trial.run.path for trial in trials])
-    configs = [trial.manifest.config for trial in trials]
-    log = folder.slurm_log("%A_%a")
-    return render_training(script.TASK_FOLDER, configs, ranks, options, name=folder.path.name, log=log, array=array)
+    array = script.SbatchArray(len(groups), max_parallel, [group[0].run.path for group in groups])
+    configs = [trial.manifest.config for group in groups for trial in group]
+    log_file = folder.slurm_log("%A_%a")
+    return render_training(
+        script.TASK_FOLDER, configs, ranks, options, name=folder.path.name, log=log_file, array=array
+    )
 
 
 def _largest_array() -> int:
