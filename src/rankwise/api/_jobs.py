@@ -185,14 +185,20 @@ def submit(
     tasks: Literal["per-node", "per-gpu"] | None = None,
     attempts: int = 3,
     watching: Watching | None = None,
+    check: bool = True,
 ) -> Submitted:
-    """Queue your own PyTorch program on Slurm, where it runs as under `watch`."""
+    """Queue your own PyTorch program on Slurm, where it runs as under `watch`.
+
+    With `check`, refuse a command that needs a file, a program, a module or a package that the login node lacks.
+    """
     from rankwise.jobs.submit_third_party import submit_program
     from rankwise.store.run import RunFolder
 
     run = RunFolder(user_path(out).resolve())
     options = read_queueing(queueing, watching)
-    result = submit_program(run, _words(command), options, ranks=ranks, tasks=tasks, attempts=attempts)
+    result = submit_program(
+        run, _words(command), options, ranks=ranks, tasks=tasks, attempts=attempts, checks_command=check
+    )
     return to_submitted(result)
 
 

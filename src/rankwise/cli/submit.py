@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "rankwise submit --out RUN --site SITE [--ranks N] [options] -- COMMAND..."
     parser.add_argument("--out", required=True, metavar="RUN", help="the folder for the script, logs and telemetry")
     parser.add_argument(
-        "--ranks", "--gpus", type=int, metavar="N", help="the number of GPUs (default: torchrun's own count, or 1)"
+        "--ranks", "--gpus", type=int, metavar="N", help="the number of GPUs (default: the launcher's own count, or 1)"
     )
     parser.add_argument(
         "--tasks",
@@ -26,6 +26,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=3,
         metavar="N",
         help="run COMMAND at most this often, across time limits and bad nodes (default: 3)",
+    )
+    parser.add_argument(
+        "--no-check", action="store_true", help="do not look for missing files, programs, modules and packages first"
     )
     add_queueing(parser, required=True)
     add_watching(parser)
@@ -40,5 +43,6 @@ def run(args: Namespace) -> int:
         tasks=args.tasks,
         attempts=args.attempts,
         watching=to_watching(args),
+        check=not args.no_check,
     )
     return follow_run(args, submitted)

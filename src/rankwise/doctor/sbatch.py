@@ -7,6 +7,9 @@ from pathlib import Path
 
 from rankwise.doctor import task_counts
 from rankwise.doctor.causes import verdict
+from rankwise.doctor.preflight.programs import JobSize
+from rankwise.doctor.preflight.shell import Shell
+from rankwise.doctor.preflight.walk import Walk
 from rankwise.doctor.script_text import (
     SbatchOption,
     ScriptLine,
@@ -22,6 +25,7 @@ LOG_SUFFIX = re.compile(r"\.(out|err|log)(\.\w+)?$")
 TYPICAL_LOG_LINE = re.compile(r"^(slurmstepd|srun: |sbatch: |Traceback)", re.MULTILINE)
 SHELL_SHEBANG = re.compile(r"#!.*\b(ba|z|k|c|tc|da)?sh\b")
 SCRIPT_SUFFIXES = (".sbatch", ".slurm", ".sh")
+SCRIPT_FOLDERS = ("scripts", "jobs", "slurm", "sbatch")  # a script in one of these is often submitted from above
 
 SHELL_SYNTAX = re.compile(r"\$[\w{(]|`|(^|[ =])~/")
 INDENTED_DIRECTIVE = re.compile(r"\s+#SBATCH\s+-")
@@ -73,16 +77,18 @@ def diagnose_script(text: str, folder: Path | None = None, *, in_job_folder: boo
         results.append(_check_log_folders(options, start_folders))
 
     findings = [result for result in results if result is not None]
+    if not is_ours:
+        has_count_mismatch = any(finding.cause == CauseId.TASK_COUNT_MISMATCH for finding in findings)
+        findings += _check_commands(text, options, start_folders, counts_gpus=not has_count_mismatch)
     if not findings:
-        summary = "The script's line endings, directives, log folder and task counts show no fault."
+        summary = "The script shows no fault that can be found without running it."
         if is_dry_run:
             summary = "rankwise wrote this script, and it shows no fault. Submit it with rankwise, without --dry-run."
         return verdict(CauseId.HEALTHY, summary=summary, evidence=[f"{len(options)} options of sbatch were read"])
     mistakes = [finding for finding in findings if finding.cause != CauseId.UNKNOWN]
-    if not mistakes:
-        return findings[0]
-    first, *others = mistakes
-    notes = [f"also {other.cause}: {other.summary}" for other in others]
+    doubts = [finding for finding in findings if finding.cause == CauseId.UNKNOWN]
+    first, *others = mistakes + doubts
+    notes = [_to_note(other) for other in others[:MAX_LINES_SHOWN]]
     return replace(first, evidence=[*first.evidence, *notes])
 
 
@@ -92,6 +98,33 @@ def check_script_in_log(lines: list[str]) -> Verdict | None:
         if line.startswith("#!"):
             return _check_directives(split_lines("\n".join(lines[index:])))
     return None
+
+
+def _to_note(finding: Verdict) -> str:
+    if finding.cause == CauseId.UNKNOWN:
+        return f"perhaps also {finding.suspects[0]}: {finding.summary}"
+    return f"also {finding.cause}: {finding.summary}"
+
+
+def _check_commands(
+    text: str, options: dict[str, SbatchOption], start_folders: list[Path], *, counts_gpus: bool
+) -> list[Verdict]:
+    """Look for broken lines, for missing files, programs, modules and packages, and for too many processes."""
+    folders = list(dict.fromkeys(start_folders))
+    if folders[-1] != Path.cwd() and folders[-1].name in SCRIPT_FOLDERS:
+        folders = list(dict.fromkeys([*folders, folders[-1].parent]))
+    shell = Shell.start(folders)
+    shell.apply_options(" ".join(option.evidence for option in options.values()))
+    if "chdir" in options:
+        shell.folders = shell.find(options["chdir"].value)
+
+    size = None
+    counts = task_counts.count_job(options)
+    if counts_gpus and counts and counts.gpus and "exclusive" not in options:
+        size = JobSize(counts.nodes, counts.gpus)
+    walk = Walk(size)
+    walk.read_script(shell, text)
+    return [problem.to_verdict() for problem in walk.problems]
 
 
 def _check_line_endings(text: str) -> Verdict | None:

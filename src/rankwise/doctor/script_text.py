@@ -6,6 +6,9 @@ This is not a shell. It understands just enough for the checks in sbatch.py and 
 import re
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
+
+from rankwise.errors import ignore
 
 SHORT_OPTIONS = {"o": "output", "e": "error", "D": "chdir", "N": "nodes", "n": "ntasks", "G": "gpus", "J": "job-name"}
 HEREDOC_START = re.compile(r"(?<!<)<<-?\s*['\"\\]?([A-Za-z_]\w*)")
@@ -13,6 +16,7 @@ ASSIGNMENT = re.compile(r"(?:export +)?(?P<name>\w+)=(?P<value>\S*|\".*\"|'.*')"
 # These commands may mention python or torchrun without starting it.
 HARMLESS_COMMAND = re.compile(r"(echo|printf|which|pip|module)\b")
 MAX_COMMAND_LENGTH = 5000
+MAX_FILE_CHARACTERS = 2**18
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,15 @@ class SbatchOption:
 
     value: str
     evidence: str  # the directive, with its line number
+
+
+def read_start(path: Path) -> str:
+    """Return the start of a file that a script names, or "" if it is not a plain file that can be read."""
+    with ignore(OSError, ValueError):
+        if path.is_file():
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                return file.read(MAX_FILE_CHARACTERS)
+    return ""
 
 
 def split_lines(text: str) -> list[ScriptLine]:

@@ -90,6 +90,11 @@ def check(options: dict[str, SbatchOption], lines: list[ScriptLine], folders: li
     return None
 
 
+def count_job(options: dict[str, SbatchOption]) -> TaskCounts | None:
+    """Return the size of the job that these directives ask for, or None if they leave it open."""
+    return _count_tasks({name: option.value for name, option in options.items()})
+
+
 def _main_programs(commands: list[ScriptLine]) -> list[ScriptLine]:
     """Return the Python programs that srun starts. If there are none, return the script's last Python program."""
     programs = [command for command in commands if PYTHON_PROGRAM.search(command.text)]

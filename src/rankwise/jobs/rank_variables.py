@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rankwise.core import processes
+from rankwise.jobs.launchers import fill_in_node_flags
 from rankwise.slurm import caches, env
 from rankwise.slurm.script import SITE_PYTHON
 
@@ -36,4 +37,5 @@ def run_with_variables(ranks: int, words: Sequence[str]) -> NoReturn:
     variables = os.environ | caches.cache_variables() | rank_variables(ranks)
     if SITE_PYTHON in os.environ:  # then `python` and `torchrun` in the user's command mean those of the site
         variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    words = fill_in_node_flags(words, variables)
     os.execve(sys.executable, processes.python("rankwise", *words), variables)

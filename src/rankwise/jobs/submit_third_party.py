@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from rankwise.core import files
 from rankwise.core.console import log
 from rankwise.errors import UserError
 from rankwise.jobs import launchers, roles
+from rankwise.jobs.preflight import check_command
 from rankwise.jobs.scripts import SubmitOptions, render_job
 from rankwise.jobs.submit import JobSpec, SubmitResult, submit
 from rankwise.jobs.third_party import check_program
@@ -20,17 +22,27 @@ def submit_program(
     ranks: int | None,
     tasks: str | None,
     attempts: int,
+    checks_command: bool = True,
 ) -> SubmitResult:
     if attempts < 1:
         raise UserError(f"--attempts {attempts} should be 1 or more.")
     site = options.site
     may_change_path = bool(site.setup or site.python or site.srun) or "PATH" in site.env
-    check_program(command, must_exist=not may_change_path, through="submit")
+    check_program(command, must_exist=checks_command and not may_change_path, through="submit")
     ranks_of_command = launchers.requested_ranks(command)
     if ranks is None:
         ranks = ranks_of_command or run.submitted_ranks() or 1
-    fitted, task_layout = launchers.adapt_command(command, *script.place_ranks(site, ranks), tasks)
+    nodes, ranks_per_node = script.place_ranks(site, ranks)
+    hostfile = run.path / "hostfile"
+    fitted, task_layout = launchers.adapt_command(
+        command, nodes, ranks_per_node, tasks, hostfile=hostfile, has_gpus=bool(site.gpus_per_node)
+    )
     check_metrics_nodes(options, ranks)
+
+    def set_up() -> None:
+        run.record_program(command)
+        if f"--hostfile={hostfile}" in fitted:
+            files.write_atomic(hostfile, launchers.list_hosts(nodes, ranks_per_node))
 
     def check() -> JobSpec:
         if run.is_training_run():
@@ -45,7 +57,9 @@ def submit_program(
             ranks=ranks,
             tasks=task_layout,
         )
-        return JobSpec([text], lambda: run.record_program(command), ranks)
+        if checks_command:
+            check_command(site, fitted, ranks)
+        return JobSpec([text], set_up, ranks)
 
     return submit(run, options, check)
 

@@ -7,7 +7,7 @@ into a script.
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -240,7 +240,11 @@ def _environment_lines(site: Site, allocation: _Allocation) -> list[str]:
         variables[caches.SCRATCH] = site.scratch
     if site.python:
         variables[SITE_PYTHON] = "1"
-    variables.update(site.env)
+    return export_lines(variables | site.env)
+
+
+def export_lines(variables: Mapping[str, str]) -> list[str]:
+    """Return the lines that export these variables."""
     return [f"export {name}={_quote_with_variables(value)}" for name, value in variables.items()]
 
 
