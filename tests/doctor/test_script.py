@@ -1,5 +1,6 @@
 """`rankwise doctor SCRIPT`."""
 
+import os
 import re
 from pathlib import Path
 
@@ -19,9 +20,17 @@ from tests.tiny import write_corpus
 RELEASED_JOBS = Path(__file__).parent.parent / "released/jobs/0.1.0"
 
 
-@pytest.fixture
-def check(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def programs(tmp_path, monkeypatch):
+    """Make the programs exist that the scripts start. test_preflight.py is about those that do not."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+    for name in ("python", "torchrun", "accelerate", "t.py", "prepare.py", "count.py"):
+        (tmp_path / name).touch(0o755)
+
+
+@pytest.fixture
+def check(tmp_path):
     return lambda text: doctor(saved(tmp_path, text, "job.sbatch"))
 
 
@@ -32,7 +41,7 @@ def job(options, body):
 
 
 def test_windows_line_endings_come_first_and_the_other_faults_after(check):
-    found = check(job("-o logs/%j.out", "python train.py").replace("\n", "\r\n"))
+    found = check(job("-o logs/%j.out", "python t.py").replace("\n", "\r\n"))
     assert found.cause == "crlf-script"
     assert "missing-log-dir" in found.evidence[-1]
 

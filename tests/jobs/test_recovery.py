@@ -214,6 +214,16 @@ def test_a_lightning_script_goes_through_submit_unchanged(slurm, tmp_path):
     assert (job.status.state, job.status.attempts) == ("finished", ["finished"])
 
 
+def test_hugging_faces_trainer_goes_through_accelerate_on_two_nodes(slurm, tmp_path):
+    site = write_site(tmp_path)
+    site.write_text(site.read_text().replace("gpus_per_node = 2", "gpus_per_node = 1"))
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", 2]
+    program = [*launch, Path(__file__).with_name("hf_trainer.py"), tmp_path / "model"]
+    done = rankwise("submit", "--out", tmp_path / "run", "--site", site, "--wait", "--", *program)
+    assert sorted(re.findall(r"rank (\d) of 2 is done", done.err)) == ["0", "1"]
+    assert "--num_machines=2" in (tmp_path / "run/job.sbatch").read_text()
+
+
 def test_a_torchrun_job_on_two_nodes_is_told_which_rank_stalls(slurm, tmp_path):
     laptop = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", 1]
     job, _ = submit(

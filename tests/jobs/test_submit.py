@@ -21,6 +21,13 @@ from tests.tiny import rankwise, train_words, write_corpus
 DRY = api.Queueing("snellius-h100", dry_run=True)
 
 
+@pytest.fixture(autouse=True)
+def program(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))  # accelerate's default config is there
+    (tmp_path / "a.py").touch()
+
+
 def directives(script):
     return dict(re.findall(r"(?m)^#SBATCH --([\w-]+)=?(.*)", script))
 
@@ -88,6 +95,40 @@ def test_a_scripts_own_arguments_are_never_touched(words):
     ]
 
 
+@pytest.mark.parametrize(
+    ("command", "nodes", "gpus"),
+    [
+        ("accelerate launch --multi_gpu --num_processes 4 a.py --num_processes 2", "1", "4"),
+        ("accelerate launch --config_file eight.yaml a.py", "2", "4"),
+        ("accelerate launch a.py", "1", "1"),
+        ("deepspeed --num_gpus=2 a.py --deepspeed ds.json", "1", "2"),
+        ("deepspeed --num_nodes 2 --num_gpus 4 a.py", "2", "4"),
+        ("deepspeed --include localhost:2,3 a.py", "1", "2"),
+    ],
+)
+def test_accelerate_and_deepspeed_get_a_gpu_for_each_process(command, nodes, gpus, tmp_path):
+    (tmp_path / "eight.yaml").write_text("distributed_type: FSDP\r\nnum_processes: 8\r\n")
+    asked = directives(api.submit(command.split(), out="run", queueing=DRY).script)
+    assert (asked["nodes"], asked["gpus-per-node"], asked["ntasks-per-node"]) == (nodes, gpus, "1")
+
+
+@pytest.mark.parametrize(
+    ("given", "nodes", "ranks_per_node", "present", "absent"),
+    [
+        ("accelerate launch a.py", 2, 1, "--multi_gpu --num_machines=2 --machine_rank=1", ""),
+        ("accelerate launch --use_fsdp --machine_rank 0 a.py", 2, 4, "--use_fsdp --num_processes=8", "--multi_gpu 0"),
+        ("accelerate launch --multi_gpu --gpu_ids 2,3 a.py", 1, 1, "--main_process_port=7", "--multi_gpu 2,3"),
+        ("deepspeed --num_gpus=2 a.py --num_nodes", 1, 2, "--master_port=7 --num_nodes", "--num_gpus=2"),
+        ("deepspeed -H mine a.py", 2, 4, "--no_ssh --node_rank=1 --master_addr=first --hostfile=hostfile", "mine"),
+    ],
+)
+def test_each_node_gets_its_own_flags(given, nodes, ranks_per_node, present, absent):
+    fitted, _ = launchers.adapt_command(given.split(), nodes, ranks_per_node, None)
+    words = set(launchers.fill_in_node_flags(fitted, {"NODE_RANK": "1", "MASTER_ADDR": "first", "MASTER_PORT": "7"}))
+    assert words.issuperset(present.split())
+    assert words.isdisjoint(absent.split())
+
+
 def test_torchruns_own_count_is_the_default(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=4", "a.py"]
     assert directives(api.submit(command, out=tmp_path, queueing=DRY).script)["nodes"] == "2"
@@ -99,7 +140,7 @@ def test_torchruns_own_count_is_the_default(tmp_path):
         (["srun", "python", "a.py"], "starts its own tasks"),
         (["bash", "-c", "cd x; torchrun --standalone a.py"], "would train by itself"),
         (["python", "a.py", "--wandb_key", "0123456789abcdef" * 2], "--wandb_key"),
-        (["accelerate", "launch", "a.py"], "python SCRIPT"),
+        (["bash", "-c", "accelerate launch a.py"], "would train by itself"),
         (["env", "WANDB_API_KEY=0123456789abcdef0123", "python"], "WANDB_API_KEY"),
         (["python", "a.py", "--login", "in-the-environment"], "MY_TOKEN"),
     ],

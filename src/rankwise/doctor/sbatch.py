@@ -110,10 +110,7 @@ def _check_commands(
     text: str, options: dict[str, SbatchOption], start_folders: list[Path], *, counts_gpus: bool
 ) -> list[Verdict]:
     """Look for broken lines, for missing files, programs, modules and packages, and for too many processes."""
-    folders = list(dict.fromkeys(start_folders))
-    if folders[-1] != Path.cwd() and folders[-1].name in SCRIPT_FOLDERS:
-        folders = list(dict.fromkeys([*folders, folders[-1].parent]))
-    shell = Shell.start(folders)
+    shell = Shell.start(_add_project_folders(start_folders))
     shell.apply_options(" ".join(option.evidence for option in options.values()))
     if "chdir" in options:
         shell.folders = shell.find(options["chdir"].value)
@@ -125,6 +122,15 @@ def _check_commands(
     walk = Walk(size)
     walk.read_script(shell, text)
     return [problem.to_verdict() for problem in walk.problems]
+
+
+def _add_project_folders(start_folders: list[Path]) -> list[Path]:
+    """Add the folders above the script's from which it may be submitted too, as in `sbatch jobs/train.sh`."""
+    script_folder = start_folders[-1]
+    above = [folder for folder in script_folder.parents if folder.is_relative_to(Path.cwd())]
+    if script_folder.name in SCRIPT_FOLDERS and script_folder != Path.cwd():
+        above.append(script_folder.parent)
+    return list(dict.fromkeys([*start_folders, *above]))
 
 
 def _check_line_endings(text: str) -> Verdict | None:

@@ -30,7 +30,7 @@ class Search:
     def __init__(self, own_folders: list[str]) -> None:
         self.own_folders = own_folders
         self.seen: set[str] = set()
-        self.has_called = False  # the program has called something, which may have made more modules available
+        self.has_called = False  # a file that is being read has called something, which may have added modules
 
     def read_file(self, file: str, package: str) -> None:
         if file in self.seen:
@@ -45,6 +45,7 @@ class Search:
             raise Finished({"file": file, "line": error.lineno, "syntax": error.msg, "certain": True}) from None
         if CHANGES_IMPORTS.search(source):
             raise Finished(None)
+        had_called = self.has_called
         for node in tree.body:
             if isinstance(node, ast.Import):
                 for alias in node.names:
@@ -53,6 +54,7 @@ class Search:
                 self.follow_from(node, file, package)
             elif not isinstance(node, (ast.FunctionDef, ast.ClassDef)):
                 self.has_called |= any(isinstance(part, (ast.Call, ast.Import)) for part in ast.walk(node))
+        self.has_called = had_called
 
     def follow_from(self, node: ast.ImportFrom, file: str, package: str) -> None:
         parents = package.split(".") if package else []
