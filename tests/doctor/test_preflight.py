@@ -65,7 +65,7 @@ def project(files, monkeypatch):
 
 
 def check(project, body):
-    (project / "job.sbatch").write_text(f"#!/bin/bash\n#SBATCH --gres=gpu:2\n{body}\n")
+    (project / "job.sbatch").write_text(f"#!/bin/bash\n#SBATCH --gres=gpu:2\n{body}")
     return api.doctor(project / "job.sbatch")
 
 
@@ -77,6 +77,7 @@ def check(project, body):
         ("python ok.py \\ # why\n  --a 1", "script-error", "Line 3 has a comment after"),
         ("python ok.py \\\n  # --a 1 \\\n  --b 2", "script-error", "Line 3 is followed by a comment"),
         ("python ok.py \\\n\n  --b 2", "script-error", "an empty line"),
+        ("python ok.py\n  --b 2 \\", "script-error", "without --b"),
         ("python ok.py --a 1\\\n--b 2", "script-error", "no space before"),
         ("if true; then\n python ok.py\n  optim.lr=3\nfi", "script-error", "without optim.lr=3"),
         ("mkdir -p logs\nsrun -n 1 --label python -u gone.py", "missing-file", "gone.py"),

@@ -122,7 +122,7 @@ def expand(word: str, variables: Mapping[str, str]) -> list[str] | None:
 def _split(script: str) -> Iterator[Command]:
     """Yield the words between the script's operators, even if there are none."""
     lines = split_lines(script)
-    text = "\n".join(line.text for line in lines) + "\n"
+    text = "\n".join(line.text for line in lines) + "\n\n"  # the last line may end in a backslash
     position = 0
     line_index = 0
     command = Command(1)

@@ -81,7 +81,7 @@ class Walk:
 
     def _read_command(self, shell: Shell, command: Command) -> list[Problem]:
         raw = command.words
-        assignments = []
+        assignments: list[str] = []
         while raw and (ASSIGNMENT.fullmatch(raw[0]) or (raw[0] in DECLARATIONS and not assignments)):
             assignments.append(raw[0])
             raw = raw[1:]
