@@ -64,7 +64,8 @@ def test_a_leak_in_loader_workers_is_announced_and_then_named(tmp_path):
     found = diagnose(tmp_path, job("lightning", "leak", 1, tmp_path), "--memory-limit", limit)
     assert found.cause == "host-oom"
     assert found.rank == 1
-    assert "loader workers" in found.summary
+    assert re.search("has a leak.*loader workers", found.summary)
+    assert "Dataset" in found.fix
     assert re.search(r"grows .*/h, in rank 1's loader workers; limit in about", "\n".join(warnings(tmp_path)))
 
 

@@ -2,17 +2,22 @@
 
 import os
 import random
+import re
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.errors import UserError
+from rankwise.watch import host
 from rankwise.watch.leaks import LeakDetector, MemoryOwner
 from rankwise.watch.limits import count_oom_kills, find_limit
 from rankwise.watch.options import check_options
+from rankwise.watch.pace import Pace
+from rankwise.watch.peers import NodeState, Peers
 from rankwise.watch.probe import shared_state
-from rankwise.watch.ranks import RankState
+from rankwise.watch.ranks import Frame, LoaderCounts, RankState
 from rankwise.watch.stragglers import StragglerDetector
 
 GIB = 2**30
@@ -52,14 +57,14 @@ def test_the_lowest_cgroup_limit_around_the_job_applies(files, tmp_path, monkeyp
     assert find_limit(GIB // 2, proc).size == 100 * 2**20
 
 
-def first_warning(worker_gib_at):
+def first_warning(worker_gib_at, *, is_training=True):
     """Return the hour and the text of the first warning. The argument gives the workers' memory at each hour."""
     leaks = LeakDetector()
     noise = random.Random(0)
     for second in range(0, 6 * 3600, 30):
         worker_gib = worker_gib_at(second / 3600) + noise.uniform(0, 0.05)
         by_owner = {MemoryOwner(2, is_workers=True): int(worker_gib * GIB), MemoryOwner(2, is_workers=False): 4 * GIB}
-        warning = leaks.add(second, sum(by_owner.values()), by_owner, 16 * GIB)
+        warning = leaks.add(second, second * is_training, sum(by_owner.values()), by_owner, 16 * GIB)
         if warning:
             return second / 3600, warning
     return None
@@ -68,7 +73,8 @@ def first_warning(worker_gib_at):
 def test_a_leak_is_announced_hours_ahead():
     hours, warning = first_warning(lambda hours: 2 + 1.9 * hours)
     assert hours < 0.5
-    assert warning.endswith(" GiB/h, in rank 2's loader workers; limit in about 5 h")
+    assert " GiB/h, in rank 2's loader workers; limit in about 5 h. This looks like a leak" in warning
+    assert "Dataset" in warning
     assert float(warning.split()[3]) == pytest.approx(1.9, abs=0.2)
 
 
@@ -84,6 +90,77 @@ def test_a_leak_is_announced_hours_ahead():
 )
 def test_other_shapes_are_no_leak(shape):
     assert first_warning(shape) is None
+
+
+def test_memory_that_grows_while_no_step_is_taken_is_no_leak():
+    assert first_warning(lambda hours: 2 + 1.9 * hours, is_training=False) is None
+
+
+LOADING = [Frame("model.py", 1, "from_pretrained")]
+FORWARD = [Frame("model.py", 1, "forward")]
+BACKWARD = [Frame("/torch/autograd/graph.py", 1, "_engine_run_backward")]
+
+
+@pytest.mark.parametrize(
+    ("polls", "is_our_trainer", "is_training"),
+    [
+        ([LOADING] * 100, False, False),
+        ([FORWARD] * 100, True, False),
+        (([FORWARD] * 9 + [BACKWARD] * 20) * 2, False, False),
+        ([FORWARD, BACKWARD] * 8, True, True),
+        ([FORWARD] * 20, False, True),
+    ],
+    ids=["weights are sent", "our trainer sets up", "two slow steps", "many steps", "a loop of collectives"],
+)
+def test_only_repeated_work_counts_as_progress(polls, is_our_trainer, is_training):
+    pace = Pace(has_backward=is_our_trainer)
+    for number, stack in enumerate(polls):
+        pace.update([RankState(0, "host", 1, enqueued=number, stack=stack)])
+    assert bool(pace.progress) == is_training
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "available_gib", "minutes_to_fill"),
+    [("16384", 999, 24), ("", 4, 12)],
+    ids=["a request to Slurm", "a node that others use too"],
+)
+def test_two_tasks_on_a_node_get_one_forecast_for_both(
+    megabytes, available_gib, minutes_to_fill, tmp_path, monkeypatch
+):
+    """Each task starts with 2 GiB, and leaks a quarter of a GiB a minute."""
+    second = 0
+
+    def task_bytes(_pid=None):
+        return int(GIB * (2 + second / 240))
+
+    def read_machine():
+        return SimpleNamespace(total=999 * GIB, available=(available_gib + 6) * GIB - 2 * task_bytes())
+
+    monkeypatch.setattr(host, "time", SimpleNamespace(monotonic=lambda: second, thread_time=lambda: 0))
+    monkeypatch.setattr(host, "proportional_memory", task_bytes)
+    monkeypatch.setattr("psutil.virtual_memory", read_machine)
+    monkeypatch.setattr("rankwise.watch.limits._find_cgroups", lambda _: [])
+    for name, value in {"MEM_PER_NODE": megabytes, "JOB_ID": "1", "STEP_ID": "0", "GTIDS": "0,1"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    processes = SimpleNamespace(refresh=lambda: {os.getpid(): 0}, resident_memory=task_bytes)
+    tasks = []
+    for number in range(2):
+        monkeypatch.setenv("SLURM_PROCID", str(number))
+        peers = Peers(tmp_path, NodeState("node", number, ranks=[RankState(number, "node", os.getpid())]))
+        tasks.append((peers, host.HostMonitor("node", processes, None, Pace(), peers.read_neighbours)))
+
+    warned = []
+    while not warned and second < 60 * minutes_to_fill:
+        second += 2
+        for peers, monitor in tasks:
+            peers.node.ranks[0].loaders = [LoaderCounts(1, second, 0, 0, 0, 0)]
+            monitor.sample(peers.node.ranks)
+            peers.post()
+            warned += [text for subject, text in monitor.warnings.items() if subject != "shm"]
+    (warning,) = warned
+    assert "the ranks' own processes" in warning
+    minutes = int(re.search(r"about (\d+) min", warning)[1])
+    assert minutes == pytest.approx(minutes_to_fill - second / 60, abs=1)
 
 
 @pytest.mark.parametrize(("waiting_shares", "expected"), [((0.5, 0.05, 0.5), {1}), ((0.3, 0.3, 0.3), set())])

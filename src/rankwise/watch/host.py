@@ -8,7 +8,10 @@ the limit may be near, PSS is read sooner.
 import math
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+
+import psutil
 
 from rankwise.core.console import format_bytes
 from rankwise.doctor.causes import verdict
@@ -16,6 +19,7 @@ from rankwise.errors import ignore
 from rankwise.verdict import CauseId, Verdict
 from rankwise.watch.leaks import LeakDetector, MemoryOwner
 from rankwise.watch.limits import count_oom_kills, find_limit
+from rankwise.watch.pace import Pace
 from rankwise.watch.process_tree import ProcessTree, count_open_files, proportional_memory
 from rankwise.watch.ranks import RankState, select_alive
 
@@ -30,7 +34,6 @@ NEARLY_FULL = 0.8
 HALF_FULL = 0.5
 
 RECENT_KILL_SECONDS = 3600  # a kill that is older than the longest usual timeout did not end the job
-STARTUP_COLLECTIVES = 2
 CLEARLY_MORE = 1.1  # a rank is blamed if it holds this many times the memory of the smallest rank
 MAX_RANKS_SHOWN = 8
 
@@ -48,9 +51,19 @@ class _RankUsage:
 
 
 class HostMonitor:
-    """Measures the job on this node, warns before a resource runs out, and explains out-of-memory kills."""
+    """Measures the job on this node, warns before a resource runs out, and explains out-of-memory kills.
 
-    def __init__(self, host: str, processes: ProcessTree, user_limit: int | None) -> None:
+    `read_neighbours` returns the ranks that other watchers have on this node. They share the job's limit with ours.
+    """
+
+    def __init__(
+        self,
+        host: str,
+        processes: ProcessTree,
+        user_limit: int | None,
+        pace: Pace,
+        read_neighbours: Callable[[], list[RankState]],
+    ) -> None:
         self.limit = find_limit(user_limit)
         self.job_memory = 0
         self.shm_bytes = 0
@@ -58,8 +71,11 @@ class HostMonitor:
 
         self._host = host
         self._processes = processes
+        self._pace = pace
+        self._read_neighbours = read_neighbours
         self._leaks = LeakDetector()
-        self._usage: dict[int, _RankUsage] = {}  # by rank
+        self._is_first_on_node = True
+        self._usage: dict[int, _RankUsage] = {}  # by rank, with the neighbours
         self._peak_memory = 0
         self._peak_usage: dict[int, _RankUsage] = {}
 
@@ -73,6 +89,7 @@ class HostMonitor:
     def sample(self, ranks: list[RankState]) -> None:
         """Fill in the memory and the open files of each rank. Measure them again if that is due."""
         now = time.monotonic()
+        self._pace.update(ranks)
         if self._is_measurement_due(now):
             self._measure(ranks)
             self._measured_at = now
@@ -140,8 +157,7 @@ class HostMonitor:
             self._peak_usage = self._usage
         self._record_oom_kills()
         self._check_shm()
-        # Memory grows while a job loads its data at the start, and that is not a leak.
-        if any(rank.enqueued > STARTUP_COLLECTIVES or rank.loaders for rank in ranks):
+        if self._pace.progress:
             self._check_for_leak()
         self._measuring_seconds = time.thread_time() - started
 
@@ -164,6 +180,12 @@ class HostMonitor:
             else:
                 usage.worker_memory += memory
                 usage.workers += 1
+        if not self.limit.enforced_by_watcher:  # --memory-limit holds for each watcher alone
+            for other in select_alive(self._read_neighbours()):
+                usage = _RankUsage(other.memory, other.worker_memory, other.workers)
+                usage_by_rank.setdefault(other.rank, usage)
+                total += usage.total_memory
+        self._is_first_on_node = min(usage_by_rank, default=None) in rank_by_pid.values()
         self._usage = usage_by_rank
         self.job_memory = max(total, self.limit.charged())
 
@@ -189,8 +211,9 @@ class HostMonitor:
         for rank, usage in self._usage.items():
             by_owner[MemoryOwner(rank, is_workers=True)] = usage.worker_memory
         now = time.monotonic()
-        warning = self._leaks.add(now, self.job_memory, by_owner, self.limit.size)
-        if warning:
+        limit = min(self.limit.size, self.job_memory + psutil.virtual_memory().available)  # other jobs hold some
+        warning = self._leaks.add(now, self._pace.progress, self.job_memory, by_owner, limit)
+        if warning and self._is_first_on_node:
             self.warnings[f"memory {now}"] = warning  # a new subject each time, because this warning may be repeated
 
     def _record_oom_kills(self) -> None:
@@ -211,6 +234,12 @@ class HostMonitor:
             if usage.workers:
                 line += f", and {format_bytes(usage.worker_memory)} in its loader workers"
             evidence.append(line)
+
+        leak = self._leaks.leak
+        if leak:
+            summary += f" It has a leak: its memory grew by {leak.growth}."
+            found = verdict(CauseId.HOST_OOM, rank=leak.rank, host=self._host, evidence=evidence, summary=summary)
+            return replace(found, fix=f"{leak.advice} More memory would only delay the kill.")
 
         culprit = None
         if largest_first:

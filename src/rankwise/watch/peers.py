@@ -102,6 +102,18 @@ class Peers:
         self.count = len(others)
         return others
 
+    def read_neighbours(self) -> list[RankState]:
+        """Return the ranks of the step's other tasks on this node. This reads only the files of those tasks."""
+        ranks = []
+        for task in env.text("GTIDS").split(","):
+            path = self._folder / f"{task}.json"
+            if task.isdecimal() and path != self._file:
+                with ignore(OSError, ValueError, TypeError, KeyError, AttributeError):
+                    other = _read_node(path)
+                    if not other.ended:
+                        ranks += other.ranks
+        return ranks
+
     def read_all(self) -> list[NodeState]:
         """Return our own state, followed by those of the other watchers."""
         return [self.node, *self.read_others()]

@@ -88,9 +88,9 @@ def is_under_rank_condition(stack: Stack, other: Stack) -> bool:
 
 def is_extra_call(stack: Stack, other: Stack) -> bool:
     """Tell whether the user's code made this call, while the other stack is in autograd's or a framework's routine."""
-    if _is_in_backward_pass(stack):
+    if is_in_backward_pass(stack):
         return False
-    if _is_in_backward_pass(other):
+    if is_in_backward_pass(other):
         return True
     # A framework has called back into the user's code, as it does for a hook.
     frames = user_frames(stack)
@@ -134,7 +134,7 @@ def _innermost_user_frame(stack: Stack) -> Frame:
     return frames[-1]
 
 
-def _is_in_backward_pass(stack: Stack) -> bool:
+def is_in_backward_pass(stack: Stack) -> bool:
     return any("/torch/autograd/" in frame.file for frame in stack)
 
 

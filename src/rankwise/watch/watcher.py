@@ -26,6 +26,7 @@ from rankwise.watch.gpu import GpuMonitor
 from rankwise.watch.hangs import CpuActivity, HangDetector
 from rankwise.watch.host import HostMonitor
 from rankwise.watch.options import WatchOptions
+from rankwise.watch.pace import Pace
 from rankwise.watch.peers import NodeState, Peers, list_ranks
 from rankwise.watch.postmortem import explain_death
 from rankwise.watch.probe.reporter import PAUSE_SECONDS
@@ -78,13 +79,16 @@ class Watcher:
             stack.callback(self.process_tree.end, 0)
 
             self._probes = ProbeReader(probe_folder, self._node.host)
-            self._host = HostMonitor(self._node.host, self.process_tree, self._options.memory_limit)
+            self._peers = Peers(self._run.live, self._node)
+            pace = Pace(has_backward=self._is_steady)
+            self._host = HostMonitor(
+                self._node.host, self.process_tree, self._options.memory_limit, pace, self._peers.read_neighbours
+            )
             if self._collects_gpu_metrics:
                 self._gpus = GpuMonitor()
                 stack.callback(self._gpus.close)
                 self._report_missing_gpu_metrics()
             self._telemetry = Telemetry(self._run.ranks, self._host, self._gpus)
-            self._peers = Peers(self._run.live, self._node)
             self._hangs = HangDetector(self._run, self._options.stall_after, self._peers, self._probes, self._host)
             self._run_guarded(self._peers.post)
             self._cleanup = stack.pop_all()
