@@ -5,6 +5,7 @@ These tests check what the probe and the watcher observe. test_verdicts.py has m
 
 import re
 import signal
+import sys
 import time
 
 import psutil
@@ -67,6 +68,13 @@ def test_a_leak_in_loader_workers_is_announced_and_then_named(tmp_path):
     assert re.search("has a leak.*loader workers", found.summary)
     assert "Dataset" in found.fix
     assert re.search(r"grows .*/h, in rank 1's loader workers; limit in about", "\n".join(warnings(tmp_path)))
+
+
+def test_a_silent_kill_at_the_limit_is_blamed_on_memory(tmp_path):
+    program = "import os, time; held = b'x' * 2**27; time.sleep(3); os.kill(os.getpid(), 9)"
+    words = watch_words(tmp_path, [sys.executable, "-c", program])
+    rankwise(*words, status=128 + signal.SIGKILL, env={"SLURM_MEM_PER_NODE": "128"})
+    assert api.doctor(tmp_path).cause == "host-oom"
 
 
 def test_a_straggler_is_named_and_a_signal_ends_the_job_without_a_verdict(tmp_path, start):

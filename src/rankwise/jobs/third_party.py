@@ -106,7 +106,7 @@ def _conclude(
     found = read_logs(log_copy.sources())
     if not failed and found and found.cause == CauseId.LOSS_DIVERGED:  # such a job usually ends with status 0
         return watcher.conclude(failed=True, decided=found, found=found)
-    return watcher.conclude(failed=failed, found=found)
+    return watcher.conclude(failed=failed, found=found, killed=status == SIGNAL_STATUS_BASE + signal.SIGKILL)
 
 
 def _record_start(command: Sequence[str], run: RunFolder, log_name: str) -> None:

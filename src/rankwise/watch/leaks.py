@@ -86,9 +86,12 @@ class LeakDetector:
             self.leak = _describe_leak(lows[0], lows[-1], bytes_per_second)
             self._leak_expires_at = now + span
             if seconds_left <= self._warn_below_seconds:
+                is_first = self._warn_below_seconds == math.inf
                 self._schedule_next_warning(seconds_left)
                 forecast = f"host memory grows {self.leak.growth}; limit in about {format_duration(seconds_left)}"
-                return f"{forecast}. This looks like a leak. {self.leak.advice}"
+                if is_first:
+                    return f"{forecast}. This looks like a leak. {self.leak.advice}"
+                return f"{forecast}. The leak goes on."
         return None
 
     def _store(self, sample: _MemorySample) -> None:

@@ -148,10 +148,13 @@ class Watcher:
         failed = [rank for rank in self.ranks if rank.error and rank.gone]
         return any(rank.joined or rank.loaders for rank in failed)
 
-    def conclude(self, *, failed: bool, decided: Verdict | None = None, found: Verdict | None = None) -> Verdict | None:
+    def conclude(
+        self, *, failed: bool, decided: Verdict | None = None, found: Verdict | None = None, killed: bool = False
+    ) -> Verdict | None:
         """Return the job's verdict once its processes have ended, or None if nothing failed on this node.
 
         `decided` is the verdict for which the watcher ended the job. `found` is what the job's output shows.
+        `killed` says that SIGKILL ended the job's command, which leaves nothing in the output.
         """
         self._node.ended = True
         self._node.failed = failed
@@ -162,7 +165,7 @@ class Watcher:
             self._conclude_success()
             return None
 
-        self._node.findings = self._collect_findings(found)
+        self._node.findings = self._collect_findings(found, killed)
         self._run_guarded(self._peers.post)
         self._run_guarded(lambda: self._telemetry.add_stacks(self.ranks))
         ours = decided or self._run_guarded(self._agree_on_verdict) or found or verdict(CauseId.UNKNOWN)
@@ -178,7 +181,7 @@ class Watcher:
         if self._peers.have_all_started() and have_others_finished:
             self.is_reporter = self._peers.declare(verdict(CauseId.HEALTHY))
 
-    def _collect_findings(self, found: Verdict | None) -> list[Verdict]:
+    def _collect_findings(self, found: Verdict | None, killed: bool) -> list[Verdict]:
         """Return what this node's kernel, log and GPUs say about a failure, the most certain finding first."""
         out_of_memory = None
         if found is None or found.cause == CauseId.HOST_OOM or CAUSES[found.cause].secondary:
@@ -187,6 +190,8 @@ class Watcher:
             out_of_memory = self._host.check_kill_at_limit()
             if not out_of_memory:
                 found = self._host.add_memory_evidence(found)
+        if killed and not out_of_memory and (found is None or found.cause in (CauseId.UNKNOWN, CauseId.HEALTHY)):
+            out_of_memory = self._host.check_kill_at_limit()
 
         findings = [finding for finding in (out_of_memory, found) if finding]
         if self._gpus:
