@@ -11,11 +11,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from rankwise import api
 from rankwise.cli import main
+from rankwise.core import hub
 from rankwise.errors import UserError
 from tests.data.folders import columnar_file, manifest, stored_ids, texts_in
 from tests.tiny import write_jsonl
@@ -91,15 +92,20 @@ def test_the_spellings_of_the_snellius_guides_work(flag, tmp_path):
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Answers the requests that list and download the files of the data set lab/corpus."""
+    """Answers the requests that list and download the files of lab/corpus, and refuses those for lab/gated."""
 
     def do_GET(self):
         url = urlsplit(self.path)
         path = unquote(url.path)
         action, _, rest = path.partition("/lab/corpus")[2].strip("/").partition("/")
         name = rest.partition("/")[2]
-        if "/lab/corpus" not in path:
+        revision = rest.partition("/")[0]
+        if "/lab/gated" in path:
+            self.reply(b"", 403, **{"X-Error-Code": "GatedRepo"})
+        elif "/lab/corpus" not in path:
             self.reply(b"", 404, **{"X-Error-Code": "RepoNotFound"})
+        elif revision not in ("", "main", "step10", COMMIT):
+            self.reply(b"", 404, **{"X-Error-Code": "RevisionNotFound"})
         elif action == "resolve":
             self.reply(PUBLISHED[name], ETag=hashlib.sha1(PUBLISHED[name]).hexdigest(), **{"X-Repo-Commit": COMMIT})
         elif action == "tree":
@@ -184,6 +190,28 @@ def test_a_data_set_that_is_too_large_or_missing_is_refused(local_hub, tmp_path)
         tokenized("hf://datasets/lab/corpus", tmp_path / "all")
     with pytest.raises(UserError, match="did not supply hf://datasets/lab/typo"):
         tokenized("hf://datasets/lab/typo", tmp_path / "none")
+
+
+def test_a_revision_is_fetched_and_then_found_offline(local_hub, monkeypatch):
+    folder = hub.fetch("lab/corpus@step10", ["README.md"])
+    assert (folder / "README.md").read_bytes() == PUBLISHED["README.md"]
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)  # as in a job
+    assert hub.fetch("lab/corpus@step10", ["README.md"]) == folder
+    with pytest.raises(UserError, match="download it beforehand"):
+        hub.fetch("lab/corpus", ["README.md"])
+
+
+def test_the_hubs_refusals_say_what_to_do(local_hub, tmp_path):
+    for name, advice in [
+        ("lab/gated", "Ask for access at https://huggingface.co/lab/gated, and then run `hf auth login`"),
+        ("lab/corpus@step11", "no such revision"),
+        ("lab/corpus@", "no valid revision"),
+        ("lab/corpus@../main", "no valid revision"),
+    ]:
+        with pytest.raises(UserError, match=advice):
+            hub.fetch(name, ["README.md"])
+    with pytest.raises(UserError, match=r"Ask for access at https://huggingface\.co/datasets/lab/gated,"):
+        tokenized("hf://datasets/lab/gated", tmp_path / "none")
 
 
 def test_a_glob_leaves_out_readmes_and_its_own_output(tmp_path):

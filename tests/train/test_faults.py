@@ -30,6 +30,7 @@ from tests.tiny import (
 )
 from tests.train.forked_ranks import rankwise_on_ranks
 from tests.train.trainers import ENDLESS, flip_last_bit
+from tests.train.wandb_files import wandb_exit_codes, wandb_variables
 
 pytestmark = pytest.mark.slow
 
@@ -202,8 +203,10 @@ def test_a_diverged_run_keeps_the_checkpoint_before_its_first_skipped_step(token
 
 
 def test_a_diverged_run_ends_with_one_message_even_if_several_steps_are_read_at_once(tokens, tmp_path):
-    err = rankwise(*train_words(tokens, tmp_path, *DIVERGING, "log.every=100", "--ranks", 2), status=1).err
+    words = train_words(tokens, tmp_path, *DIVERGING, "log.every=100", "log.wandb=lab/project", "--ranks", 2)
+    err = rankwise(*words, status=1, env=wandb_variables(tmp_path / "wandb")).err
     assert err.count("has diverged") == 1
+    assert wandb_exit_codes(tmp_path) == [1]
     assert "Traceback" not in err
     assert [row.get("skipped") for row in metrics(tmp_path)[-10:]] == [True] * 10
     assert saved_steps(tmp_path) == []

@@ -6,20 +6,19 @@ import os
 import pty
 import re
 import shutil
-import struct
 import threading
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rankwise.core.files import read_jsonl
+from rankwise.store.run import RunFolder
 from rankwise.train import trackers
 from tests.tiny import last_step, metrics, rankwise, train_words
-
-WANDB_HEADER_BYTES = 7
-WANDB_BLOCK_BYTES = 32768
+from tests.train.wandb_files import wandb_exit_codes, wandb_losses, wandb_variables
 
 
 def test_metrics_have_each_step_and_show_learning(finished_run):
@@ -65,42 +64,11 @@ def test_a_terminal_gets_a_live_line_and_a_log_gets_plain_ones(finished_run, tok
     assert "\x1b" not in log
 
 
-def wandb_records(folder):
-    """Yield the protobuf records in the offline client's file: a header, then blocks of fragments with headers."""
-    content = next(folder.glob("*.wandb")).read_bytes()
-    position = WANDB_HEADER_BYTES
-    record = b""
-    while position + WANDB_HEADER_BYTES <= len(content):
-        _, length, kind = struct.unpack_from("<IHB", content, position)
-        position += WANDB_HEADER_BYTES
-        record += content[position : position + length]
-        position += length
-        left_in_block = -position % WANDB_BLOCK_BYTES
-        if left_in_block < WANDB_HEADER_BYTES:
-            position += left_in_block
-        if kind in (1, 4):  # a complete record, or its last fragment
-            yield record
-            record = b""
-
-
-def wandb_losses(folder):
-    """Return the loss of each step that W&B's offline client has stored."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    losses = {}
-    for record in wandb_records(folder):
-        items = Record.FromString(record).history.item
-        row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
-        if row:
-            losses[row["_step"]] = row["loss"]
-    return losses
-
-
 @pytest.mark.slow
 def test_wandb_and_tensorboard_copy_the_metrics_across_a_rollback(tokens, tmp_path):
     run = tmp_path / "run"
     words = train_words(tokens, run, "log.wandb=lab/project", "log.tensorboard=true")
-    env = {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CACHE", "CONFIG", "DATA")}
+    env = wandb_variables(tmp_path)
     rankwise(*words, env=env)
     shutil.rmtree(run / "checkpoints/step-40")
     rankwise(*words, env=env)
@@ -110,8 +78,29 @@ def test_wandb_and_tensorboard_copy_the_metrics_across_a_rollback(tokens, tmp_pa
     assert [piece.name.split("-")[-1] for piece in pieces] == [json.loads((run / "run.json").read_text())["id"]] * 2
     assert wandb_losses(pieces[0]) == losses
     assert wandb_losses(pieces[1]) == {step: losses[step] for step in range(31, 41)}
+    assert wandb_exit_codes(run) == [0, 0]
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [(event.step, event.value) for event in events] == list(losses.items())
+
+
+def test_wandb_goes_offline_after_a_timeout_and_shows_an_early_end(finished_run, tmp_path, monkeypatch, caplog):
+    """The client is offline all the time. Only the answer to its first start is replaced, with that of a timeout."""
+    import wandb
+    from wandb.errors.util import ProtobufErrorHandler
+
+    answers = iter([wandb.errors.CommError("Timed out initializing run"), None])
+    monkeypatch.setattr(ProtobufErrorHandler, "to_exception", lambda _: next(answers))
+    for name, value in wandb_variables(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    run = RunFolder(shutil.copytree(finished_run, tmp_path / "run"))
+    config = SimpleNamespace(steps=40, log=SimpleNamespace(wandb="lab/project", tensorboard=False))
+    (tracker,) = trackers.start_trackers(SimpleNamespace(run=run, run_id="abc", start_step=0, config=config))
+    tracker.send({"step": 1, "loss": 2.5})
+    tracker.close()
+    wandb.teardown()
+    assert "W&B records this run offline, because it could not connect: Timed out" in caplog.text
+    assert wandb_losses(max(run.path.glob("wandb/offline-run-*"))) == {1: 2.5}
+    assert wandb_exit_codes(run.path)[-1] == 255
 
 
 @pytest.mark.slow

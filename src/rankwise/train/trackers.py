@@ -99,6 +99,7 @@ def _start_wandb_or_go_offline(plan: TrainPlan) -> Any:
     try:
         return _start_wandb(plan)
     except (wandb.errors.CommError, wandb.errors.UsageError) as error:
+        wandb.teardown()  # or its service would say that the run's id is in use
         run = _start_wandb(plan, mode="offline")  # a mistake in the settings is raised again here
         log.warning(
             f"W&B records this run offline, because it could not connect: {first_line(error).rstrip('.')}. "
