@@ -5,7 +5,7 @@ BIN = .venv/bin
 WORKERS = -n 3 --dist load --maxschedchunk 1
 # What vulture takes for dead code: names that only a library reads, and fields that are only stored or returned.
 USED_UNSEEN = activation_memory_budget,argument_default,encode_special_tokens,find_spec,handleError,model_config
-USED_UNSEEN := $(USED_UNSEEN),generate_until,loglikelihood_rolling
+USED_UNSEEN := $(USED_UNSEEN),generate_until,init_timeout,loglikelihood_rolling
 USED_UNSEEN := $(USED_UNSEEN),fill_uninitialized_memory,recompile_limit,post_processor,readable,readinto
 USED_UNSEEN := $(USED_UNSEEN),LAST,gradients,leaving,machine,model_logits,modified_ns,point_to_point
 USED_UNSEEN := $(USED_UNSEEN),exec_module,visit_Call,visit_Import,visit_ImportFrom

@@ -104,3 +104,18 @@ def test_a_job_that_leaves_no_log_does_not_share_the_folder(slurm, tmp_path, mon
     findings = check(tmp_path)
     assert findings["folder"].state == "failed"
     assert f"does not share {tmp_path}" in findings["folder"].summary
+
+
+def test_a_check_that_would_wait_for_ever_leaves_the_queue(slurm, tmp_path, monkeypatch):
+    monkeypatch.setattr(start, "QUESTION_SECONDS", 0.2)
+    monkeypatch.setattr(start, "FIRST_QUESTION_SECONDS", 0.2)
+    submit = client.submit
+
+    def submit_with_long_time(script):  # as a filter does that changes only real jobs
+        return submit(script, "--time=6-0")
+
+    monkeypatch.setattr(start.slurm, "submit", submit_with_long_time)
+    checked = api.check_site(write_site(tmp_path))
+    (failure,) = [finding for finding in checked.findings if finding.state == "failed"]
+    assert "PartitionTimeLimit" in failure.summary
+    assert client.queue() == {}

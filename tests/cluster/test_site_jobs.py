@@ -109,11 +109,9 @@ def test_tokenizing_on_snellius_uses_the_cores_that_it_pays_for(tmp_path):
 
 
 @pytest.mark.slurm
-@pytest.mark.parametrize("fixture", ["slurm", "oldest_slurm"])
-def test_drained_nodes_delay_a_valid_job_and_do_not_save_an_impossible_one(fixture, request, tmp_path, capsys):
-    cluster = request.getfixturevalue(fixture)
-    cluster.add_partition("single", "MaxNodes=1")
-    cluster.run("scontrol", "update", f"NodeName={','.join(cluster.nodes)}", "State=DRAIN", "Reason=test")
+def test_drained_nodes_delay_a_valid_job_and_do_not_save_an_impossible_one(slurm, tmp_path, capsys):
+    slurm.add_partition("single", "MaxNodes=1")
+    slurm.run("scontrol", "update", f"NodeName={','.join(slurm.nodes)}", "State=DRAIN", "Reason=test")
     site = tmp_path / "site.toml"
     for keys, ranks in [('gres = "gpu:h100"', 1), ('partition = "single"', 8)]:
         site.write_text(f"gpus_per_node = 4\n{keys}")

@@ -23,11 +23,11 @@ NEVER_CLEAR = """
     AssocMaxGRESMinutesPerJob QOSMaxBillingPerJob QOSMinGRES QOSMinCpuNotSatisfied PartitionTimeLimit PartitionNodeLimit
     BadConstraints InvalidAccount InvalidQOS DependencyNeverSatisfied JobHeldUser JobHeldAdmin
     launch_failed_requeued_held
-""".split()
+"""
 CLEAR = """
     Priority Resources Dependency BeginTime JobArrayTaskLimit QOSMaxJobsPerUserLimit QOSMaxGRESPerUser AssocGrpGRES
     AssocMaxJobsLimit QOSGrpNodeLimit MaxGRESPerAccount PartitionDown Reservation Licenses Prolog
-""".split()
+"""
 
 
 def submit(folder, *site, **options):
@@ -39,7 +39,7 @@ def test_the_reasons_that_never_clear():
     def is_blocked(reason, *partitions):
         return find_obstacle(QueueEntry("7", "7", "PENDING", reason, None, [], partitions)) is not None
 
-    assert [reason for reason in NEVER_CLEAR + CLEAR if is_blocked(reason, "gpu")] == NEVER_CLEAR
+    assert [reason for reason in (NEVER_CLEAR + CLEAR).split() if is_blocked(reason, "gpu")] == NEVER_CLEAR.split()
     assert is_blocked("launch failed requeued held", "short", "long")
     assert not is_blocked("PartitionTimeLimit", "short", "long")
 

@@ -15,6 +15,7 @@ from rankwise.sitecheck.findings import RESULTS_FILE, SiteChecked, SiteFinding, 
 from rankwise.sitecheck.leader import JOB_SECONDS
 from rankwise.sitecheck.rules import ClusterRules, check_rules, read_rules
 from rankwise.slurm import script
+from rankwise.slurm.pending import find_obstacle
 from rankwise.slurm.site import UNLIMITED_BYTES, Site
 from rankwise.slurm.trial import try_script
 from rankwise.verdict import CauseId
@@ -168,6 +169,10 @@ def _await_findings(folder: CheckFolder, job_id: str) -> list[SiteFinding]:
                 continue
             if job is None or job.state in slurm.ENDED:
                 break
+            obstacle = find_obstacle(job)
+            if obstacle and obstacle.is_limit:
+                slurm.cancel(job_id)
+                return combine([SiteFinding("setup", "failed", obstacle.summary, obstacle.fix)])
             if job.state == "PENDING" and job.reason != reason:
                 reason = job.reason
                 log.info(f"It waits in the queue ({reason}). You may press Ctrl-C, and repeat the command later.")
