@@ -135,6 +135,7 @@ class AccountingCluster(Cluster):
         folder = self.folder
         common = ["--no-defaults", f"--user={USER}", f"--datadir={folder}/db", *THROWAWAY_DATABASE]
         self.run("mariadb-install-db", *common, "--auth-root-authentication-method=normal", "--skip-test-db")
+        (folder / "db/slurm_acct_db").mkdir()  # if slurmdbd has to create its database, it waits five seconds
         self._spawn(find_program("mariadbd"), *common, "--bind-address=127.0.0.1", f"--socket={folder}/db.sock")
         self.until((folder / "db.sock").exists)
         (folder / "slurmdbd.conf").touch(0o600)

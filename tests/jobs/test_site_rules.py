@@ -128,7 +128,8 @@ def test_trials_take_turns_in_the_one_job_that_is_allowed(slurm_with_accounting,
     cluster = slurm_with_accounting
     cluster.limit(MaxSubmitJobsPerUser=2)
     out = tmp_path / "my sweep's 100%"
-    settings = ["optim.lr=1e3,1e-2,2e-2,3e-2,4e-2", "optim.name=adamw", "train.steps=1000000", "checkpoint.every=5"]
+    rates = "optim.lr=3e-2,1e-2,1e3,2e-2,4e-2"  # the trials start from the middle outwards
+    settings = [rates, "optim.name=adamw", "train.steps=1000000", "checkpoint.every=5"]
     words = [str(word) for word in sweep_words(tokens, out, *settings, "--site", write_site(tmp_path))]
     assert main(words) == 2
     assert "set max_jobs" in capsys.readouterr().err

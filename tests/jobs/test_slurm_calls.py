@@ -1,5 +1,7 @@
 """How often commands and jobs ask the controller, and what they do when it is silent or refuses."""
 
+import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -8,7 +10,8 @@ import pytest
 
 from rankwise import api
 from rankwise.cli import main
-from rankwise.jobs import deadline, poller, scoring
+from rankwise.doctor.logs.diagnose import LogFile
+from rankwise.jobs import deadline, poller, scoring, srun
 from rankwise.store.run import RunFolder
 from tests.jobs.queued_run import Job, write_site
 from tests.stored_events import add_event
@@ -17,10 +20,10 @@ from tests.tiny import write_corpus
 pytestmark = pytest.mark.slurm
 
 SHORT_PATIENCE = """
-import sys
-if "driver" in sys.orig_argv:
+import os, sys
+if "driver" in sys.orig_argv and os.environ["OCCUPIED"]:
     from rankwise.jobs import srun
-    srun.STEP_SECONDS = srun.CHECK_SECONDS = 0.5
+    srun.STEP_SECONDS = srun.START_SECONDS = srun.CHECK_SECONDS = 0.5
 """
 
 
@@ -34,7 +37,7 @@ def clock(monkeypatch):
     """The clock of the modules that decide when to ask. It runs only when the test moves it."""
     clock = SimpleNamespace(now=time.time())
     clock.time = clock.monotonic = lambda: clock.now
-    for module in (deadline, poller, scoring):
+    for module in (deadline, poller, scoring, srun):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -111,7 +114,8 @@ def test_a_step_that_never_starts_and_a_refused_requeue_are_one_ending(slurm, sl
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     slurm_calls.refuse("scontrol", "requeue")
     # In the first job, another step takes all the CPUs.
-    occupy = f"if mkdir {tmp_path}/once; then srun sh -c 'touch {tmp_path}/busy; exec sleep 99' & fi"
+    step = f"srun sh -c 'touch {tmp_path}/busy; exec sleep 99'"
+    occupy = f"export OCCUPIED=; if mkdir {tmp_path}/once; then OCCUPIED=1; {step} & fi"
     wait = f"until [ -e {tmp_path}/busy ]; do sleep 0.1; done"
     first = submit(tmp_path, "true", f'setup = ["{occupy}", "{wait}"]')
     status = api.wait(tmp_path / "run")
@@ -119,5 +123,18 @@ def test_a_step_that_never_starts_and_a_refused_requeue_are_one_ending(slurm, sl
     assert status.job_id != first
     stuck = RunFolder(tmp_path / "run").history().attempts[0]
     assert "srun did not start" in stuck.verdict.summary
-    assert "step creation" in stuck.verdict.evidence[0]
     assert stuck.recovery.successor == status.job_id
+
+
+@pytest.mark.parametrize(("last_line", "minutes"), [("", 5), ("srun: Step created for StepId=7.1", 30)])
+def test_srun_gets_less_time_while_it_waits_for_a_step(last_line, minutes, clock, tmp_path):
+    """Slurm 24.11 prints the first line only after minutes, which is too late for the test above."""
+    waiting = "srun: Job 7 step creation temporarily disabled, retrying (Requested nodes are busy)"
+    (tmp_path / "log").write_text(f"{waiting}\n{last_line}\n")
+    idle = srun.Srun(["sleep", "99"], os.environ, RunFolder(tmp_path), LogFile(tmp_path / "log"))
+    while not idle.start_failure:
+        clock.now += 7
+        idle.end_if_idle()
+    assert idle.process.wait() == -signal.SIGTERM
+    assert f" in {minutes} minutes" in idle.start_failure.summary
+    assert idle.start_failure.evidence == ([] if last_line else [waiting])
