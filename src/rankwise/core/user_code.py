@@ -1,6 +1,9 @@
 """Finding and importing the class or function that a setting such as model.code names."""
 
 import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,10 +55,11 @@ def absolute_spec(text: str | None) -> str | None:
 def load(text: str) -> Any:
     """Import the file or module of a spec, which runs its code, and return the thing that the spec names."""
     spec = parse_spec(text)
-    if spec.file:
-        found: Any = private_package.import_file(spec.file)
-    else:
-        found = importlib.import_module(spec.place)
+    with _without_arguments(spec.place):
+        if spec.file:
+            found: Any = private_package.import_file(spec.file)
+        else:
+            found = importlib.import_module(spec.place)
     for name in spec.name.split("."):
         if not hasattr(found, name):
             defined = [known for known, value in vars(found).items() if callable(value) and not known.startswith("_")]
@@ -71,6 +75,17 @@ def restore_none(value: Any) -> Any:
     if isinstance(value, list):
         return [restore_none(item) for item in value]
     return None if value == NONE else value
+
+
+@contextmanager
+def _without_arguments(program: str) -> Iterator[None]:
+    """Hide our own command line from a file that parses its arguments when it is imported."""
+    ours = sys.argv
+    sys.argv = [program]
+    try:
+        yield
+    finally:
+        sys.argv = ours
 
 
 def _is_dotted_name(text: str) -> bool:

@@ -31,9 +31,17 @@ def assemble(config: Config, facts: ModelFacts, *, recompute: bool) -> Trainable
         model = wrap(config, facts, module)
         if recompute:
             model.recompute_blocks()
-    if config.train.loss:
-        model = ModelWithUserLoss(model, user_code.load(config.train.loss), facts.figures)
-    return model.train()
+    return add_user_loss(config, facts, model).train()
+
+
+def add_user_loss(config: Config, facts: MeasuredModel, model: TrainableModel) -> TrainableModel:
+    """Return the model with the loss in train.loss, if the run has one."""
+    if not config.train.loss:
+        return model
+    blocks = model.blocks()
+    if config.model.is_builtin:  # the loss may read the weights of some layers, which must then stay gathered
+        blocks = [model.get_submodule(path) for path in facts.blocks]
+    return ModelWithUserLoss(model, user_code.load(config.train.loss), facts.figures, blocks)
 
 
 def wrap(config: Config, facts: MeasuredModel, module: nn.Module) -> CustomModel:

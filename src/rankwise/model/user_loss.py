@@ -20,10 +20,13 @@ class ModelWithUserLoss(TrainableModel):
     those of the model itself, so that the validation losses of all runs can be compared.
     """
 
-    def __init__(self, model: TrainableModel, function: Callable[..., Any], figures: Sequence[str]) -> None:
+    def __init__(
+        self, model: TrainableModel, function: Callable[..., Any], figures: Sequence[str], blocks: Sequence[nn.Module]
+    ) -> None:
         super().__init__()
         self.model = model
         self._function = function
+        self._blocks = tuple(blocks)
         self._names = ["loss", *figures]
         self._unknown_names: set[str] = set()
 
@@ -45,7 +48,7 @@ class ModelWithUserLoss(TrainableModel):
         return result if isinstance(result, Mapping) else {"loss": result}
 
     def blocks(self) -> Sequence[nn.Module]:
-        return self.model.blocks()
+        return self._blocks
 
     def stored_weights(self) -> list[StoredWeight]:
         return [weight._replace(parameter=f"model.{weight.parameter}") for weight in self.model.stored_weights()]

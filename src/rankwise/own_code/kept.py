@@ -2,9 +2,7 @@
 
 import hashlib
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -146,28 +144,13 @@ class RunCode:
             shutil.rmtree(folder, ignore_errors=True)
             files.publish(partial, folder)
 
-    @contextmanager
-    def temporary_copy(self, config: Config) -> Iterator[Config]:
-        """Yield the settings with the paths of a temporary copy. A UserError from the block gets the user's paths."""
-        if not self.sources:
-            yield config
-            return
-        with tempfile.TemporaryDirectory(prefix="rankwise-code-") as name:
-            folder = Path(name).resolve()
-            for file, content in self._list_files(folder):
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(content)
-            try:
-                yield point_at_copy(config, self.describe(), folder)
-            except UserError as error:
-                raise UserError(self._restore_paths(str(error), config, folder), cause=error.cause) from None
-
     def _list_files(self, folder: Path) -> Iterator[tuple[Path, bytes]]:
         for key, copy in self.describe().items():
             for name, content in self.sources[key].files.items():
                 yield folder / copy.folder / name, content
 
-    def _restore_paths(self, message: str, config: Config, folder: Path) -> str:
+    def restore_paths(self, message: str, config: Config, folder: Path) -> str:
+        """Put the user's own paths into a message about a copy in `folder`."""
         message = message.replace(str(folder / FOLDERS[HF_CONFIG]), str(config.model.hf_config))
         for key, copy in self.describe().items():
             source = self.sources[key]

@@ -4,9 +4,18 @@ import math
 
 from rankwise.config import Config
 from rankwise.core.console import format_count
-from rankwise.model.shape import Shape, default_hidden
+from rankwise.model.measured import MeasuredModel, ModelFacts
+from rankwise.model.shape import default_hidden
 from rankwise.plan.launches import count_launches, host_seconds
-from rankwise.plan.layout import MIN_COMPILE_PARAMETERS, Layout, describe_step, smallest_change, uses_bf16
+from rankwise.plan.layout import (
+    MIN_COMPILE_PARAMETERS,
+    Layout,
+    describe_step,
+    explain_unknown_memory,
+    explain_unsharded,
+    smallest_change,
+    uses_bf16,
+)
 from rankwise.plan.scenario import CLEARLY_FASTER, Scenario
 from rankwise.plan.speed import gpu_seconds
 
@@ -29,10 +38,16 @@ def on_layout(scenario: Scenario, layout: Layout, nodes: int) -> list[str]:
     """Say whether the run fits, and what would make it fit or run faster."""
     hardware = scenario.site.hardware(layout.ranks)
     where = _describe_gpus(layout.ranks, nodes)
-    if scenario.estimate(layout).fits:
-        advice = [f"It fits on {where}.", *_on_speed(scenario, layout)]
-    else:
+    unknown = explain_unknown_memory(scenario.shape)
+    if not scenario.estimate(layout).fits:
         advice = [f"It does not fit on {where}. {smallest_change(scenario.config, scenario.shape, hardware)}"]
+    elif unknown:
+        advice = [f"{unknown} The rest fits on {where}. Try a short run, and raise train.micro_batch while it fits."]
+    else:
+        advice = [f"It fits on {where}.", *_on_speed(scenario, layout)]
+    unsharded = explain_unsharded(scenario.shape, layout)
+    if unsharded:
+        advice.append(unsharded)
     if uses_bf16(scenario.config, hardware) and not hardware.bf16:
         advice.append(
             f"The {scenario.gpu.name} only emulates bf16, which is slow. Set train.precision=fp32, and plan again."
@@ -74,7 +89,7 @@ def on_data(scenario: Scenario, data_tokens: int | None) -> list[str]:
     return advice
 
 
-def on_batch(config: Config, shape: Shape, ranks: int) -> list[str]:
+def on_batch(config: Config, shape: ModelFacts, ranks: int) -> list[str]:
     """Warn if the batch is too small for the model, or does not use all GPUs equally."""
     batch = config.train.batch
     advice = []
@@ -149,7 +164,7 @@ def _on_launches(scenario: Scenario, layout: Layout) -> str:
     )
 
 
-def _suggest_model(shape: Shape, tokens: int) -> str:
+def _suggest_model(shape: ModelFacts, tokens: int) -> str:
     """Return a sentence with the overrides for a model that suits this many tokens."""
     parameters = tokens / TOKENS_PER_PARAMETER
     vocab = _limit_vocab(shape.vocab, parameters)
@@ -160,6 +175,8 @@ def _suggest_model(shape: Shape, tokens: int) -> str:
     ]
     if not small_enough:
         return f"{suits}, which is too few to learn much. Find more text."
+    if isinstance(shape, MeasuredModel):
+        return f"{suits}."
     layers, width = small_enough[-1]
     heads = width // HEAD_DIM
     overrides = (

@@ -4,9 +4,11 @@ import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rankwise.config import Config
 from rankwise.core import gpus
 from rankwise.core.console import log
 from rankwise.errors import UserError
+from rankwise.model.measured import ModelFacts, read_trial
 from rankwise.model.shape import resolve_shape
 from rankwise.plan.layout import Layout
 from rankwise.plan.scenario import Scenario
@@ -59,8 +61,18 @@ def _from_earlier_run(scenario: Scenario, path: Path) -> Calibration:
     if gpu is None or gpu.bf16_tflops != scenario.gpu.bf16_tflops:
         log.warning(f"{path} ran on another device ({device}), so its MFU says little about the {scenario.gpu.name}.")
 
-    earlier = replace(scenario, config=config, shape=resolve_shape(config.model, config.data.seq_len))
+    earlier = replace(scenario, config=config, shape=_read_model(run, config))
     return Calibration(measured / earlier.estimate(layout).mfu, f"from the {measured:.0%} of {path} on {device}")
+
+
+def _read_model(run: RunFolder, config: Config) -> ModelFacts:
+    """Return the sizes of a run's model, without running its code."""
+    if config.is_stock:
+        return resolve_shape(config.model, config.data.seq_len)
+    trial = read_trial(run.trial_file)
+    if trial is None or not trial.model.has_run:
+        raise UserError(f"{run.trial_file} is missing or damaged, so the size of that model is not known. Give --mfu.")
+    return trial.model
 
 
 def _find_last_layout(attempts: list[Attempt]) -> Layout | None:

@@ -4,15 +4,17 @@ import math
 
 from rankwise.config import Config
 from rankwise.model.measured import MeasuredModel, ModelFacts
-from rankwise.plan.optimizers import OPTIMIZER_COSTS
-from rankwise.plan.step import FP32
+from rankwise.plan.optimizers import find_cost
+from rankwise.plan.step import FP32, count_trained
 
 
 def checkpoint_bytes(config: Config, shape: ModelFacts) -> int:
-    """Return the size of one checkpoint: the weights in fp32, and the optimizer's state."""
+    """Return the size of one checkpoint: the weights in fp32, and the optimizer's state. LoRA saves no frozen one."""
+    size = find_cost(config.optim.name, shape).state_bytes(shape)
+    size += FP32 * (count_trained(shape) if config.lora.rank else shape.parameters)
     if isinstance(shape, MeasuredModel):
-        return FP32 * (shape.parameters + 2 * shape.trained_parameters)
-    return FP32 * shape.parameters + OPTIMIZER_COSTS[config.optim.name].state_bytes(shape)
+        size += shape.stored_buffer_bytes
+    return size
 
 
 def checkpoints_at_once(config: Config) -> int:

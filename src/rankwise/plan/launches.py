@@ -7,9 +7,10 @@ import math
 from dataclasses import dataclass
 
 from rankwise.config import Config
-from rankwise.model.shape import Shape, chunk_tokens
+from rankwise.model.measured import MeasuredModel, ModelFacts
+from rankwise.model.shape import chunk_tokens
 from rankwise.plan.layout import Layout, describe_step
-from rankwise.plan.optimizers import OPTIMIZER_COSTS
+from rankwise.plan.optimizers import find_cost
 from rankwise.plan.step import StepSpec
 
 # The host's time for a launch, including the Python code around it. FSDP's hooks add much Python and few launches.
@@ -38,12 +39,12 @@ GATHER_BLOCK = 5
 REDUCE_BLOCK = 8
 
 
-def host_seconds(config: Config, shape: Shape, layout: Layout) -> float:
+def host_seconds(config: Config, shape: ModelFacts, layout: Layout) -> float:
     """Estimate the time that the host needs to launch a step. No GPU can finish a step sooner."""
     return count_launches(config, shape, layout) * SECONDS_PER_LAUNCH[layout.parallel]
 
 
-def count_launches(config: Config, shape: Shape, layout: Layout) -> int:
+def count_launches(config: Config, shape: ModelFacts, layout: Layout) -> int:
     """Estimate the launches of one rank in one step."""
     step = describe_step(config, shape, layout, bf16=config.train.precision != "fp32")
     computing = step.micro_steps * _count_compute_launches(step)
@@ -51,18 +52,28 @@ def count_launches(config: Config, shape: Shape, layout: Layout) -> int:
         moving = shape.layers * _count_fsdp_launches(step)
     else:
         moving = shape.layers * _count_ddp_launches(step)
-    updating = OPTIMIZER_COSTS[config.optim.name].launches(step)
+    updating = find_cost(config.optim.name, shape).launches(step)
     return computing + moving + CLIPPING_AND_LOGGING + updating
 
 
 def _count_compute_launches(step: StepSpec) -> int:
     """Count the launches of one forward and backward pass."""
+    if isinstance(step.shape, MeasuredModel) and step.shape.operations:
+        return _count_measured_launches(step.shape, step)
     launches = COMPILED if step.compiled else EAGER
     per_block = launches.block
     if step.recompute:
         per_block += launches.recomputed_block
     loss_chunks = math.ceil(step.tokens / chunk_tokens(step.tokens))
     return step.shape.layers * per_block + loss_chunks * launches.loss_chunk + EMBEDDING_AND_FINAL_NORM
+
+
+def _count_measured_launches(model: MeasuredModel, step: StepSpec) -> int:
+    """Take each traced operation as a launch. Compiled, there is about one fused kernel between two matmuls."""
+    launches = min(model.operations, 2 * model.matmuls) if step.compiled else model.operations
+    if step.recompute:
+        launches += launches // 3
+    return launches
 
 
 def _count_ddp_launches(step: StepSpec) -> int:

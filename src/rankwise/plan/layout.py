@@ -15,10 +15,11 @@ from rankwise.core.hardware import Hardware
 from rankwise.data.batches import plan_micro_steps
 from rankwise.errors import UserError
 from rankwise.model.measured import MeasuredModel, ModelFacts
-from rankwise.model.shape import Shape
+from rankwise.model.shape import resolve_shape
+from rankwise.plan.measured_memory import estimate_measured_peak
 from rankwise.plan.memory import Memory, estimate_peak
-from rankwise.plan.optimizers import OPTIMIZER_COSTS
-from rankwise.plan.step import FP32, StepSpec
+from rankwise.plan.optimizers import count_held_state, find_cost
+from rankwise.plan.step import StepSpec
 
 Parallelism = Literal["ddp", "fsdp", "hsdp"]
 
@@ -36,11 +37,13 @@ LAYOUT_KEYS = (
 CUDA_CONTEXT_BYTES = 2 * 2**30  # for the CUDA context, cuBLAS and NCCL
 MARGIN = 0.1  # of the tensors' size, for fragmentation and for the error of the estimate
 MAX_FILL_FOR_KEEPING = 0.75  # keeping weights or gradients is not worth filling more of the memory than this
+MAX_FILL_IF_UNKNOWN = 0.5  # the rest is left to activations that could not be counted
 
 # Sizes of a micro-batch, in tokens.
 BUSY_GPU_TOKENS = 4096  # keeps a GPU busy
 BUSY_NETWORK_TOKENS = 12_288  # also takes longer than gathering the weights from other nodes
 MAX_TOKENS = {"cuda": 32_768, "cpu": 8192}  # a larger one is no faster
+CAREFUL_TOKENS = 1024  # if the activations could not be counted
 # The tokens that a micro-batch must have and whether blocks are recomputed, from the best choice to the worst.
 # Recomputing costs a third more work, which is more than a micro-batch of a quarter of the size loses.
 PREFERENCES = ((BUSY_GPU_TOKENS, False), (BUSY_GPU_TOKENS // 4, False), (BUSY_GPU_TOKENS, True), (0, False), (0, True))
@@ -84,11 +87,17 @@ def choose_layout(config: Config, shape: ModelFacts, hardware: Hardware, earlier
 
     `earlier` is the layout of an earlier attempt with the same settings. It is used again if it still suits.
     """
+    if isinstance(shape, MeasuredModel) and shape.needs_gpu and hardware.device == "cpu":
+        raise UserError(
+            f"{shape.needs_gpu} asks for a GPU, but this run would train on the CPU. Run it on a GPU, or leave the "
+            "device to rankwise: remove .cuda(), and give each new tensor the device of the input."
+        )
     if earlier:
         is_same_hardware = earlier.device == hardware.device and earlier.ranks == hardware.ranks
         if is_same_hardware and fits(config, shape, hardware, earlier):
             return earlier
     layout = best_layout(config, shape, hardware)
+    _point_out_limits(config, shape, layout)
     if fits(config, shape, hardware, layout):
         return layout
     tensors = count_memory(config, shape, hardware, layout).total
@@ -111,11 +120,15 @@ def best_layout(config: Config, shape: ModelFacts, hardware: Hardware) -> Layout
         for layout in allowed:
             if layout.recompute == recompute and _has_enough_tokens(config, hardware, layout, min_tokens):
                 return layout
+    if explain_unknown_memory(shape):  # then the count does not show what recomputing saves
+        candidates.sort(key=lambda layout: not layout.recompute)
     return min(candidates, key=lambda layout: count_memory(config, shape, hardware, layout).total)
 
 
-def describe_step(config: Config, shape: Shape, layout: Layout, *, bf16: bool) -> StepSpec:
+def describe_step(config: Config, shape: ModelFacts, layout: Layout, *, bf16: bool) -> StepSpec:
     """Collect the facts that the estimates need."""
+    if isinstance(shape, MeasuredModel) and config.model.is_builtin and not config.train.loss:
+        shape = resolve_shape(config.model, config.data.seq_len, shape.vocab)  # only the optimizer is the user's
     micro_steps, micro_batch = plan_micro_steps(config.train.batch, layout.ranks, layout.micro_batch)
     return StepSpec(
         shape=shape,
@@ -137,14 +150,29 @@ def describe_step(config: Config, shape: Shape, layout: Layout, *, bf16: bool) -
 
 def count_memory(config: Config, shape: ModelFacts, hardware: Hardware, layout: Layout) -> Memory:
     """Estimate the bytes of one rank's tensors at the peak of a step."""
-    if isinstance(shape, MeasuredModel):
-        weights = FP32 * shape.parameters / layout.shards
-        trained = FP32 * shape.trained_parameters / layout.shards
-        return Memory(weights, gradients=trained, optimizer=2 * trained, activations=0, logits=0)
     step = describe_step(config, shape, layout, bf16=uses_bf16(config, hardware))
-    optimizer = OPTIMIZER_COSTS[config.optim.name]
-    state = optimizer.state_bytes(shape) / layout.shards
-    return estimate_peak(step, optimizer_state=state, optimizer_workspace=optimizer.workspace_bytes(step))
+    state = count_held_state(config.optim.name, shape, layout.shards)
+    workspace = find_cost(config.optim.name, shape).workspace_bytes(step)
+    if isinstance(step.shape, MeasuredModel):
+        return estimate_measured_peak(step.shape, step, optimizer_state=state, optimizer_workspace=workspace)
+    return estimate_peak(step, optimizer_state=state, optimizer_workspace=workspace)
+
+
+def explain_unknown_memory(shape: ModelFacts) -> str | None:
+    """Return a sentence that says why the activations are not counted, or None if they are."""
+    if isinstance(shape, MeasuredModel) and shape.why_memory_is_unknown:
+        return f"rankwise does not know the memory of this model's activations, because {shape.why_memory_is_unknown}."
+    return None
+
+
+def explain_unsharded(shape: ModelFacts, layout: Layout) -> str | None:
+    """Return a sentence if a layout needs blocks, and most of the model is outside them."""
+    if not isinstance(shape, MeasuredModel) or not shape.why_not_sharded:
+        return None
+    needs_blocks = layout.shards > 1 or layout.recompute
+    if not needs_blocks or 2 * shape.block_parameters > shape.parameters:
+        return None
+    return f"FSDP and activation checkpointing save little memory here, because {shape.why_not_sharded}."
 
 
 def uses_bf16(config: Config, hardware: Hardware) -> bool:
@@ -188,6 +216,15 @@ def smallest_change(config: Config, shape: ModelFacts, hardware: Hardware) -> st
             if overrides is not None:
                 return _it_fits_with(f"data.seq_len={seq_len}", *overrides)
     return "Choose a smaller model."
+
+
+def _point_out_limits(config: Config, shape: ModelFacts, layout: Layout) -> None:
+    unknown = explain_unknown_memory(shape)
+    if unknown and config.train.micro_batch == "auto":
+        log.info(f"{unknown} It chooses train.micro_batch={layout.micro_batch}. A larger one is faster if it fits.")
+    unsharded = explain_unsharded(shape, layout)
+    if unsharded:
+        log.warning(unsharded)
 
 
 def _it_fits_with(*arguments: str) -> str:
@@ -301,7 +338,9 @@ def _is_allowed(config: Config, shape: ModelFacts, hardware: Hardware, layout: L
     """Tell whether a layout fits. If it keeps weights or gradients by our choice, it must leave memory to spare."""
     chose_weights = layout.keep_weights and config.train.keep_weights == "auto"
     chose_gradients = layout.keep_gradients and config.train.keep_gradients == "auto"
-    if chose_weights or chose_gradients:
+    if explain_unknown_memory(shape):
+        hardware = replace(hardware, memory=round(MAX_FILL_IF_UNKNOWN * hardware.memory))
+    elif chose_weights or chose_gradients:
         hardware = replace(hardware, memory=round(MAX_FILL_FOR_KEEPING * hardware.memory))
     return fits(config, shape, hardware, layout)
 
@@ -320,7 +359,8 @@ def _with_largest_micro_batch(config: Config, shape: ModelFacts, hardware: Hardw
     """Return the layout with the largest micro-batch that fits, or with the micro-batch that the settings give."""
     if config.train.micro_batch != "auto":
         return replace(layout, micro_batch=config.train.micro_batch)
-    limit = max(1, MAX_TOKENS[hardware.device] // config.data.seq_len)
+    max_tokens = CAREFUL_TOKENS if explain_unknown_memory(shape) else MAX_TOKENS[hardware.device]
+    limit = max(1, max_tokens // config.data.seq_len)
     while True:
         _, micro_batch = plan_micro_steps(config.train.batch, hardware.ranks, limit)
         layout = replace(layout, micro_batch=micro_batch)

@@ -53,7 +53,7 @@ def estimate_peak(step: StepSpec, *, optimizer_state: float, optimizer_workspace
     activations = _activations(step)
     updating = optimizer_state + optimizer_workspace
     moments = [
-        Memory(weights.loss, gradients.loss, optimizer_state, activations.loss, _logits_bytes(step)),
+        Memory(weights.loss, gradients.loss, optimizer_state, activations.loss, chunk_of_logits_bytes(step)),
         Memory(weights.last_block, gradients.last_block, optimizer_state, activations.last_block, logits=0),
         Memory(weights.first_block, gradients.first_block, optimizer_state, activations.first_block, logits=0),
         Memory(weights.end, gradients.end, optimizer_state, activations.end, logits=0),
@@ -64,7 +64,7 @@ def estimate_peak(step: StepSpec, *, optimizer_state: float, optimizer_workspace
 
 def _replicated_weights(step: StepSpec) -> _BytesByMoment:
     """Count the weights under DDP: all of them in fp32, and their bf16 copies."""
-    shape = step.shape
+    shape = step.decoder
     permanent = FP32 * shape.parameters
     one_block_cast = 0.0
     saved_casts = 0
@@ -92,7 +92,7 @@ def _replicated_gradients(step: StepSpec) -> _BytesByMoment:
     """Count the gradients under DDP."""
     if step.accumulates:
         return _replicated_accumulated_gradients(step)
-    shape = step.shape
+    shape = step.decoder
     head = shape.head_parameters
     all_in_fp32 = FP32 * shape.parameters
     linear_bytes = FP32  # of a number in the gradient of a linear layer
@@ -127,10 +127,10 @@ def _replicated_gradients(step: StepSpec) -> _BytesByMoment:
 
 def _replicated_accumulated_gradients(step: StepSpec) -> _BytesByMoment:
     """Count the gradients under DDP when the buckets already hold the sum of earlier micro-steps."""
-    head = step.shape.head_parameters
-    buckets = FP32 * step.shape.parameters
+    head = step.decoder.head_parameters
+    buckets = FP32 * step.decoder.parameters
     tied_head_gradient = 0
-    if step.shape.tie_embeddings:  # it is kept until the embedding's gradient is added
+    if step.decoder.tie_embeddings:  # it is kept until the embedding's gradient is added
         tied_head_gradient = FP32 * head
     after_exchange: float = buckets
     if step.reduce_bf16 and step.ranks > 1:
@@ -147,7 +147,7 @@ def _replicated_accumulated_gradients(step: StepSpec) -> _BytesByMoment:
 
 def _sharded_weights(step: StepSpec) -> _BytesByMoment:
     """Count the weights under FSDP and HSDP: this rank's shard in fp32, and whatever is gathered."""
-    shape = step.shape
+    shape = step.decoder
     shard = FP32 * shape.parameters / step.shards
     all_blocks = step.element_bytes * shape.block_parameters
     one_block = all_blocks / shape.layers
@@ -181,7 +181,7 @@ def _sharded_weights(step: StepSpec) -> _BytesByMoment:
 
 def _sharded_gradients(step: StepSpec) -> _BytesByMoment:
     """Count the gradients under FSDP and HSDP."""
-    shape = step.shape
+    shape = step.decoder
     shard = FP32 * shape.parameters / step.shards
     head_gradient = step.element_bytes * shape.head_parameters
     in_progress = _gradient_in_progress(step)
@@ -224,12 +224,12 @@ def _gradient_in_progress(step: StepSpec) -> float:
 
 def _padded_head_bytes(step: StepSpec) -> int:
     """Count the copy of the head that the loss makes in bf16 if the vocabulary has an odd size."""
-    if step.bf16 and step.shape.vocab % VOCAB_ALIGNMENT:
-        return BF16 * step.shape.head_parameters
+    if step.bf16 and step.decoder.vocab % VOCAB_ALIGNMENT:
+        return BF16 * step.decoder.head_parameters
     return 0
 
 
-def _logits_bytes(step: StepSpec) -> int:
+def chunk_of_logits_bytes(step: StepSpec) -> int:
     """Count the logits of one chunk of the loss."""
     logits = chunk_tokens(step.tokens) * step.shape.vocab
     if step.bf16 and not step.compiled:  # the softmax makes an fp32 copy
@@ -239,8 +239,8 @@ def _logits_bytes(step: StepSpec) -> int:
 
 def _activations(step: StepSpec) -> _BytesByMoment:
     """Count the activations that are saved for the backward pass, and their gradients."""
-    layers = step.shape.layers
-    residual_stream = FP32 * step.tokens * step.shape.width
+    layers = step.decoder.layers
+    residual_stream = FP32 * step.tokens * step.decoder.width
     one_block = step.tokens * _saved_bytes_per_token(step)
     backward = step.tokens * _backward_bytes_per_token(step)
     if step.recompute:  # each block saves only its input
@@ -261,7 +261,7 @@ def _activations(step: StepSpec) -> _BytesByMoment:
 def _saved_bytes_per_token(step: StepSpec) -> int:
     """Count what one block saves for its backward pass."""
     is_plain_attention = step.device == "cpu" and step.bf16 and step.seq_len <= MAX_PLAIN_ATTENTION_LENGTH
-    scores = step.shape.heads * step.seq_len if is_plain_attention else 0
+    scores = step.decoder.heads * step.seq_len if is_plain_attention else 0
     if step.compiled:
         return _saved_when_compiled(step, scores)
     repeats_keys = is_plain_attention or (step.device == "cuda" and not step.bf16)  # see model/attention.py
@@ -270,7 +270,7 @@ def _saved_bytes_per_token(step: StepSpec) -> int:
 
 def _saved_when_compiled(step: StepSpec, scores: int) -> int:
     """Count the results of the matmuls, and the block's input. The backward pass recomputes everything elementwise."""
-    shape = step.shape
+    shape = step.decoder
     attention = 2 * shape.query_width + 2 * shape.key_width + scores
     branch_outputs = shape.width
     if shape.architecture.norm is NormPlacement.POST:  # a norm reads the MLP's output too
@@ -280,7 +280,7 @@ def _saved_when_compiled(step: StepSpec, scores: int) -> int:
 
 def _saved_when_eager(step: StepSpec, scores: int, repeats_keys: bool) -> int:
     """Count what attention, the norms and the MLP save without torch.compile."""
-    shape = step.shape
+    shape = step.decoder
     key_width = shape.query_width if repeats_keys else shape.key_width
     attention = step.element_bytes * (2 * shape.query_width + 2 * key_width) + BF16 * scores
 
@@ -299,4 +299,4 @@ def _saved_when_eager(step: StepSpec, scores: int, repeats_keys: bool) -> int:
 def _backward_bytes_per_token(step: StepSpec) -> int:
     """Count the gradients of activations that exist at the same time within one block."""
     hidden_tensors = 3 if step.compiled else 2
-    return step.element_bytes * hidden_tensors * step.shape.hidden + 2 * FP32 * step.shape.width
+    return step.element_bytes * hidden_tensors * step.decoder.hidden + 2 * FP32 * step.decoder.width

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rankwise.config import OptimizerName
+from rankwise.model.measured import MeasuredModel, MeasuredOptimizer, ModelFacts
 from rankwise.model.shape import Shape
 from rankwise.plan.memory import UPDATE_ELEMENTS
-from rankwise.plan.step import FP32, StepSpec
+from rankwise.plan.step import FP32, StepSpec, count_trained
 
 # These were counted on the null GPU.
 LAUNCHES_PER_UPDATE_BATCH = 5
@@ -32,7 +33,7 @@ class Traffic:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerCost:
-    state_bytes: Callable[[Shape], int]
+    state_bytes: Callable[[ModelFacts], int]
     """The state for the whole model, before sharding. A checkpoint stores it too."""
     workspace_bytes: Callable[[StepSpec], float]
     """The most temporary memory that one rank needs during an update."""
@@ -46,19 +47,22 @@ class OptimizerCost:
 
 def _elementwise_launches(step: StepSpec) -> int:
     """Count the launches that update a rank's weights, a batch of elements at a time."""
-    batches = math.ceil(step.shape.parameters / step.shards / UPDATE_ELEMENTS[step.device])
+    batches = math.ceil(count_trained(step.shape) / step.shards / UPDATE_ELEMENTS[step.device])
     return batches * LAUNCHES_PER_UPDATE_BATCH
 
 
-def _adamw_state_bytes(shape: Shape) -> int:
-    """Count two moments for each parameter."""
-    return FP32 * 2 * shape.parameters
+def _adamw_state_bytes(shape: ModelFacts) -> int:
+    """Count two moments for each trained parameter."""
+    return FP32 * 2 * count_trained(shape)
 
 
 def _adamw_workspace_bytes(step: StepSpec) -> float:
     """Count the batch of bf16 gradients that AdamW converts to fp32 at a time."""
     if step.is_sharded:  # the gradients are fp32 already
         return 0
+    if isinstance(step.shape, MeasuredModel):  # it has no bf16 copies
+        batch = max(step.shape.largest_trained, min(UPDATE_ELEMENTS[step.device], step.shape.trained_parameters))
+        return FP32 * batch if step.reduce_bf16 and step.ranks > 1 else 0
     if step.compiled and step.keep_weights:  # the compiled kernel reads a gradient of either dtype
         return 0
     if step.ranks > 1:
@@ -73,27 +77,30 @@ def _adamw_workspace_bytes(step: StepSpec) -> float:
 
 def _adamw_launches(step: StepSpec) -> int:
     launches = _elementwise_launches(step)
-    if step.compiled and step.keep_weights and not step.is_sharded:
+    if step.compiled and step.keep_weights and not step.is_sharded and isinstance(step.shape, Shape):
         # Each matrix is then updated together with its bf16 copy, in a kernel of its own.
         launches += step.shape.layers * FUSED_MATRICES_PER_BLOCK
     return launches
 
 
-def _muon_state_bytes(shape: Shape) -> int:
-    """Count one moment for each parameter in the blocks, and AdamW's two for each other parameter."""
-    other_parameters = shape.parameters - shape.block_parameters
-    return FP32 * (shape.block_parameters + 2 * other_parameters)
+def _muon_state_bytes(shape: ModelFacts) -> int:
+    """Count one moment for each parameter that Muon takes, and AdamW's two for each other one."""
+    own = _count_muon_parameters(shape)
+    return FP32 * (own + 2 * (count_trained(shape) - own))
 
 
 def _muon_workspace_bytes(step: StepSpec) -> float:
     """Count the updates of a rank's rows, and the larger of the orthogonalisation and the elementwise part."""
     shape = step.shape
     batch = UPDATE_ELEMENTS[step.device]
-    updates = step.element_bytes * (shape.block_parameters / step.shards)
-    owned_parameters = shape.block_parameters / step.ranks  # each matrix is orthogonalised by one rank, its owner
-    largest_matrix = shape.width * max(shape.hidden, shape.query_width)
+    parameters = _count_muon_parameters(shape)
+    if not parameters:
+        return 0
+    updates = step.element_bytes * (parameters / step.shards)
+    owned_parameters = parameters / step.ranks  # each matrix is orthogonalised by one rank, its owner
+    largest_matrix, count = _find_largest_matrices(shape)
 
-    stack_matrices = min(max(1, batch // largest_matrix), math.ceil(2 * shape.layers / step.ranks))
+    stack_matrices = min(max(1, batch // largest_matrix), math.ceil(count / step.ranks))
     orthogonalising = step.element_bytes * MUON_STACK_COPIES * (largest_matrix * stack_matrices)
     if step.shards > 1:  # the owner holds its matrices twice: in the order in which they arrive, and sorted
         orthogonalising += step.element_bytes * 2 * max(largest_matrix, owned_parameters)
@@ -106,7 +113,7 @@ def _muon_workspace_bytes(step: StepSpec) -> float:
 
 
 def _muon_launches(step: StepSpec) -> int:
-    stacks = math.ceil(step.shape.block_parameters / step.ranks / UPDATE_ELEMENTS[step.device])
+    stacks = math.ceil(_count_muon_parameters(step.shape) / step.ranks / UPDATE_ELEMENTS[step.device])
     return _elementwise_launches(step) + max(MIN_MUON_STACKS, stacks) * LAUNCHES_PER_MUON_STACK
 
 
@@ -117,12 +124,12 @@ def _muon_flops(step: StepSpec) -> float:
     for size in matrices:
         short, long = sorted(size)
         flops += NEWTON_SCHULZ_ROUNDS * 2 * short**2 * (2 * long + short)
-    return flops / min(step.ranks, len(matrices))
+    return flops / min(step.ranks, max(1, len(matrices)))
 
 
 def _muon_traffic(step: StepSpec) -> Traffic:
     """Count the orthogonalised updates, which the owners send to the other replicas."""
-    bytes_sent = step.element_bytes * step.shape.block_parameters / step.shards
+    bytes_sent = step.element_bytes * _count_muon_parameters(step.shape) / step.shards
     matrices = len(_list_muon_matrices(step.shape))
     if 4 * step.ranks <= matrices:
         return Traffic(bytes_sent, collectives=1)
@@ -130,8 +137,23 @@ def _muon_traffic(step: StepSpec) -> Traffic:
     return Traffic(bytes_sent, collectives=min(step.replicas, matrices))
 
 
-def _list_muon_matrices(shape: Shape) -> list[tuple[int, int]]:
+def _count_muon_parameters(shape: ModelFacts) -> int:
+    if isinstance(shape, Shape):
+        return shape.block_parameters
+    return sum(rows * columns * count for rows, columns, count in shape.hidden_matrices)
+
+
+def _find_largest_matrices(shape: ModelFacts) -> tuple[int, int]:
+    """Return the size of Muon's largest matrix, and how many have its shape."""
+    if isinstance(shape, Shape):
+        return shape.width * max(shape.hidden, shape.query_width), 2 * shape.layers
+    return max((rows * columns, count) for rows, columns, count in shape.hidden_matrices)
+
+
+def _list_muon_matrices(shape: ModelFacts) -> list[tuple[int, int]]:
     """List the sizes of the matrices of all blocks."""
+    if isinstance(shape, MeasuredModel):
+        return [(rows, columns) for rows, columns, count in shape.hidden_matrices for _ in range(count)]
     one_block = [size for size in shape.block_tensors().values() if len(size) == 2]
     return one_block * shape.layers
 
@@ -152,3 +174,38 @@ OPTIMIZER_COSTS: dict[OptimizerName, OptimizerCost] = {
         traffic=_muon_traffic,
     ),
 }
+
+
+def find_cost(name: OptimizerName, facts: ModelFacts) -> OptimizerCost:
+    """Return the cost of the optimizer in optim.code if the trial has measured one, and else that of optim.name."""
+    if isinstance(facts, Shape) or facts.optimizer is None:
+        return OPTIMIZER_COSTS[name]
+    measured = facts.optimizer
+    return OptimizerCost(
+        state_bytes=lambda shape: measured.state_bytes,
+        workspace_bytes=lambda step: _user_workspace_bytes(measured, step),
+        launches=_elementwise_launches,
+        flops=lambda step: 0,
+        traffic=lambda step: Traffic(bytes_sent=0, collectives=0),
+    )
+
+
+def count_held_state(name: OptimizerName, facts: ModelFacts, shards: int) -> float:
+    """Count the bytes that one rank holds for its optimizer between steps."""
+    state = find_cost(name, facts).state_bytes(facts)
+    if shards > 1 and isinstance(facts, MeasuredModel) and facts.optimizer and not facts.optimizer.is_elementwise:
+        return state + FP32 * facts.trained_parameters  # it gets a complete copy of the weights
+    return state / shards
+
+
+def _user_workspace_bytes(measured: MeasuredOptimizer, step: StepSpec) -> float:
+    """Count the temporary tensors of an update, and the gradients that are gathered or converted for it."""
+    workspace = measured.workspace_bytes.get(step.device, max(measured.workspace_bytes.values()))
+    all_gradients = FP32 * count_trained(step.shape)
+    if step.shards > 1:
+        return workspace / step.shards if measured.is_elementwise else workspace + all_gradients
+    if step.ranks > 1:
+        has_bf16_gradients = step.reduce_bf16
+    else:
+        has_bf16_gradients = isinstance(step.shape, Shape) and step.bf16 and step.keep_weights and not step.accumulates
+    return workspace + all_gradients if has_bf16_gradients else workspace

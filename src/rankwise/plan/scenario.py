@@ -8,7 +8,7 @@ from rankwise.config import Config
 from rankwise.core.console import log
 from rankwise.core.gpus import Gpu
 from rankwise.errors import UserError
-from rankwise.model.shape import Shape
+from rankwise.model.measured import ModelFacts
 from rankwise.plan.layout import Layout, best_layout, count_memory, fits, headroom, uses_bf16
 from rankwise.plan.results import Scale
 from rankwise.plan.speed import Machines, step_seconds
@@ -21,7 +21,7 @@ CLEARLY_FASTER = 0.9  # other settings are worth suggesting if they take less th
 @dataclass(frozen=True)
 class Scenario:
     config: Config
-    shape: Shape
+    shape: ModelFacts
     site: Site
     gpu: Gpu
     speedup: float = 1  # the real speed divided by the estimate of speed.py, if --mfu or --like tells it

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from rankwise.config import Config
 from rankwise.core.gpus import Gpu
-from rankwise.model.shape import Shape
+from rankwise.model.measured import ModelFacts
 from rankwise.plan.launches import host_seconds
 from rankwise.plan.layout import Layout, describe_step
-from rankwise.plan.optimizers import OPTIMIZER_COSTS
-from rankwise.plan.step import StepSpec
+from rankwise.plan.optimizers import find_cost
+from rankwise.plan.step import StepSpec, count_trained
 
 BF16_EFFICIENCY = 0.4  # nanoGPT, torchtitan and nanochat report an MFU of 37 to 46% on one node
 FP32_EFFICIENCY = 0.7  # without tensor cores, the peak is easier to approach
@@ -56,12 +56,12 @@ class _Ring:
         return transfer + collectives * LATENCY_SECONDS * math.log2(self.ranks)
 
 
-def step_seconds(config: Config, shape: Shape, layout: Layout, machines: Machines) -> float:
+def step_seconds(config: Config, shape: ModelFacts, layout: Layout, machines: Machines) -> float:
     """Estimate the time of a step. The host launches work while the GPU computes, so the slower of the two counts."""
     return max(gpu_seconds(config, shape, layout, machines), host_seconds(config, shape, layout))
 
 
-def gpu_seconds(config: Config, shape: Shape, layout: Layout, machines: Machines) -> float:
+def gpu_seconds(config: Config, shape: ModelFacts, layout: Layout, machines: Machines) -> float:
     """Estimate the time of a step if the GPU never waited for the host."""
     step = describe_step(config, shape, layout, bf16=machines.bf16)
     flops_per_s = machines.peak_flops * machines.efficiency
@@ -73,10 +73,10 @@ def gpu_seconds(config: Config, shape: Shape, layout: Layout, machines: Machines
 
     # Replicas all-reduce their gradients once per step, during the last backward pass. That sends each byte twice.
     replicas = _replica_ring(step, machines)
-    all_reduce = replicas.seconds(2 * step.reduced_bytes * shape.parameters / step.shards, shape.layers)
+    all_reduce = replicas.seconds(2 * step.reduced_bytes * count_trained(shape) / step.shards, shape.layers)
     seconds += max(0, all_reduce - BACKWARD_FRACTION * micro_step_seconds)
 
-    optimizer = OPTIMIZER_COSTS[config.optim.name]
+    optimizer = find_cost(config.optim.name, shape)
     traffic = optimizer.traffic(step)
     seconds += optimizer.flops(step) / flops_per_s
     seconds += replicas.seconds(traffic.bytes_sent, traffic.collectives)
@@ -87,7 +87,7 @@ def _forward_backward_seconds(step: StepSpec, micro_step_seconds: float, shards:
     """Return the time of all micro-steps, including the time that they wait for FSDP's collectives."""
     shape = step.shape
     all_gather = shards.seconds(step.element_bytes * shape.parameters, shape.layers)
-    reduce_scatter = shards.seconds(step.reduced_bytes * shape.parameters, shape.layers)
+    reduce_scatter = shards.seconds(step.reduced_bytes * count_trained(shape), shape.layers)
     per_micro_step = 0.0
     per_step = 0.0
     if step.keep_weights:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rankwise.model.measured import ModelFacts
 from rankwise.model.shape import Shape
 
 # The bytes of one number.
@@ -13,7 +14,7 @@ BF16 = 2
 class StepSpec:
     """`layout.describe_step` builds this from the settings and a layout."""
 
-    shape: Shape
+    shape: ModelFacts
     device: str
     seq_len: int
     tokens: int  # in one micro-step, which is one forward and backward pass
@@ -57,8 +58,19 @@ class StepSpec:
         return self.shape.block_parameters / self.shape.layers
 
     @property
+    def decoder(self) -> Shape:
+        """The shape, for the formulas that hold only for the built-in decoder."""
+        assert isinstance(self.shape, Shape)
+        return self.shape
+
+    @property
     def linear_parameters(self) -> int:
         """The parameters of which DDP can keep a bf16 copy. A tied head has none, because it is the embedding."""
-        if self.shape.tie_embeddings:
-            return self.shape.block_parameters
-        return self.shape.block_parameters + self.shape.head_parameters
+        if self.decoder.tie_embeddings:
+            return self.decoder.block_parameters
+        return self.decoder.block_parameters + self.decoder.head_parameters
+
+
+def count_trained(shape: ModelFacts) -> int:
+    """Count the parameters that are not frozen."""
+    return shape.parameters if isinstance(shape, Shape) else shape.trained_parameters

@@ -16,15 +16,14 @@ SCALING_FOOTNOTE = (
 
 def format_plan(plan: Plan) -> str:
     """Write the plan's figures, followed by its advice."""
-    memory_parts = ", ".join(f"{name} {size:.1f}" for name, size in plan.memory_parts_gib.items())
     checkpoint_size = format_bytes(plan.checkpoint_gib * GIB)
     rows = [
-        ("Model", f"{format_count(plan.parameters)} parameters, in {plan.precision}"),
+        ("Model", _describe_model(plan)),
         ("Length", _describe_length(plan)),
         ("GPUs", f"{plan.ranks} x {plan.gpu} on {plural(plan.nodes, 'node')}"),
         ("Settings", plan.settings),
         ("GPU memory", _describe_gpu_memory(plan)),
-        ("", memory_parts),
+        ("", _describe_memory_parts(plan)),
         ("A node needs", f"{plan.cpus} CPUs and {plan.host_memory_gib} GiB of host memory"),
         ("Checkpoints", f"{checkpoint_size} each, {format_bytes(plan.disk_gib * GIB)} at most"),
     ]
@@ -39,7 +38,23 @@ def format_plan(plan: Plan) -> str:
 def format_scaling(plan: Plan) -> str:
     """Write a table with one row for each number of GPUs."""
     table = format_table([_scale_row(scale) for scale in plan.scaling])
+    if not plan.memory_is_known:
+        table += "\nGIB leaves out the activations, which are not known."
     return f"{table}\n{SCALING_FOOTNOTE}"
+
+
+def _describe_model(plan: Plan) -> str:
+    text = f"{format_count(plan.parameters)} parameters"
+    if plan.trained_parameters is not None:
+        text += f", {format_count(plan.trained_parameters)} of them trained"
+    return f"{text}, in {plan.precision}"
+
+
+def _describe_memory_parts(plan: Plan) -> str:
+    sizes = {name: f"{size:.1f}" for name, size in plan.memory_parts_gib.items()}
+    if not plan.memory_is_known:
+        sizes |= {"activations": "not known", "logits": "not known"}
+    return ", ".join(f"{name} {size}" for name, size in sizes.items())
 
 
 def _describe_length(plan: Plan) -> str:
@@ -52,6 +67,8 @@ def _describe_length(plan: Plan) -> str:
 
 def _describe_gpu_memory(plan: Plan) -> str:
     text = f"{plan.gpu_memory_gib:.1f} of {plan.gpu_capacity_gib:.1f} GiB"
+    if not plan.memory_is_known:
+        text = f"not known, but more than {text}"
     if not plan.fits:
         text += ", too much"
     return text

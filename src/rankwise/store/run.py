@@ -34,6 +34,7 @@ class RunFolder(SingleJobFolder, TaskOwner):
         self.scores_file = path / "scores.jsonl"
         self.tokenizer = path / "tokenizer"
         self.code = path / "code"  # the run's own copy of the user's code
+        self.trial_file = path / "trial.json"  # what a small step with that code has shown
         self.watch_file = path / "watch.json"  # a third-party job has this in place of run.json
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.scores = ScoresFile(self.scores_file)

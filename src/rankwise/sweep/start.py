@@ -26,6 +26,7 @@ from rankwise.sweep.queue import submit_trials
 from rankwise.train import preflight
 from rankwise.train.job import TrainRequest
 from rankwise.train.resuming import CHANGEABLE_SECTIONS
+from rankwise.train.trial.launch import Trials
 from rankwise.train.validation import Corpora, ValidatedRun
 from rankwise.verdict import CauseId
 from rankwise.watch.options import WatchOptions
@@ -156,14 +157,15 @@ def _find_due(spec: SweepSpec, requests: list[TrainRequest], hardware: Hardware)
 
     due = []
     corpora: Corpora = {}
-    for run, request in zip(runs, requests, strict=True):
-        try:
-            with _quietly():
-                validated = preflight.check(run, request, hardware, corpora)
-        except UserError as error:
-            raise UserError(f"Trial {run.path.name}: {error} No trial was started.") from None
-        if validated and run.path not in left_out:
-            due.append(validated)
+    with Trials() as trials:
+        for run, request in zip(runs, requests, strict=True):
+            try:
+                with _quietly():
+                    validated = preflight.check(run, request, hardware, corpora, trials)
+            except UserError as error:
+                raise UserError(f"Trial {run.path.name}: {error} No trial was started.") from None
+            if validated and run.path not in left_out:
+                due.append(validated)
     return due
 
 

@@ -12,14 +12,19 @@ from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
 from rankwise.plan.layout import choose_layout
 from rankwise.store.run import RunFolder
 from rankwise.train.job import TrainRequest
+from rankwise.train.trial.launch import Trials
 from rankwise.train.validation import Corpora, ValidatedRun, check_request
 
 
 def check(
-    run: RunFolder, request: TrainRequest, hardware: Hardware, corpora: Corpora | None = None
+    run: RunFolder,
+    request: TrainRequest,
+    hardware: Hardware,
+    corpora: Corpora | None = None,
+    trials: Trials | None = None,
 ) -> ValidatedRun | None:
     """Check that the request can run on this hardware. Return None if the run has already finished."""
-    validated = check_request(run, request, thorough=False, corpora=corpora)
+    validated = check_request(run, request, thorough=False, corpora=corpora, trials=trials)
     if validated.is_finished:
         validated.announce_finished()
         return None

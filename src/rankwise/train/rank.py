@@ -75,7 +75,7 @@ def _main(launcher: Connection) -> None:
 
 def _join_and_train(arguments: RankArgs, signals: StopSignals) -> Outcome:
     os.environ.update(caches.cache_variables())
-    with _importing():
+    with importing():
         from rankwise.core import device
         from rankwise.train.distributed import join
 
@@ -115,7 +115,7 @@ def train_as_rank(request: TrainRequest) -> Outcome:
     os.environ.update(caches.cache_variables())
     if node_size < size:
         os.environ.update(network.gloo_settings(os.environ["MASTER_ADDR"]))
-    with _importing():
+    with importing():
         import torch.distributed as dist
 
         from rankwise.core import device
@@ -181,7 +181,7 @@ def _train_under_torchrun(plan: TrainPlan, world: "Communicator", signals: StopS
 
 
 def _train(plan: TrainPlan, world: "Communicator", signals: StopSignals) -> Outcome:
-    with _importing():
+    with importing():
         from rankwise.train.loop import train
 
         if plan.layout.compile or plan.layout.parallel != "ddp":  # FSDP imports it even without torch.compile
@@ -223,7 +223,7 @@ def _catch_stop_signals() -> StopSignals:
 
 
 @contextmanager
-def _importing() -> Iterator[None]:
+def importing() -> Iterator[None]:
     """Keep the garbage collector away from the modules that this block imports.
 
     They stay for good, and searching them for garbage again and again takes about a fifth of the time to import torch.

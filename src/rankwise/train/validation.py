@@ -16,7 +16,7 @@ from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError, ignore
 from rankwise.evaluation import task_names
 from rankwise.model.choice import absolute_if_local, choose_model
-from rankwise.model.measured import ModelFacts
+from rankwise.model.measured import ModelFacts, TrialResult
 from rankwise.model.shape import resolve_shape
 from rankwise.own_code import kept
 from rankwise.own_code.gather import gather_code
@@ -26,7 +26,7 @@ from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
 from rankwise.train.job import TrainRequest
 from rankwise.train.resuming import check_same_experiment
-from rankwise.train.trial.launch import try_out
+from rankwise.train.trial.launch import Trials, try_out
 
 Corpora = dict[str, Corpus]  # the corpora that are open already, by their settings, for checking many runs
 
@@ -44,6 +44,7 @@ class ValidatedRun:
     resume: Checkpoint | None
     pretrained: TensorFiles | None
     code: kept.RunCode
+    trial: TrialResult | None
 
     @property
     def is_finished(self) -> bool:
@@ -52,6 +53,8 @@ class ValidatedRun:
     def write(self) -> None:
         """Store the settings, the code and the tokenizer in the run folder."""
         kept.store(self.run, self.manifest, self.code)
+        if self.trial:
+            self.trial.write(self.run.trial_file)
         files.write_atomic(self.run.config_file, to_toml(self.manifest.config))
         if self.tokenizer and not self.resume:
             self.tokenizer.save(self.run.tokenizer)
@@ -105,6 +108,7 @@ def check_request(
     thorough: bool = True,
     corpora: Corpora | None = None,
     shared_check: SharedCheck | None = None,
+    trials: Trials | None = None,
 ) -> ValidatedRun:
     """Check a request against its data and against the run so far. Raise UserError to refuse it.
 
@@ -131,9 +135,11 @@ def check_request(
     if saved:
         manifest = manifest.model_copy(update={"id": saved.id, "first_steps": saved.first_steps})
         check_same_experiment(run, saved, manifest, code)
-    with code.temporary_copy(config) as runnable:
-        shape = resolve_shape(config.model, config.data.seq_len) if config.is_stock else try_out(runnable)
-    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen.pretrained, code)
+    trial = None
+    if not config.is_stock:
+        trial = (trials.try_out if trials else try_out)(config, code, run.trial_file)
+    shape = trial.model if trial else resolve_shape(config.model, config.data.seq_len)
+    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen.pretrained, code, trial)
 
 
 def _gather_code(

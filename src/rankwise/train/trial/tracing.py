@@ -69,7 +69,9 @@ class FakeModel:
                 objective, _ = self._model(ids, ids)
             trace.forward_stop = tracer.time
             tracer.is_backward = True
-            torch.autograd.backward(objective)  # unlike the method, this keeps LikeCuda on for a model's own recomputing
+            torch.autograd.backward(
+                objective
+            )  # unlike the method, this keeps LikeCuda on for a model's own recomputing
         return trace
 
     def _choose_rows(self, length: int) -> int:
