@@ -48,14 +48,17 @@ def plan(
     data_size: str | None = None,
     mfu: float | None = None,
     like: str | Path | None = None,
+    trust_code: bool = False,
 ) -> Plan:
     """Estimate a run's memory, time and cost.
 
     `data_size` is an amount such as "10B" (tokens) or "80M words". `like` is an earlier run whose MFU is used.
+    A user's own code runs in another process. `trust_code` allows that for the config.toml of somebody else's run.
     """
     from rankwise.plan.estimate import plan
     from rankwise.slurm.script import parse_limit
     from rankwise.slurm.site import load_site
+    from rankwise.train.trial.launch import try_out
 
     return plan(
         recipe,
@@ -66,6 +69,8 @@ def plan(
         data_size=data_size,
         mfu=mfu,
         like=optional_path(like),
+        trust_code=trust_code,
+        try_out=try_out,
     )
 
 

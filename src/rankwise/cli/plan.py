@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from rankwise import api
-from rankwise.cli.options import SITE_HELP, add_settings, split_recipe
+from rankwise.cli.options import SITE_HELP, add_settings, add_trust_code, split_recipe
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--mfu", type=float, metavar="SHARE", help="assume this model FLOPs utilisation, as in 0.35")
     parser.add_argument("--like", metavar="RUN", help="use the MFU that this run measured")
     parser.add_argument("--scaling", action="store_true", help="add a table for 1 to 256 GPUs")
+    add_trust_code(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -37,6 +38,7 @@ def run(args: Namespace) -> None:
         data_size=args.data_size,
         mfu=args.mfu,
         like=args.like,
+        trust_code=args.trust_code,
     )
     if args.json:
         print(json.dumps(asdict(plan)))

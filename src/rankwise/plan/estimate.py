@@ -1,25 +1,29 @@
-"""`rankwise plan`: estimates the memory, time and cost of a run on a site, without running anything."""
+"""`rankwise plan`: estimates the memory, time and cost of a run on a site, without training."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rankwise.config import Config
+from rankwise.config import Config, flatten
 from rankwise.core import gpus
 from rankwise.core.console import log
 from rankwise.data.corpus import open_corpus
 from rankwise.errors import UserError
 from rankwise.model.choice import choose_model
-from rankwise.model.shape import Shape, resolve_shape
+from rankwise.model.measured import MeasuredModel, ModelFacts, TrialResult
+from rankwise.model.shape import resolve_shape
+from rankwise.own_code.gather import gather_code
+from rankwise.own_code.kept import RunCode
 from rankwise.plan import advice
 from rankwise.plan.calibration import calibrate
 from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
-from rankwise.plan.layout import Layout, count_memory, headroom, uses_bf16
+from rankwise.plan.layout import Layout, count_memory, explain_unknown_memory, headroom, uses_bf16
 from rankwise.plan.results import Plan
 from rankwise.plan.scenario import GIB, Scenario
+from rankwise.plan.step import FP32, count_trained
 from rankwise.recipe import DEFAULT_RECIPE, load_config
 from rankwise.slurm import script
 from rankwise.slurm.site import Site
@@ -47,11 +51,25 @@ def plan(
     data_size: str | None,
     mfu: float | None,
     like: Path | None,
+    trust_code: bool,
+    try_out: Callable[[Config, RunCode], TrialResult],
 ) -> Plan:
-    """Estimate a run on `ranks` GPUs. `seconds` is the time limit of each job. See `api.plan` for the rest."""
-    config = load_config(recipe or DEFAULT_RECIPE, overrides)
+    """Estimate a run on `ranks` GPUs. See `api.plan`.
+
+    `seconds` is the time limit of each job, and `try_out` measures a run that is not stock.
+    """
+    recipe = recipe or DEFAULT_RECIPE
+    config = load_config(recipe, overrides)
     gpu = _find_site_gpu(site)
-    shape, data_tokens = _read_shape_and_data_size(config)
+    config, data_tokens = _resolve_model(config)
+    shape: ModelFacts
+    if config.is_stock:
+        shape = resolve_shape(config.model, config.data.seq_len)
+    else:
+        code = gather_code(config, recipe, flatten(overrides), trust_code=trust_code)
+        shape = try_out(config.with_train(device="cuda"), code).model
+    if not shape.parameters:
+        raise UserError("The model cannot be built without a GPU, so its size is not known. Plan on a node with one.")
     if data_size:
         data_tokens = _parse_data_size(data_size)
     nodes, node_ranks = script.place_ranks(site, ranks)
@@ -69,7 +87,8 @@ def plan(
 
     checkpoint = checkpoint_bytes(config, shape)
     # A save copies each rank's part of the checkpoint to the host.
-    host_gib = math.ceil(node_ranks * (HOST_GIB_PER_RANK + checkpoint / ranks / GIB))
+    host_bytes = max(node_ranks * checkpoint / ranks, _count_building_bytes(config, shape, node_ranks))
+    host_gib = math.ceil(node_ranks * HOST_GIB_PER_RANK + host_bytes / GIB)
     all_advice = [
         *advice.on_layout(scenario, layout, nodes),
         *advice.on_data(scenario, data_tokens),
@@ -99,7 +118,17 @@ def plan(
         requeues=_count_requeues(scale.hours, script.time_limit(site, seconds)),
         advice=all_advice,
         scaling=[scenario.best_scale(count) for count in _list_scaling_ranks(site.gpus_per_node)],
+        trained_parameters=count_trained(shape),
+        memory_is_known=explain_unknown_memory(shape) is None,
     )
+
+
+def _count_building_bytes(config: Config, shape: ModelFacts, node_ranks: int) -> int:
+    """Count the complete models on a node's host. Rank 0 builds one, and all ranks do if it cannot be built empty."""
+    if not isinstance(shape, MeasuredModel) or config.model.is_builtin:
+        return 0
+    copies = 1 if shape.builds_empty else node_ranks
+    return copies * FP32 * shape.parameters
 
 
 def _find_site_gpu(site: Site) -> gpus.Gpu:
@@ -115,11 +144,12 @@ def _find_site_gpu(site: Site) -> gpus.Gpu:
     return gpu
 
 
-def _read_shape_and_data_size(config: Config) -> tuple[Shape, int | None]:
-    """Return the model's shape, and the number of training tokens if the data can be read."""
+def _resolve_model(config: Config) -> tuple[Config, int | None]:
+    """Return the settings with the model's sizes, and the number of training tokens if the data can be read."""
     model = config.model
     if model.init_from:
         model = choose_model(config, None).settings
+    has_vocab = bool(model.vocab or model.hf_config)
     data_vocab = None
     data_tokens = None
     if config.data.path:
@@ -128,12 +158,14 @@ def _read_shape_and_data_size(config: Config) -> tuple[Shape, int | None]:
             data_vocab = corpus.vocab
             data_tokens = len(corpus.train)
         except UserError as error:
-            if not model.vocab:
+            if not has_vocab:
                 raise UserError(f"{error} To plan without the data, set model.vocab.") from None
             log.warning(f"Planning without the data. {error}")
-    if not model.vocab and not data_vocab:
+    if not has_vocab and not data_vocab:
         raise UserError("The vocabulary is not known. Set data.path, or model.vocab (GPT-2's tokenizer has 50257).")
-    return resolve_shape(model, config.data.seq_len, data_vocab), data_tokens
+    if not model.init_from:
+        model = choose_model(config, data_vocab).settings
+    return config.model_copy(update={"model": model}), data_tokens
 
 
 def _parse_data_size(text: str) -> int:

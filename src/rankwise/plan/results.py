@@ -48,5 +48,5 @@ class Plan(Scale):
     requeues: int | None  # None if there is no time limit
     advice: list[str]
     scaling: list[Scale]  # on 1 to 256 GPUs
-    trained_parameters: int | None = None  # None if all are trained
+    trained_parameters: int = 0  # fewer than `parameters` under LoRA
     memory_is_known: bool = True  # if not, the figures leave out the activations and the logits

@@ -45,7 +45,7 @@ def format_scaling(plan: Plan) -> str:
 
 def _describe_model(plan: Plan) -> str:
     text = f"{format_count(plan.parameters)} parameters"
-    if plan.trained_parameters is not None:
+    if plan.trained_parameters < plan.parameters:
         text += f", {format_count(plan.trained_parameters)} of them trained"
     return f"{text}, in {plan.precision}"
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import signal
 import subprocess
 import tempfile
@@ -32,7 +31,6 @@ MAX_THREADS = 4  # a login node is shared
 POLL_SECONDS = 0.2
 DYING_SECONDS = 5
 SHOWN_OUTPUT_BYTES = 2**16
-STACK_LINE = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in ')  # as Python's faulthandler writes it
 # The settings that can change the result, besides the code. The seed and the learning rates cannot.
 DECIDING_KEYS = ("model.", "lora.", "optim.args.", "optim.z_loss", "data.seq_len", "train.device", "train.precision")
 PATH_KEYS = ("model.code", "model.hf_config")
@@ -155,8 +153,7 @@ class _TrialProcess:
     def _find_last_place(self) -> Place | None:
         """Return the line of the user's code at which the process has died."""
         with ignore(FileNotFoundError):
-            matches = STACK_LINE.finditer(self._stack.read_text(errors="replace"))
-            return places.choose(Place(match["file"], int(match["line"])) for match in matches)
+            return places.choose(places.in_stack(self._stack.read_text(errors="replace")))
         return None
 
     def _kill(self) -> None:

@@ -2,12 +2,14 @@
 
 import inspect
 import linecache
+import re
 import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,8 +19,10 @@ from rankwise.errors import UserError
 
 MAX_QUOTED_CHARACTERS = 200
 OUR_FOLDER = str(Path(rankwise.__file__).parent)
+TRIAL_FILE = str(Path(__file__).with_name("measure.py"))
 PYTHON_FOLDER = sysconfig.get_path("stdlib")
 PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+STACK_LINE = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+),? in ')
 ENGINES = ("torch", "transformers", "numpy")
 
 
@@ -71,12 +75,13 @@ def of_error(error: BaseException) -> Place | None:
 
 def of_caller() -> Place | None:
     """Return the innermost line of the user's code that is running now, below the trial."""
-    frames = []
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_globals.get("__name__") == "rankwise.train.trial.measure":
-            break
-        frames.append(Place(frame.f_code.co_filename, line))
-    return choose(frames)
+    frames = traceback.walk_stack(inspect.currentframe())
+    return choose(below_trial(Place(frame.f_code.co_filename, line) for frame, line in frames))
+
+
+def below_trial(stack: Iterable[Place]) -> Iterable[Place]:
+    """Cut off the part of a stack that has started the trial. The stack starts with its innermost line."""
+    return takewhile(lambda place: place.file != TRIAL_FILE, stack)
 
 
 def of_definition(thing: Any) -> Place | None:
@@ -84,7 +89,15 @@ def of_definition(thing: Any) -> Place | None:
     code = _code_of(thing)
     if code is None:
         return None
-    return choose([Place(code.co_filename, code.co_firstlineno)])
+    line = code.co_firstlineno
+    while linecache.getline(code.co_filename, line).lstrip().startswith("@"):  # a decorator
+        line += 1
+    return choose([Place(code.co_filename, line)])
+
+
+def in_stack(text: str) -> list[Place]:
+    """Return the lines in a stack that Python has printed."""
+    return [Place(match["file"], int(match["line"])) for match in STACK_LINE.finditer(text)]
 
 
 def of_return(function: Any, call: Callable[[], object]) -> Place | None:

@@ -2,6 +2,7 @@
 
 import random
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -9,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.core.console import plural
+from rankwise.errors import ignore
 from rankwise.model.custom.build import seed_generators
 from rankwise.model.trainable import TrainableModel
 from rankwise.train.trial import places, state
 from rankwise.train.trial.building import Subject
+from rankwise.train.trial.calling import summarise
 from rankwise.train.trial.observer import Observer
 from rankwise.train.trial.places import Mistake
+from rankwise.train.trial.without_gpu import asks_for_gpu
 
 ROWS = 2
 NUMBER = re.compile(r"\d+")
@@ -31,6 +35,7 @@ class Passes:
         self._trained = {name: each for name, each in subject.module.named_parameters() if each.requires_grad}
         self._with_gradient: set[Tensor] = set()
         self._changed: list[str] = []
+        self._has_nan_gradient = False
         self._is_repeatable = True
         self._draws_in_python = False
 
@@ -59,35 +64,59 @@ class Passes:
 
     def warn_of_state(self) -> list[str]:
         """Describe the state that a checkpoint would not hold."""
-        warnings = []
+        found = []
         if self._changed:
             path = self._changed[0]
             problem = f"A step changes {path}, which no checkpoint holds. {RESUME_WARNING}"
             fix = "Keep it as a tensor of fixed shape, with self.register_buffer(name, tensor)."
-            warnings.append(places.describe(self._find_owner(path), problem, fix))
+            found.append(places.describe(self._find_owner(path), problem, fix))
         elif not self._is_repeatable:
-            warnings.append(
+            found.append(
                 "The same batch gives another loss the second time, so the model or the loss keeps state that no "
                 f"checkpoint holds, such as a global counter. {RESUME_WARNING} Keep that in a buffer of the model."
             )
         owner = state.find_extra_state(self._subject.module)
         if owner is not None:
             problem = f"No checkpoint holds what get_extra_state returns. {RESUME_WARNING}"
-            warnings.append(places.describe(places.of_definition(owner.get_extra_state), problem, "Use a buffer."))
-        return warnings
+            found.append(places.describe(places.of_definition(owner.get_extra_state), problem, "Use a buffer."))
+        return found
 
     def _take_one(self, seed: int) -> Tensor:
         ids = self._subject.draw_ids(ROWS, self._subject.length + 1, seed)
         seed_generators(seed, seed)
         python_state = random.getstate()
         with self._observer.watching():
-            objective, _ = self._model(ids[:, :-1].contiguous(), ids[:, 1:])
+            objective = self._forward(ids)
         self._draws_in_python |= random.getstate() != python_state
         if not objective.requires_grad:
             fix = "Compute them from the parameters, without .detach(), .data or torch.no_grad()."
             raise Mistake(self._subject.place, "The logits have no gradient.", fix)
-        objective.backward()
+        try:
+            objective.backward()
+        except RuntimeError as error:
+            if asks_for_gpu(error):
+                raise
+            fix = "This happened in the backward pass. If you change a tensor in place, write x = x + y instead."
+            raise Mistake(
+                places.of_error(error) or self._locate_in_backward(ids, seed), summarise(error), fix
+            ) from error
+        if self._has_nan_gradient and self._subject.shared is None:
+            fix = "Every step would be skipped. Look for sqrt(0), log(0) or a division by 0, also inside torch.where."
+            raise Mistake(self._locate_in_backward(ids, seed), "A gradient is not finite on random tokens.", fix)
         return objective.detach()
+
+    def _locate_in_backward(self, ids: Tensor, seed: int) -> places.Place | None:
+        """Repeat a pass, and return the line of the forward pass whose backward pass fails or gives NaN."""
+        seed_generators(seed, seed)
+        with warnings.catch_warnings(record=True, action="always") as caught, ignore(RuntimeError):
+            with torch.autograd.set_detect_anomaly(True):  # this warns with the stack of that line
+                self._forward(ids).backward()
+        stack = places.in_stack("\n".join(str(warning.message) for warning in caught))
+        return places.choose(places.below_trial(reversed(stack))) or self._subject.place
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        objective, _ = self._model(ids[:, :-1].contiguous(), ids[:, 1:])
+        return objective
 
     @contextmanager
     def _dropping_gradients(self) -> Iterator[None]:
@@ -96,6 +125,7 @@ class Passes:
         def drop(parameter: Tensor) -> None:
             if parameter.grad is not None:
                 self._with_gradient.add(parameter)
+                self._has_nan_gradient |= not parameter.grad.isfinite().all()
             parameter.grad = None
 
         with ExitStack() as stack:

@@ -17,12 +17,14 @@ GPU_ERRORS = (RuntimeError, AssertionError, ImportError, OSError, ValueError)
 
 def asks_for_gpu(error: BaseException | None) -> bool:
     """Tell whether an exception means only that the code cannot run on a CPU."""
-    if not isinstance(error, GPU_ERRORS) or isinstance(error, ModuleNotFoundError | FileNotFoundError):
+    if error is None or isinstance(error, ModuleNotFoundError | FileNotFoundError):
         return False
     frames = traceback.extract_tb(error.__traceback__)
-    if GPU_WORDS.search(str(error)) or any(GPU_PACKAGES.search(frame.filename) for frame in frames):
+    if any(GPU_PACKAGES.search(frame.filename) for frame in frames):
         return True
-    return isinstance(error, AssertionError) and bool(GPU_WORDS.search(frames[-1].line or ""))
+    if isinstance(error, AssertionError) and GPU_WORDS.search(frames[-1].line or ""):
+        return True
+    return isinstance(error, GPU_ERRORS) and bool(GPU_WORDS.search(str(error)))
 
 
 class CpuInPlaceOfGpu(TorchFunctionMode):
