@@ -25,9 +25,13 @@ DEFAULTS = {
 
 def measure(settings, device="cpu"):
     """Return the estimated and the measured bytes of this rank. The caller must have joined a process group."""
-    ranks = dist.get_world_size()
     config = load_config("tiny", DEFAULTS | settings)
-    shape = resolve_shape(config.model, config.data.seq_len)
+    return compare(config, resolve_shape(config.model, config.data.seq_len), device)
+
+
+def compare(config, shape, device):
+    """Do the same for any model, given its shape or what the trial has measured."""
+    ranks = dist.get_world_size()
     hardware = Hardware(device, ranks, ranks, memory=2**60, bf16=True)
     layout = choose_layout(config, shape, hardware)
     estimate = count_memory(config, shape, hardware, layout).total
@@ -37,7 +41,12 @@ def measure(settings, device="cpu"):
     gc.collect()  # an earlier trainer must not be freed during this measurement
     allocated_before = torch.cuda.memory_allocated() if device == "cuda" else 0
     trainer = Trainer(config, shape, layout, torch.device(device))
-    weights.initialise(trainer.weights(), 1)
+    if config.model.is_builtin:
+        weights.initialise(trainer.weights(), 1)
+    elif device == "cpu":
+        for name, rows in trainer.weights().items():
+            if name not in trainer.model.module.stored_buffers():
+                rows.local.normal_(std=0.02)
     trainer.make_bf16_copies()
     trainer.step(1, batch)
     if device == "cuda":
@@ -49,7 +58,7 @@ def measure(settings, device="cpu"):
 
 def _bytes_between_steps(trainer):
     """Count the weights, their bf16 copies and the optimizer's state. Views of one storage count once."""
-    tensors = [rows.local for rows in trainer.state().values()]
+    tensors = [rows.local for rows in (trainer.weights() | trainer.state()).values()]
     tensors += [local.parameter for local in trainer.model.parameters.values() if local.fp32_master is not None]
     storages = [tensor.untyped_storage() for tensor in tensors]
     bytes_by_address = {storage.data_ptr(): storage.nbytes() for storage in storages}

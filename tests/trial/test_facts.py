@@ -45,7 +45,7 @@ def test_a_model_builds_empty_only_if_it_is_the_same_then(changes, builds_empty,
         ({"x = block(x)": "x = block.forward(x)"}, (), "never called"),
         (add("self.blocks[1].out = self.blocks[0].out"), (), "shares parameters"),
         (before_return("x = x @ self.blocks[1].out.weight.data"), ("blocks.0",), None),
-        (PENALTY, (), "read outside its forward, at .*mine.py:59"),
+        (PENALTY, (), "read outside its forward, at .*mine.py:60"),
         (
             add("self.mix = Experts(width, 2)") | {RETURN: "return self.head(self.mix(x))"},
             ("blocks.0", "blocks.1"),
