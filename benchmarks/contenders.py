@@ -20,6 +20,8 @@ from rankwise.train.distributed import Communicator
 from rankwise.train.initial_weights import fill_initial_weights
 from rankwise.train.optim.schedule import schedule
 from rankwise.train.step import Trainer
+from rankwise.model.measured import ModelFacts
+from rankwise.own_code.gather import gather_code
 from rankwise.train.trial.launch import try_out
 
 Step = Callable[[np.ndarray], Tensor]  # from ids of [passes, micro-batch, seq_len + 1] to the loss
@@ -65,7 +67,9 @@ def build_step(contender: Contender, config: Config, shape: Shape, device: torch
 
 def rankwise_step(config: Config, shape: Shape, device: torch.device) -> Step:
     dist.init_process_group(devices.backend(), store=dist.HashStore(), rank=0, world_size=1)
-    facts = shape if config.is_stock else try_out(config)
+    facts: ModelFacts = shape
+    if not config.is_stock:
+        facts = try_out(config, gather_code(config, "tiny", [], trust_code=False)).model
     trainer = Trainer(config, facts, choose_layout(config, facts, find_hardware(device.type, 1)), device)
     fill_initial_weights(trainer, None, Communicator(rank=0, size=1, local_rank=0))
     trainer.make_bf16_copies()

@@ -17,7 +17,7 @@ from rankwise.errors import UserError, ignore
 from rankwise.evaluation import task_names
 from rankwise.model.choice import ChosenModel, absolute_if_local, choose_model
 from rankwise.model.inherited import add_model_settings
-from rankwise.model.measured import ModelFacts
+from rankwise.model.measured import ModelFacts, TrialResult
 from rankwise.model.parent import point_at_frozen_model, start_from
 from rankwise.model.shape import resolve_shape
 from rankwise.own_code import kept
@@ -28,7 +28,7 @@ from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
 from rankwise.train.job import TrainRequest
 from rankwise.train.resuming import check_same_experiment
-from rankwise.train.trial.launch import try_out
+from rankwise.train.trial.launch import Trials, try_out
 
 Corpora = dict[str, Corpus]  # the corpora that are open already, by their settings, for checking many runs
 
@@ -46,6 +46,7 @@ class ValidatedRun:
     resume: Checkpoint | None
     chosen: ChosenModel
     code: kept.RunCode
+    trial: TrialResult | None
 
     @property
     def is_finished(self) -> bool:
@@ -54,6 +55,8 @@ class ValidatedRun:
     def write(self) -> None:
         """Store the settings, the code and the tokenizer in the run folder."""
         kept.store(self.run, self.manifest, self.code)
+        if self.trial:
+            self.trial.write(self.run.trial_file)
         files.write_atomic(self.run.config_file, to_toml(self.manifest.config))
         if not self.resume:
             self.chosen.keep_source(self.run, is_frozen=self.manifest.config.lora.rank is not None)
@@ -118,6 +121,7 @@ def check_request(
     thorough: bool = True,
     corpora: Corpora | None = None,
     shared_check: SharedCheck | None = None,
+    trials: Trials | None = None,
 ) -> ValidatedRun:
     """Check a request against its data and against the run so far. Raise UserError to refuse it.
 
@@ -145,13 +149,23 @@ def check_request(
     if saved:
         manifest = manifest.model_copy(update={"id": saved.id, "first_steps": saved.first_steps})
         check_same_experiment(run, saved, manifest, code)
-    with code.temporary_copy(config) as runnable:
-        if chosen.parent:
-            runnable = start_from(runnable, chosen.parent.run.path)
-        elif resume:
-            runnable = point_at_frozen_model(runnable, run)
-        shape = resolve_shape(config.model, config.data.seq_len) if config.is_stock else try_out(runnable)
-    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen, code)
+    trial = None
+    if not config.is_stock:
+        source = _locate_first_weights(run, config, chosen, is_resumed=resume is not None)
+        trial = (trials.try_out if trials else try_out)(config, code, run.trial_file, source)
+    shape = trial.model if trial else resolve_shape(config.model, config.data.seq_len)
+    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen, code, trial)
+
+
+def _locate_first_weights(run: RunFolder, config: Config, chosen: ChosenModel, *, is_resumed: bool) -> str | None:
+    """Return where the weights of model.init_from are now, or None if this attempt does not read them."""
+    if chosen.parent:
+        return str(chosen.parent.run.path)
+    if not is_resumed:
+        return config.model.init_from
+    if config.lora.rank:
+        return point_at_frozen_model(config, run).model.init_from
+    return None
 
 
 def _gather_code(
