@@ -1,5 +1,6 @@
 """Every setting of a run, with its type, its limits and its default. `recipe.py` reads them from files and flags."""
 
+import math
 import tomllib
 from collections.abc import Mapping
 from decimal import Decimal
@@ -12,6 +13,7 @@ from rankwise.core.user_code import parse_spec
 from rankwise.errors import ignore
 
 DEFAULT_STEPS = 1000
+LENGTH_NAMES = ("steps", "tokens", "epochs")  # the keys of the train section that give a run's length
 DEFAULT_LORA_SCALE = 2.0
 # The keys of the model section that apply to every model. All others describe only the built-in decoder.
 GENERAL_MODEL_KEYS = ("vocab", "context", "init_from", "code", "hf_config", "args")
@@ -68,6 +70,15 @@ def _parse_list(value: Any) -> Any:
     if value == []:
         return None
     return value
+
+
+def _check_steps_or_fraction(number: float) -> float:
+    """Refuse a fraction above 1, and store a number of steps as an integer."""
+    if number.is_integer():
+        return int(number)
+    if number > 1:
+        raise ValueError("should be a whole number of steps, or a fraction of the run below 1")
+    return number
 
 
 def _check_spec(text: str) -> str:
@@ -185,9 +196,11 @@ class TrainConfig(Section):
     """The length of the run, the batch, and how a step is spread over the hardware."""
 
     steps: Count | None = None
-    """The length of the run in steps. Give this or `tokens`."""
+    """The length of the run in steps. Give this, `tokens` or `epochs`."""
     tokens: Count | None = None
     """The length of the run in tokens, rounded up to a multiple of the tokens per step."""
+    epochs: Positive | None = None
+    """The length of the run in passes through the training data, rounded up to whole steps."""
     batch: Size = 16
     """The number of sequences per step, over all ranks."""
     micro_batch: Size | Literal["auto"] = "auto"
@@ -221,8 +234,9 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_two_lengths(self) -> Self:
-        if self.steps and self.tokens:
-            raise ValueError(f"has both steps={self.steps} and tokens={self.tokens}; keep one of them")
+        given = [f"{name}={getattr(self, name)}" for name in LENGTH_NAMES if getattr(self, name)]
+        if len(given) > 1:
+            raise ValueError(f"has both {given[0]} and {given[1]}; keep one of them")
         return self
 
 
@@ -247,8 +261,8 @@ class OptimConfig(Section):
     """The largest gradient norm. 0 turns clipping off."""
     z_loss: Real = 0.0
     """The weight of the squared log-sum-exp of the logits. The logged loss leaves this term out."""
-    warmup: NonNegativeInt = 100
-    """The number of steps of linear warm-up."""
+    warmup: Annotated[Real, Field(lt=2**53), AfterValidator(_check_steps_or_fraction)] = 100
+    """The number of steps of linear warm-up. A value below 1 is a fraction of the run."""
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"
     """The learning rate after the warm-up. "wsd" is constant at first, and then decays linearly."""
     min_lr_ratio: Fraction = 0.1
@@ -264,6 +278,12 @@ class OptimConfig(Section):
     def label(self) -> str:
         """The optimizer's name, for messages."""
         return parse_spec(self.code).name if self.code else self.name
+
+    def warmup_steps(self, steps: int) -> int:
+        """Return the length of the warm-up in a run of `steps` steps."""
+        if self.warmup < 1:
+            return math.ceil(Decimal(str(self.warmup)) * steps)
+        return int(self.warmup)
 
 
 class LoraConfig(Section):
@@ -333,7 +353,7 @@ class Config(Section):
 
     @property
     def steps(self) -> int:
-        """The length of the run in steps, also if it was given in tokens."""
+        """The length of the run in steps, also if it was given in tokens. data/epochs.py converts epochs."""
         if self.train.tokens:
             return (self.train.tokens + self.tokens_per_step - 1) // self.tokens_per_step
         return self.train.steps or DEFAULT_STEPS

@@ -12,7 +12,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from rankwise.config import GENERAL_MODEL_KEYS, Config, flatten
+from rankwise.config import GENERAL_MODEL_KEYS, LENGTH_NAMES, Config, flatten
 from rankwise.core.console import log
 from rankwise.core.files import read_toml
 from rankwise.core.user_code import NONE
@@ -30,8 +30,8 @@ SHAPE_KEYS = [key for key in KEYS if key.startswith("model.") and key.removepref
 BUILTIN_OPTIMIZER_KEYS = [
     f"optim.{name}" for name in ("name", "muon_lr", "weight_decay", "muon_weight_decay", "beta1", "beta2")
 ]
-# A run has only one length, so an override of one of these keys removes the other key from the recipe.
-OTHER_LENGTH_KEY = {"train.steps": "train.tokens", "train.tokens": "train.steps"}
+# A run has only one length, so an override of one of these keys removes the others from the recipe.
+LENGTH_KEYS = [f"train.{name}" for name in LENGTH_NAMES]
 # NUL, and the surrogates that Python uses for the bytes of a file name that is not UTF-8.
 NOT_STORABLE_IN_TOML = re.compile(r"[\0\ud800-\udfff]")
 
@@ -90,7 +90,9 @@ def to_toml(config: Config) -> str:
 
 def _list_replaced_keys(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[str]:
     """List the recipe's keys that no longer apply, because an override chooses another model, optimizer or length."""
-    replaced = [other for key, other in OTHER_LENGTH_KEY.items() if overrides.get(key) is not None]
+    replaced = []
+    if any(overrides.get(key) is not None for key in LENGTH_KEYS):
+        replaced += LENGTH_KEYS
     if "optim.code" in overrides and not overrides["optim.code"]:
         replaced += [key for key in settings if key.startswith("optim.args.")]
 

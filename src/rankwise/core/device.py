@@ -208,7 +208,7 @@ def attention_for_any_length() -> Iterator[None]:
         yield
 
 
-def upload(array: NDArray[np.int64], device: torch.device) -> torch.Tensor:
+def upload(array: NDArray[np.int64] | NDArray[np.int32], device: torch.device) -> torch.Tensor:
     """Put an array on the device. The copy to a GPU goes through pinned memory, so the host does not wait for it."""
     tensor = torch.from_numpy(array)
     if device.type == "cuda":

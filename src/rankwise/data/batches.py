@@ -43,7 +43,7 @@ class Batches:
         """Read this rank's micro-batches of a training step. Steps count from 1."""
         positions = range((step - 1) * self.batch, step * self.batch)
         starts = []
-        for position in self._own_share(positions):
+        for position in self.own_share(positions):
             draw = stream.draw_at(position)
             sequence = sequence_at(draw.number, count_sequences(draw.tokens, self.seq_len), seed)
             starts.append(draw.first_token + sequence * self.seq_len)
@@ -58,18 +58,24 @@ class Batches:
         global_size = size * self.ranks
         for first in range(0, sampled, global_size):
             indices = range(first, min(sampled, first + global_size))
-            starts = [index * sequences // sampled * self.seq_len for index in self._own_share(indices)]
+            starts = [index * sequences // sampled * self.seq_len for index in self.own_share(indices)]
             yield self._read(stream, starts, size)
 
-    def _own_share(self, numbers: range) -> range:
+    def own_share(self, numbers: range) -> range:
+        """Return the numbers that this rank takes."""
         return numbers[self.rank :: self.ranks]
+
+    def read_sequence(self, stream: TokenStream, start: int) -> NDArray[np.int64]:
+        """Read the inputs of one sequence, and its last target."""
+        ids = stream.read(start, self.seq_len + 1)
+        self._check_ids(stream, start, ids)
+        return ids
 
     def _read(self, stream: TokenStream, starts: Sequence[int], rows: int) -> NDArray[np.int64]:
         """Read the sequence at each start, and add rows of padding until there are `rows`."""
         batch = np.full((rows, self.seq_len + 1), PADDING, np.int64)
         for row, start in enumerate(starts):
-            ids = stream.read(start, self.seq_len + 1)
-            self._check_ids(stream, start, ids)
+            ids = self.read_sequence(stream, start)
             batch[row, : len(ids)] = ids
         return batch
 

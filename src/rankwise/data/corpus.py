@@ -1,14 +1,17 @@
 """Opening the training and validation tokens that the `data` settings describe, and checking their ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from rankwise.config import DataConfig
 from rankwise.core.console import log, plural
 from rankwise.core.files import user_path
 from rankwise.data.batches import count_sequences
+from rankwise.data.chat_data import ChatData, Source
+from rankwise.data.chat_folder import ChatFile, Chats
 from rankwise.data.mixture import Mixture
 from rankwise.data.rawfiles import DTYPE_KEY
-from rankwise.data.stream import TokenStream, TokenSurvey
+from rankwise.data.stream import TokenFile, TokenStream, TokenSurvey
 from rankwise.data.token_sets import TokenSet, TokenSetOpener, common_tokenizer, join_sets
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError
@@ -18,14 +21,24 @@ MIN_VAL_TOKENS = 2  # an input and its target
 
 @dataclass(frozen=True)
 class Corpus:
-    train: TokenStream
-    val: TokenStream | None
+    train: TokenStream | ChatData
+    val: TokenStream | ChatData | None
     tokenizer: Tokenizer | None
     vocab: int | None  # None if nothing states it, and the files are too long to read completely
     max_id: int
     max_id_place: str  # for messages
     train_fingerprint: str
     val_fingerprint: str | None
+
+    def with_one_chat_per_row(self) -> "Corpus":
+        """Return the same data for a model that cannot keep packed chats apart."""
+        corpus = self
+        if isinstance(self.train, ChatData):
+            fingerprint = f"{self.train_fingerprint} unpacked"  # the batches differ
+            corpus = replace(corpus, train=replace(self.train, is_packed=False), train_fingerprint=fingerprint)
+        if isinstance(self.val, ChatData):
+            corpus = replace(corpus, val=replace(self.val, is_packed=False))
+        return corpus
 
 
 def absolute_paths(paths: str | list[str] | None) -> str | list[str] | None:
@@ -44,11 +57,12 @@ def open_corpus(data: DataConfig, key: str = "data.path=", dtype_key: str = DTYP
     opener = TokenSetOpener(data.dtype, key, dtype_key)
     train: TokenStream
     if data.weights:
-        weighted_sets = _open_weighted_sets(opener, data.path, len(data.weights), data.seq_len)
-        token_set = join_sets(weighted_sets)
-        train = Mixture([each.train for each in weighted_sets], data.weights)
+        train_sets = _open_weighted_sets(opener, data.path, len(data.weights), data.seq_len)
+        token_set = join_sets(train_sets)
+        train = Mixture([each.train for each in train_sets], data.weights)
     else:
         token_set = opener.open(data.path)
+        train_sets = [token_set]
         train = TokenStream(token_set.train)
 
     if data.tokenizer:
@@ -56,7 +70,27 @@ def open_corpus(data: DataConfig, key: str = "data.path=", dtype_key: str = DTYP
     if data.val is not None:
         val_opener = TokenSetOpener(data.dtype or _headerless_dtype(token_set), "data.val=", dtype_key)
         _replace_validation(token_set, val_opener.open(data.val), f"data.val={data.val}")
-    return _survey_corpus(token_set, train, TokenStream(token_set.val))
+    corpus = _survey_corpus(token_set, train, TokenStream(token_set.val))
+    if token_set.train_chats:
+        corpus = _add_training_chats(corpus, train_sets, data)
+    if token_set.val_chats:
+        corpus = _add_validation_chats(corpus, token_set, data.seq_len)
+    return corpus
+
+
+def _add_training_chats(corpus: Corpus, sets: list[TokenSet], data: DataConfig) -> Corpus:
+    """Put the chats beside the plain text, which may be empty. Their fingerprints cover the masks too."""
+    sources = [Source(Chats(each.train_chats), TokenStream(each.train)) for each in sets]
+    fingerprint = " ".join([corpus.train_fingerprint, *(source.chats.fingerprint for source in sources)])
+    return replace(corpus, train=ChatData(sources, data.weights, data.seq_len), train_fingerprint=fingerprint)
+
+
+def _add_validation_chats(corpus: Corpus, token_set: TokenSet, seq_len: int) -> Corpus:
+    source = Source(Chats(token_set.val_chats), TokenStream(token_set.val))
+    fingerprint = source.chats.fingerprint
+    if corpus.val_fingerprint:
+        fingerprint += f" {corpus.val_fingerprint}"
+    return replace(corpus, val=ChatData([source], None, seq_len), val_fingerprint=fingerprint)
 
 
 def _open_weighted_sets(opener: TokenSetOpener, path: str | list[str], weights: int, seq_len: int) -> list[TokenSet]:
@@ -70,7 +104,7 @@ def _open_weighted_sets(opener: TokenSetOpener, path: str | list[str], weights: 
     sets = [opener.open(pattern) for pattern in patterns]
     for pattern, token_set in zip(patterns, sets, strict=True):
         tokens = sum(file.tokens for file in token_set.train)
-        if count_sequences(tokens, seq_len) == 0:
+        if count_sequences(tokens, seq_len) == 0 and not token_set.train_chats:
             raise UserError(
                 f"{pattern} has {tokens:,} training tokens, too few for a sequence of data.seq_len={seq_len}. "
                 "Add text, or leave it out."
@@ -87,19 +121,25 @@ def _headerless_dtype(token_set: TokenSet) -> str | None:
 
 def _replace_validation(token_set: TokenSet, given: TokenSet, setting: str) -> None:
     """Use the `given` tokens for validation: their own validation part if they have one, and otherwise all."""
-    token_set.val = given.val or given.train
+    has_val = bool(given.val or given.val_chats)
+    token_set.val = given.val if has_val else given.train
+    token_set.val_chats = given.val_chats if has_val else given.train_chats
     token_set.max_id = max(token_set.max_id, given.max_id)
     token_set.tokenizer = common_tokenizer([token_set.tokenizer, given.tokenizer])
-    if given.val:
+    if has_val:
         log.info(f"{setting} has both training and validation tokens. Only its validation tokens are scored.")
 
-    val_paths = {file.path.resolve() for file in token_set.val}
-    in_both = [file.path for file in token_set.train if file.path.resolve() in val_paths]
+    val_paths = {path.resolve() for path in _list_paths(token_set.val, token_set.val_chats)}
+    in_both = [path for path in _list_paths(token_set.train, token_set.train_chats) if path.resolve() in val_paths]
     if in_both:
         log.warning(f"{in_both[0]} is in data.path and in data.val, so the validation loss will look too good.")
     tokens = sum(file.tokens for file in token_set.val)
-    if tokens < MIN_VAL_TOKENS:
+    if tokens < MIN_VAL_TOKENS and not token_set.val_chats:
         raise UserError(f"{setting} has {tokens} tokens, too few to score. Give more, or leave it out.")
+
+
+def _list_paths(text: list[TokenFile], chats: list[ChatFile]) -> list[Path]:
+    return [file.path for file in text] + [file.path for file in chats]
 
 
 def _survey_corpus(token_set: TokenSet, train: TokenStream, val: TokenStream) -> Corpus:

@@ -19,7 +19,7 @@ class Mixture(TokenStream):
     def __init__(self, corpora: Sequence[Sequence[TokenFile]], weights: Sequence[float]) -> None:
         super().__init__([file for corpus in corpora for file in corpus])
         self.lengths = [sum(file.tokens for file in corpus) for corpus in corpora]
-        self.weights = _to_integers(weights)
+        self.weights = to_integers(weights)
         self._first_tokens = [0, *accumulate(self.lengths)]
         self._arguments = (corpora, weights)
 
@@ -47,7 +47,7 @@ def assign_corpus(position: int, weights: Sequence[int]) -> tuple[int, int]:
     return len(weights) - 1, position
 
 
-def _to_integers(weights: Sequence[float]) -> list[int]:
+def to_integers(weights: Sequence[float]) -> list[int]:
     """Scale the weights to integers in exactly the ratio of their decimals: 0.7 and 0.3 become 7 and 3."""
     fractions = [Fraction(str(weight)) for weight in weights]
     scale = lcm(*(fraction.denominator for fraction in fractions))

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from rankwise.core.files import user_path
 from rankwise.data import nanogpt
+from rankwise.data.chat_folder import ChatFile, load_folder_tokenizer, open_chat_folder
 from rankwise.data.folder import read_manifest
 from rankwise.data.inputs import expand
 from rankwise.data.rawfiles import TOKEN_SUFFIXES, open_token_files
 from rankwise.data.stream import TokenFile
-from rankwise.data.tokenizer import Tokenizer, load_tokenizer
+from rankwise.data.tokenizer import Tokenizer
 from rankwise.errors import UserError
 from rankwise.store.tokens import MANIFEST, UNFINISHED
 
@@ -27,6 +28,8 @@ class TokenSet:
     tokenizer: Tokenizer | None = None
     vocab: int | None = None
     max_id: int = 0  # according to the manifests
+    train_chats: list[ChatFile] = field(default_factory=list)
+    val_chats: list[ChatFile] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -87,26 +90,21 @@ class TokenSetOpener:
 
     def _open_token_folder(self, folder: Path) -> TokenSet:
         manifest = read_manifest(folder)
-        if manifest.chats:
-            raise UserError(f"{self.path_key}{folder} holds chats, but plain text is needed here. Give other tokens.")
         if self.dtype not in (None, manifest.dtype):
             raise UserError(
                 f"{self.dtype_key}{self.dtype} was given, but {folder} holds {manifest.dtype}. Leave it out."
             )
-        tokenizer = load_tokenizer(str(folder))
-        if tokenizer.fingerprint != manifest.tokenizer.fingerprint:
-            raise UserError(
-                f"The tokenizer files in {folder} are not those of {manifest.tokenizer.name}, which made its tokens. "
-                "Copy the folder again, or remove it and tokenize again."
-            )
-        tokenizer.name = manifest.tokenizer.name
-        tokenizer.eos = manifest.tokenizer.eos
+        max_id = max((shard.max_id for shard in manifest.train + manifest.val), default=0)
+        if manifest.chats:
+            chats = open_chat_folder(folder)
+            return TokenSet([], [], chats.tokenizer, chats.tokenizer.vocab, max_id, chats.train.files, chats.val.files)
+        tokenizer = load_folder_tokenizer(folder, manifest)
         return TokenSet(
             train=manifest.open_shards(folder, manifest.train),
             val=manifest.open_shards(folder, manifest.val),
             tokenizer=tokenizer,
             vocab=tokenizer.vocab,
-            max_id=max((shard.max_id for shard in manifest.train + manifest.val), default=0),
+            max_id=max_id,
         )
 
     def _open_nanogpt_folder(self, folder: Path) -> TokenSet:
@@ -133,12 +131,15 @@ class TokenSetOpener:
 def join_sets(sets: list[TokenSet]) -> TokenSet:
     """Join sets into one. Its vocabulary is known only if all of theirs are."""
     vocabs = [each.vocab for each in sets if each.vocab]
+    chats_first = sorted(sets, key=lambda each: not each.train_chats)  # their tokenizer has the chat template
     return TokenSet(
         train=[file for each in sets for file in each.train],
         val=[file for each in sets for file in each.val],
-        tokenizer=common_tokenizer([each.tokenizer for each in sets]),
+        tokenizer=common_tokenizer([each.tokenizer for each in chats_first]),
         vocab=max(vocabs) if len(vocabs) == len(sets) else None,
         max_id=max(each.max_id for each in sets),
+        train_chats=[file for each in sets for file in each.train_chats],
+        val_chats=[file for each in sets for file in each.val_chats],
     )
 
 

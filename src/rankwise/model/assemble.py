@@ -40,7 +40,13 @@ def wrap(config: Config, facts: MeasuredModel, module: nn.Module) -> CustomModel
     """Give a user's own model or a transformers model the interface of the built-in decoder."""
     if config.model.code:
         return CustomModel(module, facts.blocks, config.optim.z_loss)
-    return TransformersModel(module, facts.blocks, config.optim.z_loss, has_plain_head=facts.has_plain_head)
+    return TransformersModel(
+        module,
+        facts.blocks,
+        config.optim.z_loss,
+        has_plain_head=facts.has_plain_head,
+        separates_chats=facts.separates_chats,
+    )
 
 
 def _build_decoder(config: Config, shape: Shape, *, recompute: bool) -> Transformer:

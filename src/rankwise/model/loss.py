@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rankwise.model.packing import current_packing
 from rankwise.model.shape import VOCAB_ALIGNMENT, chunk_tokens
 
 
@@ -36,6 +37,20 @@ def softmax_in_place(
     return cross_entropy * mask, z_loss * log_sum.square() * mask, target_grad.to(logits.dtype)
 
 
+def compile_for_tokens(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function whose tensors have a row for each token. With chats, one compilation serves any number."""
+    compiled = torch.compile(function, fullgraph=True, dynamic=False)
+
+    def call(*arguments: Any) -> Any:
+        if current_packing():
+            for argument in arguments:
+                if isinstance(argument, Tensor):
+                    torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return compiled(*arguments)
+
+    return call
+
+
 class HeadLoss(nn.Module):
     """The loss of the output layer. The objective is the cross-entropy plus the z-loss."""
 
@@ -46,7 +61,14 @@ class HeadLoss(nn.Module):
 
     def compile_softmax(self) -> None:
         """Use torch.compile for the elementwise part of the loss."""
-        self.softmax = torch.compile(softmax_in_place, fullgraph=True, dynamic=False)
+        self.softmax = compile_for_tokens(softmax_in_place)
+
+    def of_rows(self, features: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the loss of features of [batch, position, width]. In chats, only trained tokens reach the head."""
+        packing = current_packing()
+        if packing:
+            return self(packing.select_trained(features), weight, packing.trained_targets)
+        return self(features.flatten(0, 1), weight, targets.flatten())
 
     def forward(self, features: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the objective and the cross-entropy, each summed over the targets that are not negative.

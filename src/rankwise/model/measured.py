@@ -28,3 +28,8 @@ class MeasuredModel:
 
 
 ModelFacts = Shape | MeasuredModel
+
+
+def separates_chats(facts: ModelFacts) -> bool:
+    """Tell whether several chats may share a row of this model."""
+    return isinstance(facts, Shape) or facts.separates_chats

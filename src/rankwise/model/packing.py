@@ -72,6 +72,10 @@ def use_packing(packing: Packing | None) -> Iterator[None]:
         _current = None
 
 
+def current_packing() -> Packing | None:
+    return _current
+
+
 def packing_of(inputs: Tensor) -> Packing | None:
     """Return the packing that applies to a model's inputs, or None for plain text."""
     if _current is not None and inputs.shape != _current.positions.shape:

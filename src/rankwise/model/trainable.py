@@ -29,7 +29,8 @@ class TrainableModel(nn.Module):
     """A language model with its loss.
 
     `model(inputs, targets)` returns the objective and the cross-entropy, each summed over the targets that are not
-    negative. `model(inputs)` returns all logits, as [batch, position, vocab].
+    negative. `model(inputs)` returns all logits, as [batch, position, vocab]. Both follow the current packing of
+    chats (model/packing.py), if the model can.
     """
 
     def blocks(self) -> Sequence[nn.Module]:

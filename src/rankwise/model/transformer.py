@@ -18,6 +18,8 @@ from torch.utils.checkpoint import checkpoint
 from rankwise.core.architectures import NormPlacement, QkNorm
 from rankwise.model.attention import causal_attention
 from rankwise.model.loss import HeadLoss
+from rankwise.model.packed_attention import packed_attention
+from rankwise.model.packing import ChatBounds, packing_of
 from rankwise.model.shape import Shape
 from rankwise.model.trainable import Role, StoredWeight, TrainableModel
 
@@ -91,7 +93,7 @@ class CausalSelfAttention(nn.Module):
             self.q_norm = RMSNorm(shape.query_width, shape.norm_eps)
             self.k_norm = RMSNorm(shape.key_width, shape.norm_eps)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bounds: ChatBounds | None = None) -> Tensor:
         qkv = self.qkv_proj(x)
         if torch.compiler.is_compiling():
             # The backward pass then keeps only qkv, and recomputes the queries and keys in a cheap fused kernel.
@@ -99,7 +101,8 @@ class CausalSelfAttention(nn.Module):
         else:
             q, k, v = self._make_heads(qkv, cos, sin)
             v = v.clone()  # a view would keep all of qkv in memory, in addition to the queries and keys
-        return self.o_proj(causal_attention(q, k, v).transpose(1, 2).flatten(2))
+        attended = causal_attention(q, k, v) if bounds is None else packed_attention(q, k, v, bounds)
+        return self.o_proj(attended.transpose(1, 2).flatten(2))
 
     def _make_heads(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Make the queries, keys and values, each [batch, head, position, head_dim]."""
@@ -140,16 +143,16 @@ class Block(nn.Module):
         else:
             self.input_layernorm = RMSNorm(shape.width, shape.norm_eps)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bounds: ChatBounds | None = None) -> Tensor:
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self._add_branches, x, cos, sin, use_reentrant=False, preserve_rng_state=False)
-        return self._add_branches(x, cos, sin)
+            return checkpoint(self._add_branches, x, cos, sin, bounds, use_reentrant=False, preserve_rng_state=False)
+        return self._add_branches(x, cos, sin, bounds)
 
-    def _add_branches(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def _add_branches(self, x: Tensor, cos: Tensor, sin: Tensor, bounds: ChatBounds | None) -> Tensor:
         if self.is_post_norm:
-            x = x + self.post_attention_layernorm(self.self_attn(x, cos, sin))
+            x = x + self.post_attention_layernorm(self.self_attn(x, cos, sin, bounds))
             return x + self.post_feedforward_layernorm(self.mlp(x))
-        x = x + self.self_attn(self.input_layernorm(x), cos, sin)
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, bounds)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -172,7 +175,7 @@ class Transformer(TrainableModel):
     def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Any:
         if targets is None:
             return self.logits(inputs)
-        return self.loss(self._features(inputs).flatten(0, 1), self._head_weight(), targets.flatten())
+        return self.loss.of_rows(self._features(inputs), self._head_weight(), targets)
 
     def logits(self, inputs: Tensor) -> Tensor:
         """Return all logits at once, as [batch, position, vocab]. The built-in loss does not use this."""
@@ -232,9 +235,15 @@ class Transformer(TrainableModel):
     def _features(self, inputs: Tensor) -> Tensor:
         """Return the input of the output layer, as [batch, position, width]."""
         cos, sin = self._rotary_table(inputs.shape[1], inputs.device)
+        bounds = None
+        packing = packing_of(inputs)
+        if packing:
+            cos = cos[packing.positions]
+            sin = sin[packing.positions]
+            bounds = packing.bounds
         x = self.embed_tokens(inputs).float()
         for layer in self.layers:
-            x = layer(x, cos, sin)
+            x = layer(x, cos, sin, bounds)
         return self.norm(x)
 
     def _head_weight(self) -> Tensor:

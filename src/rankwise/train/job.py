@@ -9,6 +9,7 @@ from typing import Any, Literal
 from rankwise.config import Config
 from rankwise.core.processes import host_name
 from rankwise.data.batches import plan_micro_steps
+from rankwise.data.chat_data import ChatData
 from rankwise.data.stream import TokenStream
 from rankwise.errors import JobFailed, fault
 from rankwise.model.measured import ModelFacts
@@ -43,8 +44,8 @@ class TrainPlan:
     config: Config
     shape: ModelFacts
     layout: Layout
-    train: TokenStream
-    val: TokenStream | None
+    train: TokenStream | ChatData
+    val: TokenStream | ChatData | None
     resume: Checkpoint | None
     pretrained: TensorFiles | None
     rungs: Rungs | None  # set for a trial that its sweep may prune

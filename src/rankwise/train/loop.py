@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from rankwise.core import device as devices
 from rankwise.core.console import log
 from rankwise.data.batches import Batches
+from rankwise.data.chat_batches import ChatBatches
+from rankwise.data.chat_data import ChatData
 from rankwise.errors import fault
 from rankwise.store.events import PruneEvent
 from rankwise.train.checkpointer import Checkpointer
@@ -21,7 +21,7 @@ from rankwise.train.job import Outcome, TrainPlan
 from rankwise.train.metrics import MetricsLog
 from rankwise.train.phases import phase
 from rankwise.train.startup import build_trainer, check_shared_folder
-from rankwise.train.step import Trainer
+from rankwise.train.step import Batch, Trainer
 from rankwise.train.stopping import StopVote
 from rankwise.verdict import CauseId
 from rankwise.watch.probe.window import ProfileWindow
@@ -158,7 +158,7 @@ class TrainingLoop:
                     break
         return step
 
-    def _prefetch_batches(self) -> Iterator[tuple[int, NDArray[np.int64]]]:
+    def _prefetch_batches(self) -> Iterator[tuple[int, Batch]]:
         """Yield each remaining step with its batch, while a thread reads the next batch."""
         first = self._plan.start_step + 1
         last = self._plan.config.steps
@@ -171,15 +171,22 @@ class TrainingLoop:
                     next_batch = reader.submit(self._read_batch, step + 1)
                 yield step, batch
 
-    def _read_batch(self, step: int) -> NDArray[np.int64]:
-        return self._batches.train(self._plan.train, self._plan.config.train.seed, step)
+    def _read_batch(self, step: int) -> Batch:
+        data = self._plan.train
+        seed = self._plan.config.train.seed
+        if isinstance(data, ChatData):
+            return ChatBatches(self._batches).train(data, seed, step)
+        return self._batches.train(data, seed, step)
 
     def _evaluate(self) -> float:
         """Return the validation loss."""
-        assert self._plan.val is not None
+        data = self._plan.val
+        assert data is not None
+        max_tokens = self._plan.config.eval.tokens
         with phase("evaluate"):
-            micro_batches = self._batches.validation(self._plan.val, self._plan.config.eval.tokens)
-            return self._trainer.evaluate(micro_batches)
+            if isinstance(data, ChatData):
+                return self._trainer.evaluate(ChatBatches(self._batches).validation(data, max_tokens))
+            return self._trainer.evaluate(self._batches.validation(data, max_tokens))
 
     def _is_pruned(self, step: int, val_loss: float) -> bool:
         """Tell whether the sweep ends this trial for its validation loss. Rank 0 decides for all ranks."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rankwise.core import files
 from rankwise.core.console import Progress, format_clock, format_count, log
+from rankwise.data.chat_data import ChatData
 from rankwise.errors import JobFailed, fault
 from rankwise.model.measured import MeasuredModel
 from rankwise.train.job import TrainPlan
@@ -96,7 +97,7 @@ class MetricsLog:
         return self._consecutive_skips > 0
 
     def add(self, step: int, result: Tensor) -> None:
-        """Keep a step's [loss, gradient norm, *figures] for the next reading."""
+        """Keep a step's [loss, gradient norm, *figures], which for chats ends with its trained tokens."""
         self._unread[step] = result
 
     def read(self) -> None:
@@ -107,6 +108,8 @@ class MetricsLog:
         tokens_per_second = self._timer.lap(len(steps)) * self._config.tokens_per_step
         for step, (loss, norm, *figures) in zip(steps, results, strict=True):
             self._row = self._make_row(step, loss, norm, tokens_per_second)
+            if isinstance(self._plan.train, ChatData):
+                self._row["trained_tokens"] = round(figures.pop())
             self._row.update(zip(self._figure_names, figures, strict=True))
             if math.isfinite(norm):
                 self._consecutive_skips = 0

@@ -107,7 +107,7 @@ def _find_rungs(run: RunFolder, config: Config) -> Rungs | None:
         return None
     if any(attempt.pruned for attempt in run.history().attempts):
         return None  # the user has resumed a pruned trial on purpose
-    return Rungs(trial, sweep, config.steps, config.tokens_per_step, config.optim.warmup)
+    return Rungs(trial, sweep, config.steps, config.tokens_per_step, config.optim.warmup_steps(config.steps))
 
 
 def _describe_ranks(layout: Layout) -> str:

@@ -15,6 +15,7 @@ CHANGEABLE_KEYS = {
     # The run may get longer, but not shorter than it was at its start.
     "train.steps",
     "train.tokens",
+    "train.epochs",
     # These change at most the rounding of a step.
     "train.max_skips",
     "train.reduce_precision",

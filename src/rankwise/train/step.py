@@ -1,7 +1,8 @@
 """The model, its optimizers and the training step. A step only queues work: nothing in it waits for the device."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +14,12 @@ from rankwise.config import Config
 from rankwise.core import device as devices
 from rankwise.core.console import log
 from rankwise.data.batches import PADDING
+from rankwise.data.chat_batches import PackedRows
 from rankwise.model import lora
 from rankwise.model.assemble import assemble
 from rankwise.model.custom.build import seed_generators
 from rankwise.model.measured import ModelFacts
+from rankwise.model.packing import Packing, upload_packing, use_packing
 from rankwise.model.trainable import TrainableModel
 from rankwise.model.weights import Rows, load
 from rankwise.plan.layout import Layout
@@ -30,6 +33,17 @@ from rankwise.train.phases import phase
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 BROADCAST_BYTES = 2**28
+
+# One rank's share of a step. Plain text is an array of [micro-steps, micro-batch, seq_len + 1].
+Batch = NDArray[np.int64] | Sequence[PackedRows]
+
+
+class MicroBatch(NamedTuple):
+    """The tensors of one forward pass, on the device."""
+
+    inputs: Tensor
+    targets: Tensor
+    packing: Packing | None = None
 
 
 class Trainer:
@@ -89,19 +103,22 @@ class Trainer:
         update_copies(self._weights)
         self._has_copies = True
 
-    def step(self, step: int, batch: NDArray[np.int64]) -> Tensor:
-        """Train on [micro-steps, micro-batch, seq_len + 1]. Return [loss, gradient norm], the same on all ranks.
+    def step(self, step: int, batch: Batch) -> Tensor:
+        """Train on a batch. Return [loss, gradient norm], the same on all ranks.
 
-        The figures of a user's loss follow those two. If the norm is not finite, every rank leaves its weights and
-        optimizer state exactly as they were.
+        The figures of a user's loss follow those two, and for chats the number of trained tokens comes last. If the
+        norm is not finite, every rank leaves its weights and optimizer state exactly as they were.
         """
         self._seed_step(step, stream=1 + self.model.mesh.rank)  # each rank needs dropout masks of its own
         local_figures = self._compute_gradients(batch)
-        figures, norm = self._total_figures_and_norm(local_figures)
+        if isinstance(batch, np.ndarray):
+            figures, norm = self._total_figures_and_norm(local_figures)
+            divisor = self._clipping_divisor(norm)
+        else:
+            figures, norm, divisor = self._average_over_trained_tokens(local_figures, batch)
         self._share_buffers()
         self._seed_step(step, stream=0)  # replicas must take the same step, also with an optimizer that adds noise
         skip = (~norm.isfinite()).float()
-        divisor = self._clipping_divisor(norm)
         lr_factor = schedule(self.config.optim, step, self.config.steps)
         with phase("optimizer"):
             for optimizer in self.optimizers:
@@ -111,15 +128,19 @@ class Trainer:
         return torch.cat([figures[:1], norm[None], figures[1:]])
 
     @torch.no_grad()
-    def evaluate(self, micro_batches: Iterable[NDArray[np.int64]]) -> float:
+    def evaluate(self, micro_batches: Iterable[NDArray[np.int64] | PackedRows]) -> float:
         """Return the mean cross-entropy over all ranks' micro-batches."""
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)  # [cross-entropy, tokens]
         self.model.module.eval()
-        for micro_batch in micro_batches:
-            ids = devices.upload(micro_batch, self.device)
-            _, cross_entropy = self._forward(ids)
+        for rows in micro_batches:
+            if isinstance(rows, PackedRows):
+                micro_batch = self._upload_chats(rows)
+            else:
+                micro_batch = _split_sequences(devices.upload(rows, self.device))
+            with use_packing(micro_batch.packing):
+                _, cross_entropy = self._forward(micro_batch)
             totals[0] += cross_entropy
-            totals[1] += (ids[:, 1:] != PADDING).sum()
+            totals[1] += (micro_batch.targets != PADDING).sum()
         self.model.module.train()
         dist.all_reduce(totals)
         return float(totals[0] / totals[1])
@@ -142,7 +163,7 @@ class Trainer:
         torch_seed = np.random.SeedSequence(seeds, spawn_key=[stream]).generate_state(1, np.uint64)[0]
         seed_generators(int(shared_seed), int(torch_seed))
 
-    def _compute_gradients(self, batch: NDArray[np.int64]) -> Tensor:
+    def _compute_gradients(self, batch: Batch) -> Tensor:
         """Run the micro-steps, which also add up the gradients over the ranks.
 
         Return this rank's part of the loss, followed by that of each figure of a user's loss.
@@ -151,10 +172,8 @@ class Trainer:
         # The ranks' shares of the batch may differ, so each token gets its weight in the complete batch.
         token_weight = self.model.gradient_divisor / tokens
         sums = []
-        for index, micro_batch in enumerate(devices.upload(batch, self.device)):
-            if self.config.train.loss:
-                micro_batch = micro_batch[: _count_rows_for_user_loss(batch[index])]
-            with self.model.micro_step(index + 1, len(batch)):
+        for number, micro_batch in enumerate(self._upload(batch), start=1):
+            with self.model.micro_step(number, len(batch)), use_packing(micro_batch.packing):
                 with phase("forward"):
                     objective, figures = self._forward(micro_batch)
                 with phase("backward"):
@@ -163,6 +182,39 @@ class Trainer:
         for parameter in self._trained:
             parameter.fill_missing_grad()
         return functools.reduce(torch.add, sums)
+
+    def _upload(self, batch: Batch) -> Iterator[MicroBatch]:
+        """Yield each micro-batch on the device."""
+        if not isinstance(batch, np.ndarray):
+            yield from map(self._upload_chats, batch)
+            return
+        for index, ids in enumerate(devices.upload(batch, self.device)):
+            if self.config.train.loss:
+                ids = ids[: _count_rows_for_user_loss(batch[index])]
+            yield _split_sequences(ids)
+
+    def _upload_chats(self, rows: PackedRows) -> MicroBatch:
+        if self.config.train.loss or not self.compiled:  # a compiled model is faster with a single shape
+            rows = rows.without_empty_rows()
+        inputs = devices.upload(rows.inputs, self.device)
+        targets = devices.upload(rows.targets, self.device)
+        return MicroBatch(inputs, targets, upload_packing(rows, self.device))
+
+    def _average_over_trained_tokens(
+        self, local_figures: Tensor, batch: Sequence[PackedRows]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the figures followed by the number of trained tokens, the gradient norm, and the gradients' divisor.
+
+        So far, everything is a mean over all places of a full batch. The number of trained tokens travels with the
+        figures, and the optimizers divide the gradients anyway. So the correction needs no further collective.
+        """
+        local_count = sum(np.count_nonzero(rows.targets != PADDING) for rows in batch)
+        counted = torch.cat([local_figures, local_figures.new_full((1,), local_count)])
+        totals, norm = self._total_figures_and_norm(counted)
+        trained_share = totals[-1] / self.config.tokens_per_step
+        figures = torch.cat([totals[:-1] / trained_share, totals[-1:]])
+        norm = norm / trained_share
+        return figures, norm, self._clipping_divisor(norm) * trained_share
 
     def _total_figures_and_norm(self, local_figures: Tensor) -> tuple[Tensor, Tensor]:
         """Return the figures and the gradient norm over all ranks. The norm is NaN if the loss is not finite."""
@@ -187,13 +239,16 @@ class Trainer:
             return torch.ones_like(norm)
         return (norm / clip).clamp(min=1)
 
-    def _forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def _forward(self, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """Return the objective and the cross-entropy, each summed over the tokens."""
         assert self._has_copies, "call make_bf16_copies once the weights are filled in"
-        inputs = ids[:, :-1].clamp(min=0)  # padding is negative, and carries no loss
-        targets = ids[:, 1:]
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return self.model.module(inputs, targets)
+            return self.model.module(micro_batch.inputs, micro_batch.targets)
+
+
+def _split_sequences(ids: Tensor) -> MicroBatch:
+    """Split sequences of plain text into inputs and targets."""
+    return MicroBatch(ids[:, :-1].clamp(min=0), ids[:, 1:])  # padding is negative, and carries no loss
 
 
 def _count_rows_for_user_loss(micro_batch: NDArray[np.int64]) -> int:

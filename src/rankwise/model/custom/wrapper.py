@@ -1,6 +1,7 @@
 """Gives a user's own model or a transformers model the interface that the trainer needs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from rankwise.data.batches import PADDING
 from rankwise.model.custom.structure import find_roles
-from rankwise.model.loss import HeadLoss
+from rankwise.model.loss import HeadLoss, compile_for_tokens
+from rankwise.model.packing import Packing, current_packing, packing_of
 from rankwise.model.trainable import StoredWeight, TrainableModel
 
 
@@ -72,7 +74,7 @@ class CustomModel(TrainableModel):
     def compile_parts(self) -> None:
         for module in self.blocks() or [self.model]:
             module.compile(dynamic=False)
-        self._summed_loss = torch.compile(summed_loss, fullgraph=True, dynamic=False)
+        self._summed_loss = compile_for_tokens(summed_loss)
 
     def for_user_loss(self) -> nn.Module:
         return self.model
@@ -89,20 +91,34 @@ class CustomModel(TrainableModel):
 class TransformersModel(CustomModel):
     """One of transformers' causal language models. If its head is plain, all the logits never exist at once."""
 
-    def __init__(self, model: nn.Module, block_paths: Sequence[str], z_loss: float, *, has_plain_head: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        block_paths: Sequence[str],
+        z_loss: float,
+        *,
+        has_plain_head: bool,
+        separates_chats: bool = True,
+    ) -> None:
         super().__init__(model, block_paths, z_loss)
         self._head_loss = HeadLoss(z_loss) if has_plain_head else None
+        self._separates_chats = separates_chats
 
     def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Any:
-        if targets is not None and self._head_loss:
-            features = self.model.base_model(input_ids=inputs, use_cache=False).last_hidden_state
-            head = self.model.get_output_embeddings()
-            return self._head_loss(features.flatten(0, 1), head.weight, targets.flatten())
-
-        output = self.model(input_ids=inputs, use_cache=False)
+        arguments = self._make_arguments(inputs)
         if targets is None:
-            return _with_logits_attribute(output.logits)
-        objective, cross_entropy = self._loss_of(output.logits, targets)
+            return _with_logits_attribute(self.model(**arguments).logits)
+        if self._head_loss:
+            features = self.model.base_model(**arguments).last_hidden_state
+            return self._head_loss.of_rows(features, self.model.get_output_embeddings().weight, targets)
+
+        packing = current_packing()
+        if packing:
+            output, logits = self._run_with_trained_logits(arguments, packing)
+            objective, cross_entropy = self._summed_loss(logits, packing.trained_targets, self._z_loss)
+        else:
+            output = self.model(**arguments)
+            objective, cross_entropy = self._loss_of(output.logits, targets)
         balancing_loss = getattr(output, "aux_loss", None)  # of a mixture of experts, with output_router_logits=true
         if balancing_loss is not None:
             tokens = (targets != PADDING).sum()
@@ -119,6 +135,31 @@ class TransformersModel(CustomModel):
 
     def for_user_loss(self) -> nn.Module:
         return self
+
+    def _make_arguments(self, inputs: Tensor) -> dict[str, Any]:
+        arguments = {"input_ids": inputs, "use_cache": False}
+        packing = packing_of(inputs)
+        if packing and self._separates_chats:  # otherwise a row has one chat, which cannot see the padding after it
+            from rankwise.model.custom.hf_attention import prepare_for_packing  # this imports transformers
+
+            arguments |= prepare_for_packing(self.model, packing)
+        return arguments
+
+    def _run_with_trained_logits(self, arguments: dict[str, Any], packing: Packing) -> tuple[Any, Tensor]:
+        """Give only the trained tokens to the output layer. Return the output, and [trained tokens, vocab]."""
+        was_selected = False
+
+        def select(_: nn.Module, head_inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            nonlocal was_selected
+            was_selected = True
+            return packing.select_trained(head_inputs[0])[None], *head_inputs[1:]
+
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(select) if head is not None else nullcontext():
+            output = self.model(**arguments)
+        if was_selected:
+            return output, output.logits[0]
+        return output, packing.select_trained(output.logits)  # the model has made its logits in another way
 
 
 def _recompute(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
