@@ -50,9 +50,9 @@ FAMILIES = {
 }
 
 
-def write_hf_config(folder, family):
+def write_hf_config(folder, family, **config):
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps({"model_type": family, **FAMILIES[family]}))
+    (folder / "config.json").write_text(json.dumps({"model_type": family, **(config or FAMILIES[family])}))
     return folder
 
 

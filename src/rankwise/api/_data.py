@@ -147,10 +147,8 @@ def inspect(
         raise UserError(f"--chat {chat} was given, but {path} is not a token folder of chats. Leave it out.")
     found = inspect(user_path(path), dtype, optional_name(tokenizer))
     corpus = found.corpus
-    files = list(corpus.train.files)
     val_tokens = 0
     if corpus.val:
-        files += corpus.val.files
         val_tokens = len(corpus.val)
     tokenizer_name = None
     eos = None
@@ -161,9 +159,9 @@ def inspect(
         train_tokens=len(corpus.train),
         val_tokens=val_tokens,
         counts=_add_up(found.manifests) if found.manifests else None,
-        files=len(files),
+        files=len(found.files),
         verified=bool(found.manifests),
-        dtype=", ".join(sorted({file.dtype.name for file in files})),
+        dtype=", ".join(sorted({file.dtype.name for file in found.files})),
         tokenizer=tokenizer_name,
         vocab=corpus.vocab,
         eos=eos,

@@ -1,8 +1,9 @@
 """Data that has chats, perhaps with plain text beside them, and the rows that each training step takes from it.
 
-Without weights, an epoch is all rows in a shuffled order, and it is shared out evenly among a whole number of steps. So a
-run of whole epochs reads every chat equally often, and a longer run begins with the same batches. With weights, every
-batch is full, and each path goes through its own epochs. Stored runs resume in this order, so it is part of the run format.
+Without weights, an epoch is all rows in a shuffled order, and it is shared out evenly among a whole number of steps. So
+a run of whole epochs reads every chat equally often, and a longer run begins with the same batches. With weights, every
+batch is full, and each path goes through its own epochs. Stored runs resume in this order, so it is part of the run
+format.
 """
 
 from collections.abc import Sequence

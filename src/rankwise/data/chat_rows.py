@@ -1,8 +1,8 @@
 """Which chats stand in which row. A row is what `train.batch` counts: it has room for `data.seq_len` tokens.
 
-A row has places for chats of certain lengths. In each epoch, the chats of one length are dealt out anew among the places
-of that length. So every epoch has the same number of rows, but a chat gets other neighbours. Stored runs resume in this
-order, so it is part of the run format.
+A row has places for chats of certain lengths. In each epoch, the chats of one length are dealt out anew among the
+places of that length. So every epoch has the same number of rows, but a chat gets other neighbours. Stored runs resume
+in this order, so it is part of the run format.
 """
 
 from bisect import bisect_right

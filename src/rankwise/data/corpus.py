@@ -7,8 +7,9 @@ from rankwise.config import DataConfig
 from rankwise.core.console import log, plural
 from rankwise.core.files import user_path
 from rankwise.data.batches import count_sequences
-from rankwise.data.chat_data import ChatData, Source
+from rankwise.data.chat_data import ChatData, Source, take_sample
 from rankwise.data.chat_folder import ChatFile, Chats
+from rankwise.data.long_chats import check_lengths
 from rankwise.data.mixture import Mixture
 from rankwise.data.rawfiles import DTYPE_KEY
 from rankwise.data.stream import TokenFile, TokenStream, TokenSurvey
@@ -29,16 +30,6 @@ class Corpus:
     max_id_place: str  # for messages
     train_fingerprint: str
     val_fingerprint: str | None
-
-    def with_one_chat_per_row(self) -> "Corpus":
-        """Return the same data for a model that cannot keep packed chats apart."""
-        corpus = self
-        if isinstance(self.train, ChatData):
-            fingerprint = f"{self.train_fingerprint} unpacked"  # the batches differ
-            corpus = replace(corpus, train=replace(self.train, is_packed=False), train_fingerprint=fingerprint)
-        if isinstance(self.val, ChatData):
-            corpus = replace(corpus, val=replace(self.val, is_packed=False))
-        return corpus
 
 
 def absolute_paths(paths: str | list[str] | None) -> str | list[str] | None:
@@ -75,6 +66,23 @@ def open_corpus(data: DataConfig, key: str = "data.path=", dtype_key: str = DTYP
         corpus = _add_training_chats(corpus, train_sets, data)
     if token_set.val_chats:
         corpus = _add_validation_chats(corpus, token_set, data.seq_len)
+    return corpus
+
+
+def arrange_chats(corpus: Corpus, *, may_pack: bool) -> Corpus:
+    """Report the chats that are too long. For a model that cannot keep chats apart, give each chat its own row."""
+    if isinstance(corpus.train, ChatData):
+        for source in corpus.train.sources:
+            check_lengths(source.chats, corpus.train.seq_len, kind="training chats")
+        if not may_pack:
+            fingerprint = f"{corpus.train_fingerprint} unpacked"  # the batches differ
+            corpus = replace(corpus, train=replace(corpus.train, is_packed=False), train_fingerprint=fingerprint)
+    if isinstance(corpus.val, ChatData):
+        (source,) = corpus.val.sources
+        check_lengths(source.chats, corpus.val.seq_len, kind="validation chats", may_refuse=False)
+        if take_sample(source, corpus.val.seq_len, None).count_targets() == 0:
+            return replace(corpus, val=None)
+        corpus = replace(corpus, val=replace(corpus.val, is_packed=may_pack))
     return corpus
 
 

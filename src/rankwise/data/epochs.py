@@ -22,11 +22,18 @@ def steps_per_epoch(config: Config, data: TokenStream | ChatData) -> Fraction:
     return Fraction(data.count_epoch_steps(batch))
 
 
+def count_epochs(config: Config, data: TokenStream | ChatData) -> float:
+    """Return how many times a run goes through its data."""
+    if isinstance(data, TokenStream):
+        return config.steps * config.tokens_per_step / len(data)
+    return float(config.steps / steps_per_epoch(config, data))
+
+
 def with_length_in_steps(config: Config, data: TokenStream | ChatData) -> Config:
-    """Return the same settings with train.steps in place of train.epochs, rounded up."""
+    """Return the same settings with train.steps in place of train.epochs or train.tokens, rounded up."""
     epochs = config.train.epochs
     if epochs is None:
-        return config
+        return config.with_train(steps=config.steps, tokens=None)
     steps = ceil(Fraction(str(epochs)) * steps_per_epoch(config, data))  # as a decimal, 0.1 * 30 is exactly 3
     if steps > MAX_STEPS:
         raise UserError(f"train.epochs={epochs:g} gives more steps than a run can count. Lower it.")

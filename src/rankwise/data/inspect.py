@@ -15,6 +15,7 @@ from rankwise.data.chat_folder import ChatFolder, Chats, is_chat_folder, open_ch
 from rankwise.data.corpus import Corpus, open_corpus
 from rankwise.data.folder import TokenManifest, read_manifest
 from rankwise.data.inputs import expand, list_names
+from rankwise.data.stream import TokenFile, TokenStream
 from rankwise.data.token_sets import common_tokenizer
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError
@@ -27,6 +28,7 @@ PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 @dataclass(frozen=True)
 class TokenInspection:
     corpus: Corpus
+    files: list[TokenFile]
     manifests: list[TokenManifest]  # empty unless every file is listed in one. Their checksums have been verified
     sample_ids: list[int]
     sample: str | None  # the decoded ids, if there is a tokenizer
@@ -44,17 +46,21 @@ def inspect(path: Path, dtype: Literal["uint16", "uint32"] | None, tokenizer: st
     """Open the tokens at a path or glob, verify those that have a manifest, and decode the first few."""
     data = DataConfig.model_construct(path=str(path), dtype=dtype, tokenizer=tokenizer)
     corpus = open_corpus(data, key="The path ", dtype_key="--dtype ")
+    assert isinstance(corpus.train, TokenStream)  # `inspect_chats` takes folders of chats
+    token_files = list(corpus.train.files)
+    if isinstance(corpus.val, TokenStream):
+        token_files += corpus.val.files
     manifests = _verify_folders(expand(path))
     sample_ids = corpus.train.read(0, SAMPLE_TOKENS).tolist()
     if corpus.tokenizer is None:
-        return TokenInspection(corpus, manifests, sample_ids, sample=None)
+        return TokenInspection(corpus, token_files, manifests, sample_ids, sample=None)
     if corpus.max_id >= corpus.tokenizer.vocab:  # decoding would silently drop such ids
         raise UserError(
             f"The id {corpus.max_id:,} in {corpus.max_id_place} is outside the {corpus.tokenizer.vocab:,} ids of "
             f"{corpus.tokenizer.name}. Give the --tokenizer that made these tokens, or none."
         )
     sample = corpus.tokenizer.backend.decode(sample_ids, skip_special_tokens=False)
-    return TokenInspection(corpus, manifests, sample_ids, sample)
+    return TokenInspection(corpus, token_files, manifests, sample_ids, sample)
 
 
 def inspect_chats(path: Path, dtype: str | None, tokenizer: str | None, number: int) -> ChatInspection:

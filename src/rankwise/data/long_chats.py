@@ -1,7 +1,7 @@
 """Reporting the chats that are longer than a row.
 
-They are left out, and not cut. A chat that is cut has lost the end of its answer, with the token that teaches a model to
-stop.
+They are left out, and not cut. A chat that is cut has lost the end of its answer, with the token that teaches a model
+to stop.
 """
 
 import numpy as np
@@ -12,7 +12,9 @@ from rankwise.data.chat_rows import input_lengths
 from rankwise.errors import UserError
 
 
-def check_lengths(chats: Chats, seq_len: int, *, kind: str, key: str = "data.seq_len=", may_refuse: bool = True) -> None:
+def check_lengths(
+    chats: Chats, seq_len: int, *, kind: str, key: str = "data.seq_len=", may_refuse: bool = True
+) -> None:
     """Warn if some chats are too long, and refuse if most are. In messages, `key` stands before the length."""
     lengths = input_lengths(chats)
     is_too_long = lengths > seq_len

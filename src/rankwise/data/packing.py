@@ -1,7 +1,7 @@
 """Choosing which lengths of chats share a row, so that little of each row is padding.
 
-This works on the number of chats of each length, and not on the chats. So its time and memory do not grow with the data.
-Stored runs resume with these rows, so the method is part of the run format.
+This works on the number of chats of each length, and not on the chats. So its time and memory do not grow with the
+data. Stored runs resume with these rows, so the method is part of the run format.
 """
 
 from bisect import bisect_right

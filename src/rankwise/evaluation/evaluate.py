@@ -69,7 +69,7 @@ def evaluate(request: EvalRequest) -> Evaluated:
 
     result = Evaluated(step=loaded.checkpoint.step if loaded.checkpoint else None)
     if text:
-        window = _choose_window(request, config, loaded)
+        window = _choose_window(request, config, loaded, text)
         measured = loss.measure(likelihood, text, window, _choose_max_tokens(request, config))
         result = replace(result, **asdict(measured))
     all_scores = []
@@ -147,11 +147,13 @@ def _load_suites(request: EvalRequest) -> list["Suite"]:
     return [Suite(entry, request.limit, request.fewshot) for entry in entries]
 
 
-def _choose_window(request: EvalRequest, config: Config | None, loaded: "LoadedModel") -> int:
+def _choose_window(request: EvalRequest, config: Config | None, loaded: "LoadedModel", text: EvalText) -> int:
     if request.seq_len:
         return request.seq_len
     if config:
         return config.data.seq_len
+    if text.has_chats:  # a chat takes only the memory for its own length
+        return loaded.context
     return min(loaded.context, MAX_DEFAULT_WINDOW)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rankwise.config import DataConfig
 from rankwise.core.console import log, plural
+from rankwise.data.chat_data import ChatData
 from rankwise.data.corpus import Corpus, open_corpus
 from rankwise.data.stream import TokenStream
 from rankwise.errors import UserError
@@ -19,9 +20,13 @@ class EvalText:
     belongs_to_run: bool
 
     @property
-    def stream(self) -> TokenStream:
+    def stream(self) -> TokenStream | ChatData:
         """The validation tokens, or all tokens if there are none. data.val reads a folder in the same way."""
         return self.corpus.val or self.corpus.train
+
+    @property
+    def has_chats(self) -> bool:
+        return isinstance(self.stream, ChatData)
 
 
 def open_given_text(path: str, dtype: str | None) -> EvalText:

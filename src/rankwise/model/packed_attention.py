@@ -1,7 +1,7 @@
 """Causal attention in which each chat sees only itself. No mask over a whole row is ever made.
 
-It is an operator of its own, which torch.compile calls without looking inside. So the number and the lengths of the chats
-can change at every step, and the block around it is still compiled once.
+It is an operator of its own, which torch.compile calls without looking inside. So the number and the lengths of the
+chats can change at every step, and the block around it is still compiled once.
 """
 
 from typing import Any

@@ -1,6 +1,7 @@
 """Telling a model where the chats of a micro-batch start, and which of its tokens are trained.
 
-This does not go through the model's arguments, so that a user's loss can call `model(inputs)` as it does for plain text.
+This does not go through the model's arguments, so that a user's loss can call `model(inputs)` as it does for plain
+text.
 """
 
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from rankwise.data.batches import PADDING
 from rankwise.data.chat_batches import PackedRows
 from rankwise.errors import UserError
 
-# The trained tokens are filled up to a multiple of this. So there are never 0 or 1 of them, which would be compiled anew.
+# The trained tokens are filled up to a multiple of this. A size of 0 or 1 would need a compilation of its own.
 TRAINED_ALIGNMENT = 8
 
 

@@ -51,6 +51,8 @@ def on_data(scenario: Scenario, data_tokens: int | None) -> list[str]:
     shape = scenario.shape
     trained = scenario.tokens
     needed = TOKENS_PER_PARAMETER * shape.parameters
+    if scenario.config.model.init_from:  # the model has been trained already
+        needed = 0
     advice = []
     if data_tokens and needed > USEFUL_EPOCHS * data_tokens:
         advice.append(

@@ -10,7 +10,7 @@ from typing import Any
 from rankwise.config import Config
 from rankwise.core import gpus
 from rankwise.core.console import log
-from rankwise.data.corpus import open_corpus
+from rankwise.data.corpus import Corpus, open_corpus
 from rankwise.errors import UserError
 from rankwise.model.choice import choose_model
 from rankwise.model.shape import Shape, resolve_shape
@@ -18,6 +18,7 @@ from rankwise.plan import advice
 from rankwise.plan.calibration import calibrate
 from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
 from rankwise.plan.layout import Layout, count_memory, headroom, uses_bf16
+from rankwise.plan.length import resolve_length
 from rankwise.plan.results import Plan
 from rankwise.plan.scenario import GIB, Scenario
 from rankwise.recipe import DEFAULT_RECIPE, load_config
@@ -51,9 +52,11 @@ def plan(
     """Estimate a run on `ranks` GPUs. `seconds` is the time limit of each job. See `api.plan` for the rest."""
     config = load_config(recipe or DEFAULT_RECIPE, overrides)
     gpu = _find_site_gpu(site)
-    shape, data_tokens = _read_shape_and_data_size(config)
+    shape, corpus = _read_shape_and_data(config)
+    data_tokens = len(corpus.train) if corpus else None
     if data_size:
         data_tokens = _parse_data_size(data_size)
+    config, epochs = resolve_length(config, shape, data_tokens if data_size else corpus)
     nodes, node_ranks = script.place_ranks(site, ranks)
     hardware = site.hardware(ranks)
 
@@ -94,7 +97,7 @@ def plan(
         steps=config.steps,
         tokens=scenario.tokens,
         tokens_per_parameter=scenario.tokens / shape.parameters,
-        epochs=scenario.tokens / data_tokens if data_tokens else None,
+        epochs=epochs,
         mfu_source=mfu_source,
         requeues=_count_requeues(scale.hours, script.time_limit(site, seconds)),
         advice=all_advice,
@@ -115,25 +118,24 @@ def _find_site_gpu(site: Site) -> gpus.Gpu:
     return gpu
 
 
-def _read_shape_and_data_size(config: Config) -> tuple[Shape, int | None]:
-    """Return the model's shape, and the number of training tokens if the data can be read."""
+def _read_shape_and_data(config: Config) -> tuple[Shape, Corpus | None]:
+    """Return the model's shape, and the data if it can be read."""
     model = config.model
     if model.init_from:
         model = choose_model(config, None).settings
     data_vocab = None
-    data_tokens = None
+    corpus = None
     if config.data.path:
         try:
             corpus = open_corpus(config.data)
             data_vocab = corpus.vocab
-            data_tokens = len(corpus.train)
         except UserError as error:
             if not model.vocab:
                 raise UserError(f"{error} To plan without the data, set model.vocab.") from None
             log.warning(f"Planning without the data. {error}")
     if not model.vocab and not data_vocab:
         raise UserError("The vocabulary is not known. Set data.path, or model.vocab (GPT-2's tokenizer has 50257).")
-    return resolve_shape(model, config.data.seq_len, data_vocab), data_tokens
+    return resolve_shape(model, config.data.seq_len, data_vocab), corpus
 
 
 def _parse_data_size(text: str) -> int:

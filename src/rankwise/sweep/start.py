@@ -156,9 +156,10 @@ def _find_due(spec: SweepSpec, requests: list[TrainRequest], hardware: Hardware)
 
     due = []
     corpora: Corpora = {}
+    warnings: set[str] = set()
     for run, request in zip(runs, requests, strict=True):
         try:
-            with _quietly():
+            with _quietly(warnings):
                 validated = preflight.check(run, request, hardware, corpora)
         except UserError as error:
             raise UserError(f"Trial {run.path.name}: {error} No trial was started.") from None
@@ -175,11 +176,19 @@ def _check_prunable(spec: SweepSpec, due: list[ValidatedRun]) -> None:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """Hide notices during the block, since each trial would repeat them."""
+def _quietly(shown: set[str]) -> Iterator[None]:
+    """Hide notices during the block, since each trial would repeat them. Show a warning only if it is new."""
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_shown = record.getMessage() in shown
+        shown.add(record.getMessage())
+        return not was_shown
+
     level = log.level
     log.setLevel(logging.WARNING)
+    log.addFilter(is_new)
     try:
         yield
     finally:
+        log.removeFilter(is_new)
         log.setLevel(level)

@@ -1,29 +1,9 @@
-"""Checking and describing the chats of a run, before it starts."""
-
-from dataclasses import replace
+"""Describing the chats of a run, before it starts."""
 
 from rankwise.config import Config
 from rankwise.core.console import format_count, log, plural
-from rankwise.data.chat_data import ChatData, take_sample
-from rankwise.data.corpus import Corpus
-from rankwise.data.long_chats import check_lengths
+from rankwise.data.chat_data import ChatData
 from rankwise.data.mixture import to_integers
-from rankwise.model.measured import ModelFacts, separates_chats
-
-
-def arrange_chats(corpus: Corpus, facts: ModelFacts) -> Corpus:
-    """Return the corpus with its chats in rows that the model can take. Report the chats that are too long."""
-    if isinstance(corpus.train, ChatData):
-        for source in corpus.train.sources:
-            check_lengths(source.chats, corpus.train.seq_len, kind="training chats")
-    if isinstance(corpus.val, ChatData):
-        (source,) = corpus.val.sources
-        check_lengths(source.chats, corpus.val.seq_len, kind="validation chats", may_refuse=False)
-        if take_sample(source, corpus.val.seq_len, None).count_targets() == 0:
-            corpus = replace(corpus, val=None)
-    if separates_chats(facts):
-        return corpus
-    return corpus.with_one_chat_per_row()
 
 
 def announce_chats(config: Config, data: ChatData, arch: str) -> None:

@@ -208,7 +208,7 @@ class Trainer:
         So far, everything is a mean over all places of a full batch. The number of trained tokens travels with the
         figures, and the optimizers divide the gradients anyway. So the correction needs no further collective.
         """
-        local_count = sum(np.count_nonzero(rows.targets != PADDING) for rows in batch)
+        local_count = sum(int((rows.targets != PADDING).sum()) for rows in batch)
         counted = torch.cat([local_figures, local_figures.new_full((1,), local_count)])
         totals, norm = self._total_figures_and_norm(counted)
         trained_share = totals[-1] / self.config.tokens_per_step

@@ -9,18 +9,21 @@ from rankwise.config import Config, DataConfig, ModelConfig
 from rankwise.core import files
 from rankwise.core.console import format_count, log
 from rankwise.data.batches import count_sequences
-from rankwise.data.corpus import Corpus, absolute_paths, open_corpus
+from rankwise.data.chat_data import ChatData
+from rankwise.data.corpus import Corpus, absolute_paths, arrange_chats, open_corpus
+from rankwise.data.epochs import count_epochs, with_length_in_steps
 from rankwise.data.mixture import Mixture
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError, ignore
 from rankwise.evaluation import task_names
 from rankwise.model.choice import absolute_if_local, absolute_spec, choose_model
-from rankwise.model.measured import ModelFacts
+from rankwise.model.measured import ModelFacts, separates_chats
 from rankwise.model.shape import resolve_shape
 from rankwise.recipe import DEFAULT_RECIPE, load_config, to_toml, validate
 from rankwise.store.checkpoints import Checkpoint, SharedCheck, TensorFiles
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
+from rankwise.train.chats import announce_chats
 from rankwise.train.job import TrainRequest
 from rankwise.train.resuming import check_same_experiment
 from rankwise.train.trial.launch import try_out
@@ -55,7 +58,8 @@ class ValidatedRun:
     def announce_finished(self) -> None:
         """Tell the user why a finished run does nothing."""
         assert self.resume is not None
-        log.info(f"{self.run.path} has already taken {self.resume.step} steps. To train further, raise train.steps.")
+        keys = "train.epochs or train.steps" if isinstance(self.corpus.train, ChatData) else "train.steps"
+        log.info(f"{self.run.path} has already taken {self.resume.step} steps. To train further, raise {keys}.")
         tasks = self.manifest.config.eval.tasks
         if tasks and self.saved and tasks != self.saved.config.eval.tasks:
             command = shlex.join(["rankwise", "eval", str(self.run.path), "--tasks", ",".join(tasks)])
@@ -69,9 +73,11 @@ class ValidatedRun:
         log.info(
             f"{self.shape.arch}, {format_count(self.shape.parameters)} parameters, {config.optim.label}: "
             f"{config.steps:,} steps of {config.tokens_per_step:,} tokens, "
-            f"{format_count(trained_tokens / corpus_tokens)} epochs of {format_count(corpus_tokens)} tokens, "
+            f"{format_count(count_epochs(config, self.corpus.train))} epochs of {format_count(corpus_tokens)} tokens, "
             f"on {hardware}."
         )
+        if isinstance(self.corpus.train, ChatData):
+            announce_chats(config, self.corpus.train, self.shape.arch)
         if isinstance(self.corpus.train, Mixture):
             epochs = _count_epochs(self.corpus.train, trained_tokens)
             log.info(f"By data.weights, the epochs of each path are {', '.join(map(format_count, epochs))}.")
@@ -119,12 +125,14 @@ def check_request(
     config = _resolve_config(config, chosen.settings)
     _check_data(config, corpus)
     _check_tasks(run, config.eval.tasks, tokenizer)
+    shape = resolve_shape(config.model, config.data.seq_len) if config.is_stock else try_out(config)
+    corpus = arrange_chats(corpus, may_pack=separates_chats(shape))
+    config = with_length_in_steps(config, corpus.train)
 
     manifest = _make_manifest(config, corpus, tokenizer)
     if saved:
         manifest = manifest.model_copy(update={"id": saved.id, "first_steps": saved.first_steps})
         check_same_experiment(run, saved, manifest)
-    shape = resolve_shape(config.model, config.data.seq_len) if config.is_stock else try_out(config)
     return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen.pretrained)
 
 
@@ -174,6 +182,8 @@ def _check_data(config: Config, corpus: Corpus) -> None:
             f"The token id {corpus.max_id} in {corpus.max_id_place} is beyond the vocabulary of {vocab}. "
             f"Set model.vocab to at least {corpus.max_id + 1}, or check data.dtype and the tokenizer."
         )
+    if isinstance(corpus.train, ChatData):  # a step may have fewer rows than train.batch
+        return
     tokens = len(corpus.train)
     if count_sequences(tokens, config.data.seq_len) < config.train.batch:
         raise UserError(
@@ -201,8 +211,6 @@ def _resolve_config(config: Config, model: ModelConfig) -> Config:
     settings = config.model_copy(update={"model": model}).flat()
     settings["optim.code"] = absolute_spec(config.optim.code)
     settings["train.loss"] = absolute_spec(config.train.loss)
-    settings["train.steps"] = config.steps
-    settings["train.tokens"] = None
     settings["data.path"] = absolute_paths(config.data.path)
     settings["data.val"] = absolute_paths(config.data.val)
     settings["eval.tasks"] = task_names.normalize(config.eval.tasks or ())

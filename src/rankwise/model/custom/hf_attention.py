@@ -68,7 +68,7 @@ def _attend(
     return output.transpose(1, 2).contiguous(), None
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, mask: PackedMask, scale: float | None, rate: float) -> Tensor:
     """Attend within one chat after another, because `packed_attention` draws no random numbers."""
     rows, heads, row_length, _ = q.shape
