@@ -150,7 +150,11 @@ def train_with_trl(config, batches, folder):
         ids = [torch.tensor(ids) for ids, _ in chats]
         labels = [each.masked_fill(~torch.tensor(mask), -100) for each, (_, mask) in zip(ids, chats, strict=True)]
         pad = torch.nn.utils.rnn.pad_sequence
-        return {"input_ids": pad(ids, batch_first=True), "labels": pad(labels, batch_first=True, padding_value=-100)}
+        return {
+            "input_ids": pad(ids, batch_first=True),
+            "attention_mask": pad([torch.ones_like(each) for each in ids], batch_first=True),
+            "labels": pad(labels, batch_first=True, padding_value=-100),
+        }
 
     arguments = trl.SFTConfig(
         folder,
@@ -164,7 +168,7 @@ def train_with_trl(config, batches, folder):
         max_grad_norm=config.optim.clip,
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
         report_to="none",

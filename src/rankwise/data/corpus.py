@@ -75,8 +75,7 @@ def arrange_chats(corpus: Corpus, *, may_pack: bool) -> Corpus:
         for source in corpus.train.sources:
             check_lengths(source.chats, corpus.train.seq_len, kind="training chats")
         if not may_pack:
-            fingerprint = f"{corpus.train_fingerprint} unpacked"  # the batches differ
-            corpus = replace(corpus, train=replace(corpus.train, is_packed=False), train_fingerprint=fingerprint)
+            corpus = replace(corpus, train=replace(corpus.train, is_packed=False))
     if isinstance(corpus.val, ChatData):
         (source,) = corpus.val.sources
         check_lengths(source.chats, corpus.val.seq_len, kind="validation chats", may_refuse=False)
