@@ -42,9 +42,18 @@ def prepare(settings, **changed_facts):
     return config, replace(measure(config), **changed_facts)
 
 
-def train_all(cases, steps):
-    """Return each case's results, and its weights before and after the steps."""
+def train_on_one_rank(cases, steps):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return train_all(cases, steps)
+
+
+def train_as_a_rank(cases, steps):
     join()
+    return train_all(cases, steps)
+
+
+def train_all(cases, steps):
+    """Return each case's results, and its weights before and after the steps. Then leave the process group."""
     trained = {}
     for case, (config, facts) in cases.items():
         trainer = build_trainer(config, facts)
@@ -99,8 +108,7 @@ def test_packed_loss_and_gradients_equal_those_of_the_chats_alone(data, tmp_path
     unpacked = [case for case, (_, facts) in cases.items() if not facts.separates_chats]
     assert unpacked == ["one chat in a row", "own class"]
 
-    (rank,) = run_on_ranks(1, train_all, cases, 1)
-    for case, ([result], before, after) in rank.value.items():
+    for case, ([result], before, after) in train_on_one_rank(cases, 1).items():
         config, facts = cases[case]
         numbers = chat_numbers(open_chats(config, facts), config.train.batch, config.train.seed, 1)
         assert (len(numbers) > 2 * config.train.batch) == facts.separates_chats
@@ -128,10 +136,10 @@ def test_the_update_is_the_same_on_one_and_three_ranks(data, tmp_path):
         for model, settings in models.items()
         for layout in layouts
     }
-    (single,) = run_on_ranks(1, train_all, alone, 4)
-    for rank in run_on_ranks(3, train_all, spread, 4):
+    single = train_on_one_rank(alone, 4)
+    for rank in run_on_ranks(3, train_as_a_rank, spread, 4):
         for (model, layout), (results, _, weights) in rank.value.items():
-            expected_results, _, expected = single.value[model]
+            expected_results, _, expected = single[model]
             explain = f"{model}, {layout}: {{}}".format
             torch.testing.assert_close(results, expected_results, rtol=1e-5, atol=0, msg=explain)
             for name, rows in weights.items():
@@ -190,8 +198,7 @@ def test_ten_steps_equal_those_of_trl(data, tmp_path):
     batches = [chat_numbers(chats, config.train.batch, config.train.seed, step) for step in range(1, 11)]
     expected_results, expected_weights = train_with_trl(config, batches, tmp_path / "trl")
 
-    (rank,) = run_on_ranks(1, train_all, {"qwen2": (config, facts)}, 10)
-    results, _, weights = rank.value["qwen2"]
+    results, _, weights = train_on_one_rank({"qwen2": (config, facts)}, 10)["qwen2"]
     torch.testing.assert_close([result[:2] for result in results], expected_results, rtol=0, atol=1e-4)
     ours = {name: rows.local for name, rows in weights.items()}
     torch.testing.assert_close(ours, {name: expected_weights[name] for name in ours}, rtol=0, atol=1e-4)

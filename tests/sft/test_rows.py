@@ -85,7 +85,7 @@ def test_the_rows_are_those_that_stored_runs_were_trained_on(tmp_path):
     lengths = [3 + number * 7 % 23 for number in range(40)]
     write_chat_folder(tmp_path, [([1] * length, [False] + [True] * (length - 1)) for length in lengths])
     data = open_data(tmp_path).train
-    assert [chat_numbers(data, 2, seed=1, step=step) for step in (1, 9)] == None
+    assert [chat_numbers(data, 2, seed=1, step=step) for step in (1, 9)] == [[26, 35, 36, 25], [36, 25, 16, 22]]
 
 
 @given(st.integers(1, 90), st.integers(0, 2**40), st.booleans())

@@ -9,7 +9,7 @@ from rankwise.store.run import RunFolder
 from rankwise.train.job import TrainRequest
 from rankwise.train.validation import check_request
 from tests.data.chat_folders import random_chats, write_chat_folder
-from tests.tiny import assert_identical, curve, metrics, state
+from tests.tiny import assert_identical, curve, last_step, metrics, state
 from tests.train.forked_ranks import rankwise_on_ranks
 
 CHATS = random_chats(50, vocab=20)
@@ -58,7 +58,7 @@ def test_a_run_with_raised_epochs_equals_one_that_was_never_stopped(chats, token
     assert sum(row["trained_tokens"] for row in metrics(resumed)) == 2 * count_trained(CHATS)
     assert api.evaluate(whole, device="cpu").loss == pytest.approx(metrics(whole)[-1]["val_loss"], rel=1e-5)
 
-    with pytest.raises(UserError, match=r"was started with train.steps=8, not 4"):
+    with pytest.raises(UserError, match=f"was started with train.steps={last_step(whole)}, not"):
         steps_of(whole, None, {"train.epochs": 1})
     other_masks = write_chat_folder(tmp_path / "other", [(ids, [False] + [True] * len(ids[1:])) for ids, _ in CHATS])
     with pytest.raises(UserError, match="other training data"):
@@ -75,10 +75,10 @@ def test_epochs_become_steps(chats, tokens, tmp_path):
         load_config("sft", {"train.steps": 5, "train.epochs": 1})
 
     settings = {"data.path": chats, "data.seq_len": 64, "train.epochs": 2.5}
-    planned = api.plan("sft", settings, site="snellius")
+    planned = api.plan("sft", settings, site="snellius-h100")
     assert (planned.steps, planned.epochs) == (steps_of(tmp_path, "sft", settings), 2.5)
     with pytest.raises(UserError, match="needs the size of the data"):
-        api.plan("sft", {"model.vocab": 100}, site="snellius")
+        api.plan("sft", {"model.vocab": 100}, site="snellius-h100")
 
 
 @pytest.mark.parametrize(("warmup", "steps"), [("0.05", 3), ("0", 0), ("1", 1), ("1e2", 100)])

@@ -33,7 +33,7 @@ class TextRow(NamedTuple):
 Row = ChatRow | TextRow
 
 
-class Source(NamedTuple):
+class ChatSource(NamedTuple):
     """The data of one weight, or all data if there are no weights. One of its two parts may be empty."""
 
     chats: Chats
@@ -43,7 +43,7 @@ class Source(NamedTuple):
 class SourceRows:
     """The rows of one source: first those of its chats, and then the sequences of its text."""
 
-    def __init__(self, source: Source, seq_len: int, *, is_packed: bool) -> None:
+    def __init__(self, source: ChatSource, seq_len: int, *, is_packed: bool) -> None:
         self.chat_rows = ChatRows(ChatSelection(source.chats, seq_len), is_packed=is_packed)
         self._source = source
         self._seq_len = seq_len
@@ -64,7 +64,7 @@ class SourceRows:
 class ChatData:
     """Takes the place of a `TokenStream`. The chats are packed when the rows are first needed."""
 
-    sources: Sequence[Source]
+    sources: Sequence[ChatSource]
     weights: Sequence[float] | None
     seq_len: int
     is_packed: bool = True  # false for a model that needs a row for each chat
@@ -115,7 +115,7 @@ class Sample:
         return self.chats.count_trained_tokens() + text_targets
 
 
-def take_sample(source: Source, seq_len: int, max_targets: int | None) -> Sample:
+def take_sample(source: ChatSource, seq_len: int, max_targets: int | None) -> Sample:
     """Choose about `max_targets` trained tokens, evenly spread. The chats and the text each keep their share."""
     text_targets = max(0, len(source.text) - 1)
     targets = ChatSelection(source.chats, seq_len).count_trained_tokens() + text_targets

@@ -7,7 +7,7 @@ from rankwise.config import DataConfig
 from rankwise.core.console import log, plural
 from rankwise.core.files import user_path
 from rankwise.data.batches import count_sequences
-from rankwise.data.chat_data import ChatData, Source, take_sample
+from rankwise.data.chat_data import ChatData, ChatSource, take_sample
 from rankwise.data.chat_folder import ChatFile, Chats
 from rankwise.data.long_chats import check_lengths
 from rankwise.data.mixture import Mixture
@@ -87,13 +87,13 @@ def arrange_chats(corpus: Corpus, *, may_pack: bool) -> Corpus:
 
 def _add_training_chats(corpus: Corpus, sets: list[TokenSet], data: DataConfig) -> Corpus:
     """Put the chats beside the plain text, which may be empty. Their fingerprints cover the masks too."""
-    sources = [Source(Chats(each.train_chats), TokenStream(each.train)) for each in sets]
+    sources = [ChatSource(Chats(each.train_chats), TokenStream(each.train)) for each in sets]
     fingerprint = " ".join([corpus.train_fingerprint, *(source.chats.fingerprint for source in sources)])
     return replace(corpus, train=ChatData(sources, data.weights, data.seq_len), train_fingerprint=fingerprint)
 
 
 def _add_validation_chats(corpus: Corpus, token_set: TokenSet, seq_len: int) -> Corpus:
-    source = Source(Chats(token_set.val_chats), TokenStream(token_set.val))
+    source = ChatSource(Chats(token_set.val_chats), TokenStream(token_set.val))
     fingerprint = source.chats.fingerprint
     if corpus.val_fingerprint:
         fingerprint += f" {corpus.val_fingerprint}"
