@@ -42,7 +42,7 @@ def test_the_recipe_works_with_fewer_rows_than_a_batch(chats, tmp_path):
     measured = api.evaluate(tmp_path, data=chats, device="cpu")
     assert measured.tokens == count_trained(VAL_CHATS)
     assert measured.loss == pytest.approx(second["val_loss"], rel=1e-5)
-    with pytest.raises(UserError, match="of the 12 validation chats .* longer than --seq-len 5"):
+    with pytest.raises(UserError, match=r"of the 12 validation chats .* longer than --seq-len 5"):
         api.evaluate(tmp_path, seq_len=5, device="cpu")
 
 
