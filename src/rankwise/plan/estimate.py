@@ -10,9 +10,9 @@ from typing import Any
 from rankwise.config import Config, flatten
 from rankwise.core import gpus
 from rankwise.core.console import log
-from rankwise.data.corpus import open_corpus
+from rankwise.data.corpus import Corpus, open_corpus
 from rankwise.errors import UserError
-from rankwise.model.choice import choose_model
+from rankwise.model.choice import ChosenModel, choose_model
 from rankwise.model.measured import MeasuredModel, ModelFacts, TrialResult
 from rankwise.model.shape import resolve_shape
 from rankwise.own_code.gather import gather_code
@@ -21,6 +21,7 @@ from rankwise.plan import advice
 from rankwise.plan.calibration import calibrate
 from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
 from rankwise.plan.layout import Layout, count_memory, explain_unknown_memory, headroom, uses_bf16
+from rankwise.plan.length import resolve_length
 from rankwise.plan.results import Plan
 from rankwise.plan.scenario import GIB, Scenario
 from rankwise.plan.step import FP32, count_trained
@@ -61,17 +62,20 @@ def plan(
     recipe = recipe or DEFAULT_RECIPE
     config = load_config(recipe, overrides)
     gpu = _find_site_gpu(site)
-    config, data_tokens = _resolve_model(config)
+    chosen, corpus = _read_model_and_data(config, trust_code=trust_code)
+    config = config.model_copy(update={"model": chosen.settings})
     shape: ModelFacts
     if config.is_stock:
         shape = resolve_shape(config.model, config.data.seq_len)
     else:
-        code = gather_code(config, recipe, flatten(overrides), trust_code=trust_code)
+        code = gather_code(config, recipe, flatten(overrides), trust_code=trust_code, known=dict(chosen.made_sources))
         shape = try_out(config.with_train(device="cuda"), code).model
     if not shape.parameters:
         raise UserError("The model cannot be built without a GPU, so its size is not known. Plan on a node with one.")
+    data_tokens = len(corpus.train) if corpus else None
     if data_size:
         data_tokens = _parse_data_size(data_size)
+    config, epochs = resolve_length(config, shape, data_tokens if data_size else corpus)
     nodes, node_ranks = script.place_ranks(site, ranks)
     hardware = site.hardware(ranks)
 
@@ -113,7 +117,7 @@ def plan(
         steps=config.steps,
         tokens=scenario.tokens,
         tokens_per_parameter=scenario.tokens / shape.parameters,
-        epochs=scenario.tokens / data_tokens if data_tokens else None,
+        epochs=epochs,
         mfu_source=mfu_source,
         requeues=_count_requeues(scale.hours, script.time_limit(site, seconds)),
         advice=all_advice,
@@ -144,28 +148,27 @@ def _find_site_gpu(site: Site) -> gpus.Gpu:
     return gpu
 
 
-def _resolve_model(config: Config) -> tuple[Config, int | None]:
-    """Return the settings with the model's sizes, and the number of training tokens if the data can be read."""
+def _read_model_and_data(config: Config, *, trust_code: bool) -> tuple[ChosenModel, Corpus | None]:
+    """Return the model with its sizes, and the data if it can be read."""
     model = config.model
+    chosen = None
     if model.init_from:
-        model = choose_model(config, None).settings
+        chosen = choose_model(config, None, trust_code=trust_code)
+        model = chosen.settings
     has_vocab = bool(model.vocab or model.hf_config)
     data_vocab = None
-    data_tokens = None
+    corpus = None
     if config.data.path:
         try:
             corpus = open_corpus(config.data)
             data_vocab = corpus.vocab
-            data_tokens = len(corpus.train)
         except UserError as error:
             if not has_vocab:
                 raise UserError(f"{error} To plan without the data, set model.vocab.") from None
             log.warning(f"Planning without the data. {error}")
     if not has_vocab and not data_vocab:
         raise UserError("The vocabulary is not known. Set data.path, or model.vocab (GPT-2's tokenizer has 50257).")
-    if not model.init_from:
-        model = choose_model(config, data_vocab).settings
-    return config.model_copy(update={"model": model}), data_tokens
+    return chosen or choose_model(config, data_vocab), corpus
 
 
 def _parse_data_size(text: str) -> int:

@@ -1,6 +1,7 @@
 """What a resume may change. Any other change would make the run a different experiment, so it is refused."""
 
 import shlex
+from typing import NoReturn
 
 from rankwise.errors import UserError
 from rankwise.own_code.changes import is_same_code, refuse_changed_code
@@ -19,6 +20,7 @@ CHANGEABLE_KEYS = {
     # The run may get longer, but not shorter than it was at its start.
     "train.steps",
     "train.tokens",
+    "train.epochs",
     # These change at most the rounding of a step.
     "train.max_skips",
     "train.reduce_precision",
@@ -36,7 +38,20 @@ def check_same_experiment(run: RunFolder, saved: RunManifest, wanted: RunManifes
             refuse_changed_code(run, key, source, way_out)
     difference = _describe_other_data(saved, wanted) or _describe_other_settings(saved, wanted)
     if difference:
-        raise UserError(f"{run.path} was started with {difference}. Go back to that, or give another --out.")
+        _refuse(run, difference)
+
+
+def check_same_batches(run: RunFolder, saved: RunManifest, wanted: RunManifest) -> None:
+    """Refuse to resume a run with fewer steps than at its start, or with its chats in other rows."""
+    if saved.one_chat_per_row != wanted.one_chat_per_row:
+        rows = "one chat in each row" if saved.one_chat_per_row else "packed chats"
+        _refuse(run, f"{rows}, under another version of transformers or of rankwise")
+    if wanted.config.steps < saved.first_steps:
+        _refuse(run, f"train.steps={saved.first_steps}, not {wanted.config.steps}")
+
+
+def _refuse(run: RunFolder, difference: str) -> NoReturn:
+    raise UserError(f"{run.path} was started with {difference}. Go back to that, or give another --out.")
 
 
 def _describe_other_data(saved: RunManifest, wanted: RunManifest) -> str:
@@ -68,8 +83,6 @@ def _describe_other_settings(saved: RunManifest, wanted: RunManifest) -> str:
             differences.append(f"{key}={old} from an installed library, not from your own files")
         elif old != new and not _may_change(key):
             differences.append(f"{key}={old}, not {new}")
-    if wanted.config.steps < saved.first_steps:
-        differences.append(f"train.steps={saved.first_steps}, not {wanted.config.steps}")
     return "; ".join(differences)
 
 
