@@ -13,15 +13,15 @@ from rankwise.config import Config
 from rankwise.core import device as devices
 from rankwise.core.architectures import NormPlacement, QkNorm
 from rankwise.model.hf import to_hf_config
+from rankwise.model.measured import ModelFacts
 from rankwise.model.shape import Shape
+from rankwise.own_code.gather import gather_code
 from rankwise.plan.hardware import find_hardware
 from rankwise.plan.layout import choose_layout
 from rankwise.train.distributed import Communicator
 from rankwise.train.initial_weights import fill_initial_weights
 from rankwise.train.optim.schedule import schedule
 from rankwise.train.step import Trainer
-from rankwise.model.measured import ModelFacts
-from rankwise.own_code.gather import gather_code
 from rankwise.train.trial.launch import try_out
 
 Step = Callable[[np.ndarray], Tensor]  # from ids of [passes, micro-batch, seq_len + 1] to the loss

@@ -10,8 +10,7 @@ from rankwise.data.tokenizer import load_tokenizer
 from rankwise.store.run import RunFolder
 from rankwise.train import validation
 from rankwise.train.job import TrainRequest
-from rankwise.train.trial.measure import measure
-from tests.custom.models import OWN, SETTINGS, save_base, write_hf_config
+from tests.custom.models import OWN, SETTINGS, save_base, try_out_here, write_hf_config
 from tests.train.forked_ranks import run_on_ranks
 
 SHORT = SETTINGS | {"train.steps": 2, "checkpoint.every": 1, "eval.every": 2, "optim.name": "adamw", "optim.warmup": 0}
@@ -32,7 +31,7 @@ def save_source(folder, family):
 
 
 def train_all(folder, tokens, builtin_run):
-    validation.try_out = measure  # in this process
+    validation.try_out = try_out_here
 
     def train(name, settings):
         api.train("tiny", SHORT | {"data.path": tokens} | settings, out=folder / name)

@@ -1,6 +1,8 @@
 """Small models that are not the built-in decoder, and a way to train them inside a test's own ranks."""
 
 import json
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,9 @@ import torch.distributed as dist
 from rankwise.core.hardware import Hardware
 from rankwise.data.batches import PADDING, plan_micro_steps
 from rankwise.model.choice import choose_model
+from rankwise.model.measured import TrialResult
+from rankwise.model.parent import start_from
+from rankwise.own_code.kept import point_at_copy
 from rankwise.plan.layout import choose_layout
 from rankwise.recipe import load_config
 from rankwise.store.run import RunFolder
@@ -74,6 +79,21 @@ def resolve(settings):
     """Return the config of the tiny recipe with these settings, as a run would store it."""
     config = load_config("tiny", SETTINGS | settings)
     return config.model_copy(update={"model": choose_model(config, VOCAB).settings})
+
+
+@contextmanager
+def copy_of(config, code):
+    """Yield the settings that name a temporary copy of a run's code."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary) / "code"
+        code.write(folder)
+        yield point_at_copy(config, code.describe(), folder)
+
+
+def try_out_here(config, code, stored=None, weights=None):
+    """Run a trial without a process of its own, which would take seconds to import torch."""
+    with copy_of(config, code) as copied:
+        return TrialResult("", measure(start_from(copied, weights)))
 
 
 def build_trainer(config, facts=None, checkpoint=None):

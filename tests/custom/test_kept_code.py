@@ -9,13 +9,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from rankwise import api
 from rankwise.core import files, user_code
+from rankwise.model.measured import MeasuredModel, TrialResult
 from rankwise.own_code import trust
 from rankwise.own_code.kept import runnable_config, sign_code
 from rankwise.store.run import RunFolder
 from rankwise.sweep import start
 from rankwise.train import validation
 from rankwise.train.job import TrainRequest
-from tests.custom.models import write_hf_config
+from tests.custom.models import copy_of, write_hf_config
 from tests.custom.test_sources import write_files
 from tests.tiny import SETTINGS, metrics, snapshot
 
@@ -33,12 +34,10 @@ def tried(monkeypatch):
     """Lists what each check has executed. To save seconds, a check calls the loss in place of trying out a model."""
     results = []
 
-    def try_out(config, *_, **__):
-        results.append(user_code.load(config.train.loss or "os:getpid")())
-        return validation.resolve_shape(replace_model(config), config.data.seq_len)
-
-    def replace_model(config):
-        return type(config.model)(vocab=config.model.vocab, layers=1, width=8, heads=1)
+    def try_out(config, code, *_):
+        with copy_of(config, code) as copied:
+            results.append(user_code.load(copied.train.loss or "os:getpid")())
+        return TrialResult("", MeasuredModel(arch="Model", vocab=config.model.vocab, context=config.data.seq_len))
 
     monkeypatch.setattr(validation, "try_out", try_out)
     return results

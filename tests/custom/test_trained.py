@@ -22,9 +22,8 @@ from rankwise.model.load import load_model
 from rankwise.store.run import RunFolder
 from rankwise.train import validation
 from rankwise.train.job import TrainRequest
-from rankwise.train.trial.measure import measure
 from tests.custom.conftest import GENERATION, KINDS, SHORT, TOKENIZER
-from tests.custom.models import OWN, VOCAB, resolve, save_base
+from tests.custom.models import OWN, VOCAB, resolve, save_base, try_out_here
 from tests.evaluation.conftest import tasks  # noqa: F401
 from tests.tiny import REPOSITORY, metrics, state, write_corpus
 
@@ -53,7 +52,7 @@ def exports(runs, tmp_path_factory):
 @pytest.fixture
 def check_child(tokens, tmp_path, monkeypatch):
     """Checks a request as `train` does before the queue."""
-    monkeypatch.setattr(validation, "try_out", measure)
+    monkeypatch.setattr(validation, "try_out", try_out_here)
 
     def check(settings, **options):
         request = TrainRequest(tmp_path / "child", "tiny", SHORT | {"data.path": tokens} | settings, 1, **options)

@@ -28,7 +28,8 @@ MODEL_MISTAKES = {
     "exit": ({"import torch\n": "import torch, sys\nsys.exit(3)\n"}, "sys.exit", "sys.exit(3)"),
     "required flag": (
         {
-            "import torch\n": "import torch, argparse\np = argparse.ArgumentParser()\np.add_argument('x')\np.parse_args()\n"
+            "import torch\n": "import torch, argparse\np = argparse.ArgumentParser()\n"
+            "p.add_argument('x')\np.parse_args()\n"
         },
         "parse_args",
         "__main__",

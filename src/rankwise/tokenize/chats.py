@@ -49,7 +49,7 @@ def plan_chats(tokenizer: Tokenizer, train_on: TrainOn) -> ChatSettings:
     """Check that the tokenizer's template can be trained with, and return what the manifest records about it."""
     if not tokenizer.settings.get("chat_template"):
         raise UserError(
-            f"The input holds chats, but the tokenizer {tokenizer.name} has no chat template. Use that of a chat model, "
+            f"The input holds chats, but the tokenizer {tokenizer.name} has no chat template. Use a chat model's, "
             "or add --chat-template plain or --chat-template FILE. If one field has all the text, use --text-field."
         )
     now = datetime.now()
@@ -70,7 +70,7 @@ def plan_chats(tokenizer: Tokenizer, train_on: TrainOn) -> ChatSettings:
 
 
 def count_notes(chats: Iterable[ChatText]) -> Counter[str]:
-    """Count the chats that have a typed marker or an empty answer, and those of which the template leaves something out."""
+    """Count the chats that have a typed marker or an empty answer, and those that the template shortens."""
     notes: Counter[str] = Counter()
     for chat in chats:
         for kind in chat.layout.left_out:

@@ -222,7 +222,7 @@ def _choose_tokenizer(run: RunFolder, corpus: Corpus, source_folder: Path | None
             f"The data was made with the tokenizer {corpus.tokenizer.name}, whose ids mean something else to the model "
             "in model.init_from. Tokenize the text again, giving that model as --tokenizer."
         )
-    return add_model_settings(corpus.tokenizer, model_tokenizer, data_has_chats=False)
+    return add_model_settings(corpus.tokenizer, model_tokenizer, data_has_chats=isinstance(corpus.train, ChatData))
 
 
 def _check_data(config: Config, corpus: Corpus) -> None:

@@ -81,7 +81,7 @@ def build_subject(config: Config, device: torch.device) -> Subject:
         subject = Subject(config, module, builds_empty, device, origins)
         _check_parameters(subject)
         if not config.model.is_builtin:
-            check_initial(config, module)
+            check_initial(config, subject.module)
         if is_large:
             subject.shared = _give_stand_ins(subject.module, device)
         for parameter in subject.module.parameters():

@@ -157,7 +157,7 @@ class _Trial:
             if self._config.model.hf_config:
                 self.facts = replace(self.facts, has_plain_head=outputs.has_plain_head(subject, ids))
 
-        # This count stands if fake tensors fail. The backward pass costs as much again, or twice if weights are trained.
+        # This count stands if fake tensors fail. The backward pass costs as much, or twice if weights are trained.
         passes = 2 + self.facts.trained_parameters / self.facts.parameters
         self.facts = replace(self.facts, flops=round(passes * observer.flops / ids.numel()) or self.facts.flops)
         return logits.shape[2]

@@ -85,7 +85,7 @@ def below_trial(stack: Iterable[Place]) -> Iterable[Place]:
 
 
 def of_definition(thing: Any) -> Place | None:
-    """Return the line that defines a function, the constructor of a class, or the method that calling an object runs."""
+    """Return the line that defines a function, the constructor of a class, or the method that a call runs."""
     code = _code_of(thing)
     if code is None:
         return None

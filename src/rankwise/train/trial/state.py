@@ -17,7 +17,7 @@ TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 def list_attributes(model: nn.Module) -> dict[str, Any]:
     """Return the numbers and tensors in the plain attributes of all modules, by their paths."""
     registered = set(model.modules())
-    found = {}
+    found: dict[str, Any] = {}
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
             if name not in TORCH_ATTRIBUTES:

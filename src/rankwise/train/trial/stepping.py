@@ -108,9 +108,12 @@ class Passes:
     def _locate_in_backward(self, ids: Tensor, seed: int) -> places.Place | None:
         """Repeat a pass, and return the line of the forward pass whose backward pass fails or gives NaN."""
         seed_generators(seed, seed)
-        with warnings.catch_warnings(record=True, action="always") as caught, ignore(RuntimeError):
-            with torch.autograd.set_detect_anomaly(True):  # this warns with the stack of that line
-                self._forward(ids).backward()
+        with (
+            warnings.catch_warnings(record=True, action="always") as caught,
+            ignore(RuntimeError),
+            torch.autograd.set_detect_anomaly(True),  # this warns with the stack of that line
+        ):
+            self._forward(ids).backward()
         stack = places.in_stack("\n".join(str(warning.message) for warning in caught))
         return places.choose(places.below_trial(reversed(stack))) or self._subject.place
 

@@ -40,7 +40,7 @@ def find_moments(trace: Trace, sizes: ModelSizes, *, recompute: bool, compiled: 
     table = _tabulate(trace, sizes, recompute=recompute, compiled=compiled)
     is_backward = np.arange(len(table)) >= trace.forward_stop
     parts = 4 * is_backward + 2 * table[:, IN_BLOCK] + table[:, IN_LOSS]
-    fullest = set()
+    fullest: set[int] = set()
     for rows, (in_block, outside) in itertools.product(MICRO_BATCHES, GRADIENT_BYTES):
         total = rows * trace.length * (table[:, ACTIVATIONS] + table[:, LOGITS]) + table[:, CASTS] + table[:, SCRATCH]
         total += in_block * table[:, BLOCK_GRADIENTS] + outside * (table[:, OTHER_GRADIENTS] + table[:, ARRIVING])
