@@ -16,6 +16,7 @@ from rankwise.store.run import RunFolder
 from rankwise.sweep import start
 from rankwise.train import validation
 from rankwise.train.job import TrainRequest
+from rankwise.train.trial.launch import Trials
 from tests.custom.models import copy_of, write_hf_config
 from tests.custom.test_sources import write_files
 from tests.tiny import SETTINGS, metrics, snapshot
@@ -34,12 +35,12 @@ def tried(monkeypatch):
     """Lists what each check has executed. To save seconds, a check calls the loss in place of trying out a model."""
     results = []
 
-    def try_out(config, code, *_):
+    def try_out(trials, config, code, *_):
         with copy_of(config, code) as copied:
             results.append(user_code.load(copied.train.loss or "os:getpid")())
         return TrialResult("", MeasuredModel(arch="Model", vocab=config.model.vocab, context=config.data.seq_len))
 
-    monkeypatch.setattr(validation, "try_out", try_out)
+    monkeypatch.setattr(Trials, "try_out", try_out)
     return results
 
 

@@ -15,6 +15,7 @@ from tests.train.forked_ranks import rankwise_on_ranks
 CHATS = random_chats(50, vocab=20)
 VAL_CHATS = random_chats(12, seed=1, vocab=20)
 MODEL = ["model.layers=2", "model.width=20", "model.heads=2", "model.hidden=50", "train.device=cpu"]
+MODEL += ["train.precision=fp32"]
 
 
 @pytest.fixture(scope="module")

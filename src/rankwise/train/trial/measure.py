@@ -113,7 +113,7 @@ class _Trial:
         """Note all that is known without running the model."""
         model = self._config.model
         arch = model.arch if model.is_builtin else type(subject.module).__name__
-        self.facts = replace(self.facts, arch=arch, builds_empty=subject.builds_empty)
+        self.facts = replace(self.facts, arch=arch, builds_empty=subject.builds_empty, separates_chats=model.is_builtin)
         self._note_blocks(subject, observer)
         self.facts = replace(self.facts, flops=4 * self.facts.parameters + 2 * self.facts.trained_parameters)
         limit = lengths.stated_positions(subject)

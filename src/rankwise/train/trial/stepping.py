@@ -5,9 +5,11 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rankwise.core.console import plural
 from rankwise.errors import ignore
@@ -16,13 +18,24 @@ from rankwise.model.trainable import TrainableModel
 from rankwise.train.trial import places, state
 from rankwise.train.trial.building import Subject
 from rankwise.train.trial.calling import summarise
-from rankwise.train.trial.observer import Observer
+from rankwise.train.trial.observer import Observer, tensors_in
 from rankwise.train.trial.places import Mistake
 from rankwise.train.trial.without_gpu import asks_for_gpu
 
 ROWS = 2
 NUMBER = re.compile(r"\d+")
 RESUME_WARNING = "So a resumed run would differ from one that never stopped."
+
+
+class _FailOnInfinity(TorchDispatchMode):
+    """Fails at the first infinite result. torch's anomaly mode finds only the NaN that follows later."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **kwargs or {})
+        is_computed = not func.is_view and "empty" not in func.__name__
+        if is_computed and any(tensor.isinf().any() for tensor in tensors_in(output)):
+            raise FloatingPointError
+        return output
 
 
 class Passes:
@@ -106,14 +119,16 @@ class Passes:
         return objective.detach()
 
     def _locate_in_backward(self, ids: Tensor, seed: int) -> places.Place | None:
-        """Repeat a pass, and return the line of the forward pass whose backward pass fails or gives NaN."""
+        """Repeat a pass, and return the line of the forward pass whose backward pass fails or is not finite."""
         seed_generators(seed, seed)
         with (
             warnings.catch_warnings(record=True, action="always") as caught,
-            ignore(RuntimeError),
+            ignore(RuntimeError, FloatingPointError),
             torch.autograd.set_detect_anomaly(True),  # this warns with the stack of that line
         ):
-            self._forward(ids).backward()
+            objective = self._forward(ids)
+            with _FailOnInfinity():
+                objective.backward()
         stack = places.in_stack("\n".join(str(warning.message) for warning in caught))
         return places.choose(places.below_trial(reversed(stack))) or self._subject.place
 
