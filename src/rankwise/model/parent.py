@@ -130,7 +130,7 @@ def link_frozen_model(run: RunFolder, folder: Path | None) -> None:
             run.base_link.symlink_to(folder.resolve(), target_is_directory=True)
 
 
-def start_from(config: Config, source: Path | str) -> Config:
+def start_from(config: Config, source: Path | str | None) -> Config:
     """Return the settings with another model.init_from."""
     name = str(source.absolute()) if isinstance(source, Path) else source
     return config.model_copy(update={"model": config.model.model_copy(update={"init_from": name})})

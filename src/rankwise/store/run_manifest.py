@@ -47,6 +47,7 @@ class RunManifest(BaseModel):
     val_data: str | None
     tokenizer: str | None
     eos: int | None
+    one_chat_per_row: bool = False  # the run has chats, and its model cannot keep packed ones apart
     code: dict[str, KeptFiles] = {}  # by the key of the setting, such as model.code
     signatures: list[str] = []  # of the code, by those who trust it
 
