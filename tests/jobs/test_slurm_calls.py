@@ -75,7 +75,7 @@ def test_a_quiet_job_costs_one_call_a_minute_however_often_it_saves(slurm, slurm
     assert follower.statuses([run])[0].reason == "left the queue"
 
 
-def test_an_end_shows_at_once_although_slurm_is_not_asked_again(slurm, slurm_calls, tmp_path, capsys):
+def test_an_end_shows_at_once_without_an_answer_from_slurm(slurm, slurm_calls, tmp_path, capsys):
     job_id = submit(tmp_path, f"echo up; until [ -e {tmp_path}/go ]; do sleep 0.1; done; echo last")
     job = Job(slurm, tmp_path / "run")
     slurm.until(lambda: "\nup\n" in job.log)
@@ -85,11 +85,12 @@ def test_an_end_shows_at_once_although_slurm_is_not_asked_again(slurm, slurm_cal
         following = threads.submit(main, ["status", str(job.run), "--follow"])
         slurm.until(lambda: "running" in capsys.readouterr().out)
         time.sleep(1.5)
+        assert slurm_calls.take() == [("login", "squeue", "--me")] * 2
+        slurm_calls.silence_login_node()
         (tmp_path / "go").touch()
         assert waiting.result(poller.ASK_SECONDS / 2).state == "finished"
         assert following.result(poller.ASK_SECONDS / 2) == 0
     assert "last" in capsys.readouterr().err
-    assert slurm_calls.take() == [("login", "squeue", "--me")] * 2
 
 
 def test_a_wait_notices_a_failed_set_up_within_the_minute(slurm, tmp_path):

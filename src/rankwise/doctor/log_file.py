@@ -9,6 +9,7 @@ from pathlib import Path
 from rankwise.doctor.log_folder import LOG_NAME, job_id_in_name
 from rankwise.doctor.log_script import JobScript, add_script, find_script
 from rankwise.doctor.logs.diagnose import LogFile, diagnose_logs
+from rankwise.doctor.own_job import fit_advice_to_log
 from rankwise.errors import UserError, ignore
 from rankwise.verdict import Verdict
 
@@ -25,7 +26,7 @@ def diagnose_log_file(log: Path) -> Verdict:
     """Diagnose the job that wrote this log."""
     log = log.absolute()
     script = find_script(log)
-    found = _diagnose_streams(log, _find_other_stream(log, script))
+    found = fit_advice_to_log(_diagnose_streams(log, _find_other_stream(log, script)), log)
     if script is None:
         return found
     return add_script(found, script)
