@@ -13,7 +13,9 @@ from rankwise.config import Config
 from rankwise.core import device as devices
 from rankwise.core.architectures import NormPlacement, QkNorm
 from rankwise.model.hf import to_hf_config
+from rankwise.model.measured import ModelFacts
 from rankwise.model.shape import Shape
+from rankwise.own_code.gather import gather_code
 from rankwise.plan.hardware import find_hardware
 from rankwise.plan.layout import choose_layout
 from rankwise.train.distributed import Communicator
@@ -65,7 +67,9 @@ def build_step(contender: Contender, config: Config, shape: Shape, device: torch
 
 def rankwise_step(config: Config, shape: Shape, device: torch.device) -> Step:
     dist.init_process_group(devices.backend(), store=dist.HashStore(), rank=0, world_size=1)
-    facts = shape if config.is_stock else try_out(config)
+    facts: ModelFacts = shape
+    if not config.is_stock:
+        facts = try_out(config, gather_code(config, "tiny", [], trust_code=False)).model
     trainer = Trainer(config, facts, choose_layout(config, facts, find_hardware(device.type, 1)), device)
     fill_initial_weights(trainer, None, Communicator(rank=0, size=1, local_rank=0))
     trainer.make_bf16_copies()

@@ -23,11 +23,11 @@ NEVER_CLEAR = """
     AssocMaxGRESMinutesPerJob QOSMaxBillingPerJob QOSMinGRES QOSMinCpuNotSatisfied PartitionTimeLimit PartitionNodeLimit
     BadConstraints InvalidAccount InvalidQOS DependencyNeverSatisfied JobHeldUser JobHeldAdmin
     launch_failed_requeued_held
-""".split()
+"""
 CLEAR = """
     Priority Resources Dependency BeginTime JobArrayTaskLimit QOSMaxJobsPerUserLimit QOSMaxGRESPerUser AssocGrpGRES
     AssocMaxJobsLimit QOSGrpNodeLimit MaxGRESPerAccount PartitionDown Reservation Licenses Prolog
-""".split()
+"""
 
 
 def submit(folder, *site, **options):
@@ -39,7 +39,7 @@ def test_the_reasons_that_never_clear():
     def is_blocked(reason, *partitions):
         return find_obstacle(QueueEntry("7", "7", "PENDING", reason, None, [], partitions)) is not None
 
-    assert [reason for reason in NEVER_CLEAR + CLEAR if is_blocked(reason, "gpu")] == NEVER_CLEAR
+    assert [reason for reason in (NEVER_CLEAR + CLEAR).split() if is_blocked(reason, "gpu")] == NEVER_CLEAR.split()
     assert is_blocked("launch failed requeued held", "short", "long")
     assert not is_blocked("PartitionTimeLimit", "short", "long")
 
@@ -128,7 +128,8 @@ def test_trials_take_turns_in_the_one_job_that_is_allowed(slurm_with_accounting,
     cluster = slurm_with_accounting
     cluster.limit(MaxSubmitJobsPerUser=2)
     out = tmp_path / "my sweep's 100%"
-    settings = ["optim.lr=1e3,1e-2,2e-2,3e-2,4e-2", "optim.name=adamw", "train.steps=1000000", "checkpoint.every=5"]
+    rates = "optim.lr=3e-2,1e-2,1e3,2e-2,4e-2"  # the trials start from the middle outwards
+    settings = [rates, "optim.name=adamw", "train.steps=1000000", "checkpoint.every=5"]
     words = [str(word) for word in sweep_words(tokens, out, *settings, "--site", write_site(tmp_path))]
     assert main(words) == 2
     assert "set max_jobs" in capsys.readouterr().err

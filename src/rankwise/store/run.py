@@ -37,6 +37,7 @@ class RunFolder(SingleJobFolder, TaskOwner):
         self.parent_copy = path / "parent-run"  # of the run in model.init_from, for as long as it is needed
         self.base_link = path / "base"  # to the Hugging Face folder of a LoRA run's frozen model
         self.code = path / "code"  # the run's own copy of the user's code
+        self.trial_file = path / "trial.json"  # what a small step with that code has shown
         self.watch_file = path / "watch.json"  # a third-party job has this in place of run.json
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.scores = ScoresFile(self.scores_file)

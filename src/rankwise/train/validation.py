@@ -10,14 +10,16 @@ from rankwise.core import files
 from rankwise.core.console import format_count, log
 from rankwise.core.user_code import absolute_spec
 from rankwise.data.batches import count_sequences
-from rankwise.data.corpus import Corpus, absolute_paths, open_corpus
+from rankwise.data.chat_data import ChatData
+from rankwise.data.corpus import Corpus, absolute_paths, arrange_chats, open_corpus
+from rankwise.data.epochs import count_epochs, with_length_in_steps
 from rankwise.data.mixture import Mixture
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError, ignore
 from rankwise.evaluation import task_names
 from rankwise.model.choice import ChosenModel, absolute_if_local, choose_model
 from rankwise.model.inherited import add_model_settings
-from rankwise.model.measured import ModelFacts
+from rankwise.model.measured import ModelFacts, TrialResult, separates_chats
 from rankwise.model.parent import point_at_frozen_model, start_from
 from rankwise.model.shape import resolve_shape
 from rankwise.own_code import kept
@@ -26,9 +28,10 @@ from rankwise.recipe import DEFAULT_RECIPE, load_config, to_toml, validate
 from rankwise.store.checkpoints import Checkpoint, SharedCheck
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
+from rankwise.train.chats import announce_chats
 from rankwise.train.job import TrainRequest
-from rankwise.train.resuming import check_same_experiment
-from rankwise.train.trial.launch import try_out
+from rankwise.train.resuming import check_same_batches, check_same_experiment
+from rankwise.train.trial.launch import Trials, try_out
 
 Corpora = dict[str, Corpus]  # the corpora that are open already, by their settings, for checking many runs
 
@@ -46,6 +49,7 @@ class ValidatedRun:
     resume: Checkpoint | None
     chosen: ChosenModel
     code: kept.RunCode
+    trial: TrialResult | None
 
     @property
     def is_finished(self) -> bool:
@@ -54,6 +58,8 @@ class ValidatedRun:
     def write(self) -> None:
         """Store the settings, the code and the tokenizer in the run folder."""
         kept.store(self.run, self.manifest, self.code)
+        if self.trial:
+            self.trial.write(self.run.trial_file)
         files.write_atomic(self.run.config_file, to_toml(self.manifest.config))
         if not self.resume:
             self.chosen.keep_source(self.run, is_frozen=self.manifest.config.lora.rank is not None)
@@ -70,7 +76,8 @@ class ValidatedRun:
     def announce_finished(self) -> None:
         """Tell the user why a finished run does nothing."""
         assert self.resume is not None
-        log.info(f"{self.run.path} has already taken {self.resume.step} steps. To train further, raise train.steps.")
+        keys = "train.epochs or train.steps" if isinstance(self.corpus.train, ChatData) else "train.steps"
+        log.info(f"{self.run.path} has already taken {self.resume.step} steps. To train further, raise {keys}.")
         tasks = self.manifest.config.eval.tasks
         if tasks and self.saved and tasks != self.saved.config.eval.tasks:
             command = shlex.join(["rankwise", "eval", str(self.run.path), "--tasks", ",".join(tasks)])
@@ -84,9 +91,11 @@ class ValidatedRun:
         log.info(
             f"{self.shape.arch}, {format_count(self.shape.parameters)} parameters, {config.optim.label}: "
             f"{config.steps:,} steps of {config.tokens_per_step:,} tokens, "
-            f"{format_count(trained_tokens / corpus_tokens)} epochs of {format_count(corpus_tokens)} tokens, "
+            f"{format_count(count_epochs(config, self.corpus.train))} epochs of {format_count(corpus_tokens)} tokens, "
             f"on {hardware}."
         )
+        if isinstance(self.corpus.train, ChatData):
+            announce_chats(config, self.corpus.train, self.shape.arch)
         if isinstance(self.corpus.train, Mixture):
             epochs = _count_epochs(self.corpus.train, trained_tokens)
             log.info(f"By data.weights, the epochs of each path are {', '.join(map(format_count, epochs))}.")
@@ -118,6 +127,7 @@ def check_request(
     thorough: bool = True,
     corpora: Corpora | None = None,
     shared_check: SharedCheck | None = None,
+    trials: Trials | None = None,
 ) -> ValidatedRun:
     """Check a request against its data and against the run so far. Raise UserError to refuse it.
 
@@ -143,15 +153,30 @@ def check_request(
 
     manifest = _make_manifest(config, corpus, tokenizer).model_copy(update={"code": code.describe()})
     if saved:
-        manifest = manifest.model_copy(update={"id": saved.id, "first_steps": saved.first_steps})
+        manifest = manifest.model_copy(update={"id": saved.id})
         check_same_experiment(run, saved, manifest, code)
-    with code.temporary_copy(config) as runnable:
-        if chosen.parent:
-            runnable = start_from(runnable, chosen.parent.run.path)
-        elif resume:
-            runnable = point_at_frozen_model(runnable, run)
-        shape = resolve_shape(config.model, config.data.seq_len) if config.is_stock else try_out(runnable)
-    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen, code)
+    trial = None
+    if not config.is_stock:
+        source = _locate_first_weights(run, config, chosen, is_resumed=resume is not None)
+        trial = (trials.try_out if trials else try_out)(config, code, run.trial_file, source)
+    shape = trial.model if trial else resolve_shape(config.model, config.data.seq_len)
+
+    corpus = arrange_chats(corpus, may_pack=separates_chats(shape))
+    manifest = _with_batches(manifest, corpus, saved)
+    if saved:
+        check_same_batches(run, saved, manifest)
+    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen, code, trial)
+
+
+def _locate_first_weights(run: RunFolder, config: Config, chosen: ChosenModel, *, is_resumed: bool) -> str | None:
+    """Return where the weights of model.init_from are now, or None if this attempt does not read them."""
+    if chosen.parent:
+        return str(chosen.parent.run.path)
+    if not is_resumed:
+        return config.model.init_from
+    if config.lora.rank:
+        return point_at_frozen_model(config, run).model.init_from
+    return None
 
 
 def _gather_code(
@@ -197,7 +222,7 @@ def _choose_tokenizer(run: RunFolder, corpus: Corpus, source_folder: Path | None
             f"The data was made with the tokenizer {corpus.tokenizer.name}, whose ids mean something else to the model "
             "in model.init_from. Tokenize the text again, giving that model as --tokenizer."
         )
-    return add_model_settings(corpus.tokenizer, model_tokenizer, data_has_chats=False)
+    return add_model_settings(corpus.tokenizer, model_tokenizer, data_has_chats=isinstance(corpus.train, ChatData))
 
 
 def _check_data(config: Config, corpus: Corpus) -> None:
@@ -209,6 +234,8 @@ def _check_data(config: Config, corpus: Corpus) -> None:
             f"The token id {corpus.max_id} in {corpus.max_id_place} is beyond the vocabulary of {vocab}. "
             f"Set model.vocab to at least {corpus.max_id + 1}, or check data.dtype and the tokenizer."
         )
+    if isinstance(corpus.train, ChatData):  # a step may have fewer rows than train.batch
+        return
     tokens = len(corpus.train)
     if count_sequences(tokens, config.data.seq_len) < config.train.batch:
         raise UserError(
@@ -236,8 +263,6 @@ def _resolve_config(config: Config, model: ModelConfig) -> Config:
     settings = config.model_copy(update={"model": model}).flat()
     settings["optim.code"] = absolute_spec(config.optim.code)
     settings["train.loss"] = absolute_spec(config.train.loss)
-    settings["train.steps"] = config.steps
-    settings["train.tokens"] = None
     settings["data.path"] = absolute_paths(config.data.path)
     settings["data.val"] = absolute_paths(config.data.val)
     settings["eval.tasks"] = task_names.normalize(config.eval.tasks or ())
@@ -257,6 +282,17 @@ def _make_manifest(config: Config, corpus: Corpus, tokenizer: Tokenizer | None) 
         tokenizer=tokenizer.fingerprint if tokenizer else None,
         eos=tokenizer.eos if tokenizer else None,
     )
+
+
+def _with_batches(manifest: RunManifest, corpus: Corpus, saved: RunManifest | None) -> RunManifest:
+    """Fill in what depends on whether the model can take packed chats, which includes the steps of an epoch."""
+    config = with_length_in_steps(manifest.config, corpus.train)
+    changes = {
+        "config": config,
+        "first_steps": saved.first_steps if saved else config.steps,
+        "one_chat_per_row": isinstance(corpus.train, ChatData) and not corpus.train.is_packed,
+    }
+    return manifest.model_copy(update=changes)
 
 
 def _count_epochs(mixture: Mixture, trained_tokens: int) -> list[float]:

@@ -1,0 +1,38 @@
+"""Describing the chats of a run, before it starts."""
+
+from rankwise.config import Config
+from rankwise.core.console import format_count, log, plural
+from rankwise.data.chat_data import ChatData
+from rankwise.data.mixture import to_integers
+
+
+def announce_chats(config: Config, data: ChatData, arch: str) -> None:
+    """Tell the user how the chats are packed, and how often the run reads them."""
+    chat_rows = [rows.chat_rows for rows in data.rows]
+    chats = sum(each.chats for each in chat_rows)
+    rows = sum(len(each) for each in chat_rows)
+    trained = sum(each.selection.count_trained_tokens() for each in chat_rows)
+    fullness = sum(each.tokens for each in chat_rows) / (rows * data.seq_len)
+    log.info(
+        f"The data has {plural(chats, 'chat')} with {format_count(trained)} trained tokens, "
+        f"in {plural(rows, 'row')} of {data.seq_len:,} tokens. The rows are {fullness:.1%} full."
+    )
+    if not data.is_packed:
+        log.info(
+            f"{arch} cannot keep the chats of a row apart, so each row has one chat. "
+            "A step then takes train.batch chats, and a lower data.seq_len wastes less time on padding."
+        )
+    if data.weights:
+        epochs = _count_epochs_of_paths(data, config.steps * config.train.batch)
+        log.info(f"By data.weights, the epochs of each path are {', '.join(map(format_count, epochs))}.")
+    elif data.count_rows() < config.train.batch:
+        log.info(
+            f"That is less than train.batch={config.train.batch}, so each step takes all the data. "
+            "To take more steps in an epoch, lower train.batch or data.seq_len."
+        )
+
+
+def _count_epochs_of_paths(data: ChatData, run_rows: int) -> list[float]:
+    assert data.weights is not None
+    weights = to_integers(data.weights)
+    return [run_rows * weight / sum(weights) / len(rows) for weight, rows in zip(weights, data.rows, strict=True)]
