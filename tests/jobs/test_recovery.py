@@ -19,6 +19,19 @@ pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 JOBS = Path(__file__).parent.parent / "watch/jobs"
 ENDLESS = ["train.steps=1000000", "checkpoint.every=5", "optim.schedule=constant"]
 
+# The driver notices a new time limit at once, and takes its job for an old one. Slurm's own warning may be 30 s late.
+ALERT_DRIVER = """
+import sys
+if "driver" in sys.orig_argv:
+    from rankwise.jobs import deadline
+    deadline.ASK_SECONDS = deadline.MIN_ASK_SECONDS = 2
+    real_init = deadline.Deadline.__init__
+    def init(self, job_id):
+        real_init(self, job_id)
+        self._started -= 3600
+    deadline.Deadline.__init__ = init
+"""
+
 
 def queue_training(cluster, tokens, run, *extra, site=(), env=None):
     rankwise(*train_words(tokens, run, *ENDLESS, *extra), "--site", write_site(run.parent, *site), env=env)
@@ -27,9 +40,9 @@ def queue_training(cluster, tokens, run, *extra, site=(), env=None):
 
 def test_a_run_survives_a_time_limit_a_preemption_a_killed_rank_and_a_dead_node(slurm, tokens, tmp_path, fake_driver):
     layout = ["train.parallel=fsdp", "train.batch=8", "--ranks", 4]
-    job = queue_training(
-        slurm, tokens, tmp_path / "my run's 100% $HOME", *layout, env=fake_driver.env | {"GPU_METRICS_NODES": "1,10"}
-    )
+    (tmp_path / "sitecustomize.py").write_text(ALERT_DRIVER)
+    env = fake_driver.env | {"GPU_METRICS_NODES": "1,10", "PYTHONPATH": str(tmp_path)}
+    job = queue_training(slurm, tokens, tmp_path / "my run's 100% $HOME", *layout, env=env)
     job.trains(1)
     number = job.status.job_id
     assert job.status.state == "running"
@@ -37,7 +50,9 @@ def test_a_run_survives_a_time_limit_a_preemption_a_killed_rank_and_a_dead_node(
     job.until(lambda: "gpu" in RunFolder(job.run).newest_telemetry().get(3, {}))
     assert [rank for rank, row in sorted(RunFolder(job.run).newest_telemetry().items()) if "gpu" in row] == [2, 3]
 
-    slurm.run("scontrol", "update", f"JobId={number}", "EndTime=now+70")
+    slurm.run("scontrol", "update", f"JobId={number}", "EndTime=now+60")
+    slurm.until(lambda: "the time limit is near" in job.log)
+    slurm.run("scontrol", "update", f"JobId={number}", "TimeLimit=60")  # for the later attempts
     job.trains(2)
     assert job.events("start")[1]["step"] == job.events("end")[0]["step"]  # no step was lost
     slurm.preempt(number)
