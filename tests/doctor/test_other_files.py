@@ -63,6 +63,27 @@ def test_steps_in_the_other_stream_show_that_the_job_survived_an_error(tmp_path)
     assert doctor(output).cause == "time-limit"
 
 
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        ("| reward | 3.5 |\n| total_steps | 1e+04 |\n" * 3, "time-limit"),
+        ("| 0 NVIDIA A100 | 00000000:31:00.0 Off | 0 |\n" * 6, "user-exception"),
+        (STEPS.replace(" 21:", " 11:") * 3, "user-exception"),
+    ],
+)
+def test_an_exception_before_the_limit_is_the_cause_unless_other_work_may_follow_it(output, cause, tmp_path):
+    saved(tmp_path, BUG + LIMIT, "job.err")
+    found = doctor(saved(tmp_path, output, "job.out"))
+    assert found.cause == cause
+    assert "KeyError" in f"{found.summary} {found.symptoms}"
+
+
+def test_an_unknown_error_in_the_other_stream_is_quoted(tmp_path):
+    saved(tmp_path, "ERROR: the licence has expired\n", "job.err")
+    found = doctor(saved(tmp_path, "State: FAILED (exit code 2)\n", "job.out"))
+    assert "ERROR: the licence has expired" in found.evidence
+
+
 def test_the_script_names_the_other_stream(tmp_path):
     saved(tmp_path, "#!/bin/bash\n#SBATCH -o logs/first.out\n#SBATCH -e logs/second.err\npython fit.py\n", "a.sh")
     saved(tmp_path, BUG, "logs/second.err")

@@ -35,6 +35,10 @@ TORCHRUN_ENDS = (
 )
 CHILD_FAILED = f"{TORCHRUN_ENDS}torch.distributed.elastic.multiprocessing.errors.ChildFailedError:\n"
 KILLED = "slurmstepd: error: Detected 1 oom_kill event in StepId=71.0. Some of the step tasks have been OOM Killed.\n"
+IN_PACKAGE = traceback("AttributeError: no version", file="/e/site-packages/quant/native.py")
+NOTEBOOK = traceback(
+    "nbclient.exceptions.CellExecutionError: An error occurred while executing the following cell:\n-----\nfit()\n-----"
+)
 
 # Each entry is a log, its cause, and words that the verdict must have.
 STORIES = {
@@ -109,6 +113,20 @@ STORIES = {
         "healthy",
         "",
     ),
+    "a package that cannot load an optional part": (
+        f"Could not load the fast kernels\n{IN_PACKAGE}Done\n", "healthy", ""),
+    "a package that is the program": (IN_PACKAGE, "user-exception", "AttributeError"),
+    "a program that cannot load a part": (f"Could not load the fast kernels\n{BUG}", "user-exception", "KeyError"),
+    "pandas raises an error twice": (
+        traceback("KeyError: 'dev'", file="/e/site-packages/pandas/base.py", function="get_loc") + DURING + BUG,
+        "user-exception",
+        "lm/fit.py",
+    ),
+    "a bug in a notebook": (f"{NOTEBOOK}KeyError: 'dev'\n", "user-exception", "raised KeyError"),
+    "an import in a notebook": (f"{NOTEBOOK}ModuleNotFoundError: No module named 'nltk'\n", "environment", "nltk"),
+    "TensorFlow only warns of memory": (
+        f"2026-03-02 10:00:00.1: W op.cc:1] Resource exhausted: OOM when allocating tensor\n{LIMIT}", "time-limit", ""),
+    "a package looks for git": ("fatal: not a git repository (or any parent)\nDone\n", "healthy", "git"),
     "an exception that hangs until the limit": (BUG + LIMIT, "user-exception", "TIME LIMIT"),
     "a step that never starts": (
         "srun: Job 71 step creation temporarily disabled, retrying (Requested nodes are busy)\n" + CANCEL,
@@ -175,7 +193,16 @@ def test_the_error_that_ended_the_job_is_the_cause(story):
         (WORK + REPORT, "healthy"),
         (f"{WORK}wandb: Find logs at: wandb/run-1/logs\n", "healthy"),
         (FULL_BAR, "healthy"),
+        (f"{STEPS}The rate is too low, so we stop training.\n{REPORT}", "healthy"),
+        (f"{EPOCHS}Node epilog 1.2\n", "healthy"),
+        (f"{WORK}INFO:root:saving the metrics to out/a.json\n", "healthy"),
+        (f"{WORK}Tabelle gespeichert in results/a.csv\n", "healthy"),
+        (f"{WORK}Reading results/a.csv\n", "unknown"),
+        (f"{WORK}Output file: results/a.csv\n", "unknown"),
+        (f"{WORK}Saving plot 1 to a.png\nSaving plot 2 to a.png\n", "unknown"),
+        ("Writing the answers to results/a.csv\n", "unknown"),
         (EPOCHS, "unknown"),
+        ("Using the last token for open-end generation.\n", "unknown"),
         (REPORT, "unknown"),
         (f"train: Scanning labels: {FULL_BAR}", "unknown"),
         ("Requeue=1 Restarts=0 BatchFlag=1 Reboot=0 ExitCode=0:0\n", "unknown"),
@@ -192,7 +219,9 @@ def test_an_old_log_without_errors_is_healthy_only_if_it_looks_finished(log, cau
     path = saved(tmp_path, log)
     yesterday = time.time() - 86400
     os.utime(path, (yesterday, yesterday))
-    assert doctor(path).cause == cause
+    found = doctor(path)
+    assert found.cause == cause
+    assert "rank-stalled" not in found.suspects
 
 
 def test_advice_speaks_of_ranks_timeouts_and_nccl_only_if_the_log_does():

@@ -9,6 +9,7 @@ from rankwise.doctor.logs.patterns import classify
 from tests.doctor.cases import SHELL, advice, diagnose_log, traceback
 
 PACKAGES = "/env/lib/python3.11/site-packages"
+TENSORFLOW = "tensorflow.python.framework.errors_impl."
 
 # Each entry is an error, and words that the summary or the fix must have.
 PRINTED = {
@@ -52,6 +53,8 @@ PRINTED = {
         ("bash: scripts/run.sh: No such file or directory", "scripts/run.sh"),
         (f"{SHELL}cd: /scratch/u/lm: No such file or directory", "/scratch/u/lm"),
         ("cp: cannot stat '/data/wiki.tar': No such file or directory", "/data/wiki.tar"),
+        ("Error while running fold 2: File data/a.tsv not exist.", "'data/a.tsv'"),
+        ("[ERROR] Input file not found: 'corpus.txt'", "'corpus.txt'"),
         ("sbatch: error: Unable to open file trian.sbatch", "trian.sbatch"),
         ("Cannot find primary config 'smal'. Check that it's in your config search path.", "--config-name"),
         ("FATAL:   could not open image /u/t.sif: failed to retrieve path for /u/t.sif: no such file or directory",
@@ -80,6 +83,8 @@ PRINTED = {
         ("slurmstepd: error: execve(): /var/spool/slurmd/job1/slurm_script: No such file or directory", "first line"),
     ],
     "bad-arguments": [
+        ("Train a small model. It's saved in (a copy of) the folder.: error: argument steps: invalid int value: '0.5'",
+         "argument steps"),
         ("fit.py: error: unrecognized arguments: --lerning-rate 3", "--lerning-rate"),
         ("fit.py: error: unrecognized arguments: --local_rank=1", "torchrun"),
         ("fit.py: error: unrecognized arguments:  ", "backslash"),
@@ -117,6 +122,20 @@ PRINTED = {
 }  # fmt: skip
 
 RAISED = {
+    "cuda-oom": [
+        (f"{TENSORFLOW}ResourceExhaustedError: OOM when allocating tensor with shape[8] by allocator GPU_0_bfc",
+         "micro-batch"),
+        (f"{TENSORFLOW}ResourceExhaustedError: 2 root error(s) found.\n  (0) Resource exhausted:  OOM when allocating "
+         "tensor with shape[8]", "micro-batch"),
+        ("jaxlib.xla_extension.XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.",
+         "micro-batch"),
+        ("cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 9 bytes", "micro-batch"),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 90.00 GiB. GPU 0 has a total capacity of 40.00 "
+         "GiB. 1.00 GiB is allocated by PyTorch, and 8.00 MiB is reserved by PyTorch but unallocated.", "whole GPU"),
+    ],
+    "host-oom": [
+        (f"{TENSORFLOW}ResourceExhaustedError: OOM when allocating tensor with shape[8] by allocator cpu", "--mem"),
+    ],
     "environment": [
         ("ModuleNotFoundError: No module named 'datasets.utils'", "datasets"),
         ("ImportError: No module named yaml", "yaml"),
@@ -134,6 +153,11 @@ RAISED = {
          "this architecture.", "qwen9"),
     ],
     "missing-file": [
+        (f"{TENSORFLOW}NotFoundError: 2 root error(s) found.\n  (0) Not found:  img/1.png; No such file or directory",
+         "'img/1.png'"),
+        (f"{TENSORFLOW}NotFoundError: img/1.png; No such file or directory [Op:ReadFile]", "'img/1.png'"),
+        ("FileNotFoundError: [Errno 2] No such file or directory: '/data/a.npz'", "earlier command"),
+        ("ValueError: File data/a.tsv not exist.", "'data/a.tsv'"),
         ("FileNotFoundError: [Errno 2] No such file or directory: 'data/train.bin'", "data/train.bin"),
         ("FileNotFoundError: Unable to find '/home/u/chats.jsonl'", "chats.jsonl"),
         ("FileNotFoundError: Directory tokens is neither a `Dataset` directory nor a `DatasetDict` directory.",

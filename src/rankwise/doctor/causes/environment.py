@@ -17,6 +17,8 @@ MAIN_PROGRAM = (
 )
 PATH = r"(?P<path>[^'\"\s]{1,300}?)"
 QUOTED_PATH = r"b?['\"\u2018](?P<path>[^'\"\u2019]{0,300})['\"\u2019]"
+ANY_PATH = r"['\"]?(?P<path>[^'\"\s]{0,200}[/.][^'\"\s]{0,200}\w)['\"]?"  # in a program's own words
+IS_ABSENT = r"((does |is |was )?not (exists?|found)|doesn't exist)"
 IN_WRONG_ENVIRONMENT = (CauseId.ENVIRONMENT,)
 
 ENVIRONMENT_CASES = (
@@ -181,9 +183,18 @@ MISSING_FILE_CASES = (
         summary="The folder '{path}' does not exist or holds no model, so transformers took it for a name on the Hub.",
     ),
     Case(
+        patterns=(r"Error: \[Errno 2\] No such file or directory: '(?P<path>/[^']{1,300})'",),
+        summary="'{path}' does not exist.",
+        fix="Check each part of the path with `ls`. If an earlier command or job should write this file, check that "
+        "it succeeded.",
+    ),
+    Case(
         patterns=(
             rf"(No such file or directory|Unable to find|unable to open file: name ="
             rf"|Couldn't find file at):? {QUOTED_PATH}",
+            rf"(NotFoundError:|^\(\d+\) (Not found|NOT_FOUND):)( .{{0,200}})? {PATH}; No such file",  # TensorFlow
+            rf"(?i)^\W*(\w*error|fatal)\b.{{0,120}}\b(file|path|folder|directory):? {ANY_PATH} {IS_ABSENT}",
+            rf"(?i)^\W*(\w*error|fatal)\b.{{0,120}}\b(file|path|folder|directory) {IS_ABSENT}( at)?:? {ANY_PATH}$",
         ),
         summary="'{path}' does not exist.",
     ),

@@ -4,6 +4,9 @@ from rankwise.doctor.causes.row import PEER_ERRORS, PEERS, Cause, IfLogHas, Reco
 from rankwise.doctor.logs.signs import Sign
 from rankwise.verdict import CauseId
 
+# TensorFlow's exception, or an entry in its list of "root errors". It prints the same words as a warning too.
+TENSORFLOW_OOM = r"(Error: +|^\(\d+\) [\w ]+: +|^)OOM when allocating tensor"
+
 ROWS = {
     CauseId.HOST_OOM: Cause(
         summary="The job ran out of CPU RAM, so a process was killed. This is not about GPU memory.",
@@ -32,6 +35,7 @@ ROWS = {
             r"DefaultCPUAllocator: (can't allocate|not enough) memory|\bstd::bad_alloc(?!.*(CUDA|cuda))",
             r"^(numpy\.\S+Array|pyarrow\.lib\.Arrow)?MemoryError\b(?!.*(CUDA|cuda))",
             r"OSError: \[Errno 12\] Cannot allocate memory|killed due to the node running low on memory",
+            rf"{TENSORFLOW_OOM}.* by allocator (mkl)?cpu",
         ),
         recovery=Recovery.RESTART_AFTER_PROGRESS,
         traits=Trait.REPORTED_LATE | Trait.FROM_DEFAULTS | Trait.FATAL_WITHIN_A_STEP,
@@ -77,6 +81,9 @@ ROWS = {
             r"Cuda failure (2 )?'out of memory'|Failed to CUDA (calloc|malloc)",
             r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",
             r"torch\.(cuda\.)?OutOfMemoryError|\[CUDA\]: out of memory|ran out of GPU memory",
+            rf"{TENSORFLOW_OOM}|Error: .*Dst tensor is not initialized|ResourceExhaustedError: +failed to allocate mem",
+            r"Error: (RESOURCE_EXHAUSTED|Resource exhausted): (Out of memory|Failed to allocate)",  # JAX
+            r"cupy\.cuda\.memory\.OutOfMemoryError|Error: No available memory for the cache blocks",  # CuPy, vLLM
         ),
         recovery=Recovery.USE_LESS_GPU_MEMORY,
     ),

@@ -11,8 +11,8 @@ BACKSLASH = (
 )
 # A word that can only be an option, such as --lr or Hydra's model.width=3.
 OPTION = r"(?P<option>--?[A-Za-z][^\s:]{0,99}|[+~]*[A-Za-z_][\w/@-]*\.[\w./@-]*=[^\s:]{0,99}|[+~]+\w+=[^\s:]{0,99})"
-# How argparse starts its error.
-REFUSED = r"^(?!(sbatch|srun|salloc|slurmstepd|conda)\b)(?P<program>[\w./-]{1,99}( [\w.<>\[\]-]{1,99}){0,3}): error: "
+# How argparse starts its error. A program may give itself any name, even a whole sentence.
+REFUSED = r"^(?!(sbatch|srun|salloc|slurmstepd|conda)\b)[^:]{1,600}: error: "
 
 ROWS = {
     CauseId.CRLF_SCRIPT: Cause(
@@ -163,7 +163,7 @@ ROWS = {
             ),
             Case(
                 patterns=(rf"{REFUSED}unrecognized arguments:( *$| +\\| +#)",),
-                summary="{program} got an empty or stray argument.",
+                summary="The program got an empty or stray argument.",
                 fix=f"Look for a space after a backslash, and for an empty variable in quotes. {BACKSLASH}",
                 effect=Effect.FATAL,
             ),

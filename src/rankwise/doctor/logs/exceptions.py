@@ -96,6 +96,11 @@ def innermost_own_frame(line: LogLine) -> list[str]:
     return list(line.frames[index : index + 2])
 
 
+def has_own_frame(line: LogLine) -> bool:
+    """Return whether the exception's traceback passes through the user's own code."""
+    return any(FRAME.match(frame) and not LIBRARY_FRAME.search(frame) for frame in line.frames)
+
+
 def _classify_by_frames(line: LogLine, message: str, frames: str) -> Kind | None:
     """Return the kind of an exception whose message means something only together with its frames."""
     if _is_bad_cache_file(line, message):

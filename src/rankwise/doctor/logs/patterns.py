@@ -21,6 +21,7 @@ HARMLESS = {
     "find_unused_parameters without need": r"find_unused_parameters=True was specified",
     "DeepSpeed's look at Triton's cache": r"^df: \S+triton\S+ No such file",
     "a failed `conda deactivate`": r"(before|to use) 'conda deactivate'",
+    "a look for git's repository": r"^fatal: [Nn]ot a git repository",
     "TensorFlow's notices": r"Unable to register cu\w+ factory|Could not (load dynamic library|find TensorRT)",
     "torchvision's image extension": r"Failed to load image Python extension",
 }
@@ -105,6 +106,7 @@ SIGNS = {
     Sign.WRAPPER: (
         r"ProcessRaisedException|Process \d+ terminated with the following error",
         r"CheckpointException|FailedJobError|UncompletedJobError|RayTaskError",
+        r"CellExecutionError|PapermillExecutionError",  # a notebook's own error follows
     ),
     Sign.RESTART: (
         r"will restart worker group",
@@ -125,7 +127,7 @@ SIGNS = {
     ),
     Sign.EPILOGUE: (
         r"(?i)^\W*(slurm )?job[ _](statistics|efficiency|summary|epilog|resource usage|usage report)",
-        r"(?i)^\W*((begin |start )?(slurm )?epilog|resource usage (summary|on)|job wall-clock time|cpu efficiency)",
+        r"(?i)^\W*((\w+ ){0,2}epilog|resource usage (summary|on)|job wall-clock time|cpu efficiency)",
         r"^wandb: (Find logs at|Run history:|Run summary:|You can sync this run)",
     ),
     Sign.START: (

@@ -17,7 +17,10 @@ SEVERAL_PROCESSES = re.compile(
     r"\[rank\d+\]|torchrun|torch[./]distributed|NCCL|MEMBER: |tasks? (\d+[,-]|[1-9])|^Process \S+:|multiprocessing/"
 )
 # What a job prints around its work: W&B's summary, the lists of `module`, and tables such as that of nvidia-smi.
-NOT_WORK = re.compile(r"wandb|\s*(\d+\) |[|+$])|.*\b(?i:module|slurm|job|lua$)")
+# A table with one name and one number in each row is the program's own.
+NOT_WORK = re.compile(
+    r"wandb|no change  |\s*(\d+\) |[+$]|\|(?! *[\w/]+ *\| *[-+.\de]+ *\|$))|.*\b(?i:module|slurm|job|lua$)"
+)
 HYDRA_FAILED = re.compile(r"Error executing job|HYDRA_FULL_ERROR")  # Hydra leaves out the outer frames
 WORK_KINDS = (Sign.PLAIN, Sign.BUSY, Sign.START)
 REPORTED_LATE = causes_with(Trait.REPORTED_LATE)
@@ -108,6 +111,16 @@ def _was_training_until_stop(errors: list[LogLine], attempt: LogAttempt) -> bool
     return last_step.source != errors[-1].source and gap is not None and 0 <= gap <= EARLIER_ATTEMPT_SECONDS
 
 
+def _may_have_worked_since(error: LogLine, attempt: LogAttempt) -> bool:
+    """Return whether another log shows work, and no times that would put this work before the error.
+
+    Then the script has probably run its next command. That is more common than a program that hangs while it exits.
+    """
+    if any(entry.line.time is not None or entry.line.source == error.source for entry in attempt.progress):
+        return False
+    return shows_work([line for line in attempt.lines if line.source != error.source])
+
+
 def _outlived_alone(errors: list[LogLine], stop: LogLine, attempt: LogAttempt) -> bool:
     """Return whether a job with one process continued after its errors. In a larger job, the others only waited."""
     if has_several_processes(attempt.lines):
@@ -117,5 +130,7 @@ def _outlived_alone(errors: list[LogLine], stop: LogLine, attempt: LogAttempt) -
         return True
     # A program can hang while it exits. But after any other error, the job did something else until its time was up.
     may_have_hung = any(line.program for line in errors) and errors[-1].kind not in DEATHS
+    if _may_have_worked_since(errors[-1], attempt):
+        may_have_hung = False
     is_harmful = any(line.kind not in SURVIVABLE_FAULTS | DEATHS and not line.raised for line in errors)
     return bool(attempt.in_end(*SCHEDULED_STOPS)) and not may_have_hung and not is_harmful

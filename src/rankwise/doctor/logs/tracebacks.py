@@ -21,10 +21,15 @@ CONTINUES = re.compile(
 WARNING = re.compile(r"\[W\d* |^W\d{4} |\bWARNING\b|Warning\b|\bwarning:|\bINFO\b|thrown while requesting|^wandb: ")
 CLEANUP_FRAME = re.compile(r", in (_run_finalizers|__del__|_exitfunc)$")  # Python only prints their exceptions
 FAILURE = re.compile(r"(?i)fail|error|could not")
+# A package that cannot load an optional part prints such a line, and then a traceback that starts inside the package.
+CANNOT_LOAD = re.compile(r"(?i)\b(could not|cannot|failed to|unable to) (load|import|find|init)")
+PACKAGE_IMPORT_FRAME = re.compile(r'File "[^"]*-packages/[^"]*", line \d+, in <module>')
+# The real message is on the next lines. TensorFlow lists its "root errors" there.
+MESSAGE_FOLLOWS = re.compile(r":$|^\S*$|root error\(s\) found\.$")
 TOP_LEVEL_FRAME = re.compile(r'File "(?:[^"]*/)?(?P<name>[^"/]*)", line \d+(, in <module>|$)')
 # These lines follow an exception, but are not part of its message.
 FROM_SCRIPT_OR_SLURM = re.compile(r"^srun: |slurmstepd|^\S+: (line \d+|error|cannot|can't open)|^usage: ")
-OTHER_OUTPUT = re.compile(r"wandb|\[|[\W_]*$|.*HYDRA_FULL_ERROR|(?i:job|slurm|end|done|finish)|real\s+\d")
+OTHER_OUTPUT = re.compile(r"wandb|\[|[\W\d_]*$|.*HYDRA_FULL_ERROR|(?i:job|slurm|end|done|finish)|real\s+\d")
 
 MAX_FRAMES = 60
 MAX_CHAINED_EXCEPTIONS = 10
@@ -59,6 +64,7 @@ class _TracebackReader:
     chain: list[LogLine] = field(default_factory=list)  # exceptions that led to each other, the first one first
     chain_continues: bool = False  # Python has announced that another traceback belongs to this chain
     is_handled: bool = False  # the chain did not end the program
+    follows_failed_load: bool = False  # the line before the traceback says that something could not be loaded
     lines_since_exception: int = 0
     previous_message: str = ""
 
@@ -84,6 +90,7 @@ class _TracebackReader:
         if not self.chain_continues and not self._is_quoted_by_last_exception():
             self.chain = []
             self.is_handled = _announces_handled_error(self.previous_message)
+        self.follows_failed_load = bool(CANNOT_LOAD.search(self.previous_message))
         self.in_traceback = True
         self.chain_continues = False
         self.frames = []
@@ -128,7 +135,7 @@ class _TracebackReader:
 
         line.raised = True
         line.frames = tuple(self.frames)
-        line.handled = self.is_handled or any(CLEANUP_FRAME.search(frame) for frame in self.frames)
+        line.handled = self.is_handled or self._was_only_printed()
         line.program = self.program
         line.kind = classify_exception(line, message)
 
@@ -138,6 +145,12 @@ class _TracebackReader:
         self.program = None
         self.lines_since_exception = 0
         mark_wrappers(self.chain)
+
+    def _was_only_printed(self) -> bool:
+        """Return whether the frames show that Python or a package caught the exception."""
+        if self.follows_failed_load and self.frames and PACKAGE_IMPORT_FRAME.match(self.frames[0]):
+            return True
+        return any(CLEANUP_FRAME.search(frame) for frame in self.frames)
 
     def _read_after_exception(self, line: LogLine, message: str) -> None:
         self.lines_since_exception += 1
@@ -160,11 +173,10 @@ class _TracebackReader:
                 line.kind = Sign.FRAME  # it is not a second error
 
     def _is_message_unfinished(self) -> bool:
-        """Return whether the last exception's first line has only its class, or ends in a colon."""
+        """Return whether the last exception's first line has only its class, or announces more."""
         if not self.chain:
             return False
-        message = self.chain[-1].message.strip()
-        return message.endswith(":") or " " not in message
+        return bool(MESSAGE_FOLLOWS.search(self.chain[-1].message.strip()))
 
 
 def _may_continue_message(line: LogLine, message: str) -> bool:

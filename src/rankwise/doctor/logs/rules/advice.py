@@ -49,6 +49,8 @@ def _note_setbacks(finding: Finding, attempt: LogAttempt) -> list[str]:
         is_minor = line.handled and not case.explains
         if is_minor or line.message in quoted or line.setback not in FAULTS:
             continue
+        if case.summary and case.summary == finding.summary:  # the same error again
+            continue
         notes.append(case.summary or f"{line.message.strip()[:MAX_QUOTED_CHARACTERS].rstrip('.')}.")
     if not notes:
         return []

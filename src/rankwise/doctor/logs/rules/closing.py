@@ -19,8 +19,8 @@ from rankwise.doctor.logs.suspicious import is_warning, looks_like_error, raises
 from rankwise.verdict import CauseId
 
 CLOSING_WORDS = re.compile(
-    r"(?i)\b(finished|completed?|done|success(ful(ly)?)?|saved|wrote|written|stored|exported|final|results?|end(ed)?"
-    r"|took|ran for|(total|elapsed|execution|run) ?time|elapsed|early stop\w*)\b|^real\s+\d+m|100%\|"
+    r"(?i)\b(finished|completed?|done|success(ful(ly)?)?|saved|wrote|written|stored|exported|final|results?"
+    r"|(?<!-)end(ed)?(?!-)|took|ran for|(total|elapsed|execution|run) ?time|elapsed|early stop\w*)\b|^real\s+\d+m|100%\|"
 )
 SCORE = re.compile(
     r"(?i)\b(acc|accuracy|f1|auc|bleu|rouge\w*|perplexity|ppl|precision|score|wer|iou|mse|mae)\b.{0,20}\d"
@@ -31,7 +31,13 @@ PREPARATION = re.compile(
     r"|\b(will|to) be\b|[kMG]i?B/s"
 )
 ANNOUNCEMENT = re.compile(r"(?i)(\.\.\.|\u2026)$|(^|[:\]-] )\W*[a-z]+ing\b(?!.*(done|complete|finish|\d))")
-LEAVES_EARLY = re.compile(r"(?i)early.?stop|\bfinal\b")
+LEAVES_EARLY = re.compile(r"(?i)early.?stop|\bfinal\b|\bstop(ping|ped|s)? (the )?(training|early)|\bconverged\b")
+# A file of results, as in "Saving the metrics to out/a.json". If the write had failed, an error would follow.
+RESULT_FILE = re.compile(
+    r"(?i)(result|metric|predict|output|plot|figure|score|\d bytes).{0,200}"
+    r"\.(csv|tsv|jsonl?|xlsx|png|pdf|svg|html|ipynb|np[yz])\b"
+)
+READS = re.compile(r"(?i)\b(read(ing)?|from|open(ing)?|processing|using|found)\b|=\S+\.[a-z]|^\W*[\w ]+: \S+$")
 LAST_LINES = 3  # of each log
 MIN_QUIET_SECONDS = 3600  # until then, a job that logs its steps is taken for running
 
@@ -99,17 +105,33 @@ def _find_closing_lines(endings: list[list[LogLine]], attempt: LogAttempt) -> li
     closing = []
     for ending in endings:
         is_in_order = has_finished_loop or not step_sources or ending[-1].source in step_sources
-        if not is_in_order or ANNOUNCEMENT.search(ending[-1].message):
+        if not is_in_order:
             continue
-        for line in ending:
-            is_new = has_finished_loop or in_past[line.template] == 0
-            if is_new and _reports_end(line):
-                closing.append(line)
+        if _names_result_file(ending[-1], attempt):
+            closing.append(ending[-1])
+        elif not ANNOUNCEMENT.search(ending[-1].message):
+            for line in ending:
+                is_new = has_finished_loop or in_past[line.template] == 0
+                if is_new and _reports_end(line):
+                    closing.append(line)
     return closing[-1:]
 
 
+def _names_result_file(line: LogLine, attempt: LogAttempt) -> bool:
+    """Return whether the line names a file of results, after some work and for the first time."""
+    if not RESULT_FILE.search(line.message) or READS.search(line.message) or PREPARATION.search(_words_of(line)):
+        return False
+    template = line.template
+    return shows_work(attempt.lines) and sum(other.template == template for other in attempt.lines) == 1
+
+
 def _reports_end(line: LogLine) -> bool:
-    words = re.sub(r"\S*/\S*[a-z]{3}\S*", "", line.message)  # a path can hold any word
+    words = _words_of(line)
     if PREPARATION.search(words):
         return False
     return bool(CLOSING_WORDS.search(words) or SCORE.search(words))
+
+
+def _words_of(line: LogLine) -> str:
+    """Return the message without its paths, which can hold any word."""
+    return re.sub(r"\S*/\S*[a-z]{3}\S*", "", line.message)

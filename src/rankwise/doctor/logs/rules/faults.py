@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rankwise.doctor.causes import CAUSES, Trait
 from rankwise.doctor.logs.attempt import LogAttempt
-from rankwise.doctor.logs.exceptions import SPARE_LAUNCHER
+from rankwise.doctor.logs.exceptions import SPARE_LAUNCHER, has_own_frame
 from rankwise.doctor.logs.kinds import SCHEDULED_STOPS
 from rankwise.doctor.logs.parse import LogLine
 from rankwise.doctor.logs.progress import is_at_last_step
@@ -92,7 +92,9 @@ def _list_witnesses(errors: list[LogLine], echoes: list[LogLine], from_fault: li
 
 def _describe_exception(finding: Finding, errors: list[LogLine], attempt: LogAttempt) -> Finding:
     """Quote the exception. A StopIteration for which other ranks waited means that the data ran out."""
-    exception = errors[0]
+    # A library such as pandas raises the same error twice, and only the second traceback reaches the user's code.
+    repeats = [line for line in errors[:MAX_ECHOES] if line.message == errors[0].message]
+    exception = max(repeats, key=has_own_frame)
     assertions = [line for line in attempt.before(exception) if line.kind is Sign.CUDA_ASSERTION]
     finding = replace(finding, evidence=[*assertions[-1:], exception, *attempt.in_end(*SCHEDULED_STOPS)[:1]])
 
@@ -103,7 +105,10 @@ def _describe_exception(finding: Finding, errors: list[LogLine], attempt: LogAtt
     message = exception.message.strip()
     if message.endswith(":"):
         message = " ".join([message, *exception.details[:1]])
-    return replace(finding, summary=f"The program raised {message[:MAX_SUMMARY_CHARACTERS].rstrip('.:')}.")
+    summary = f"The program raised {message[:MAX_SUMMARY_CHARACTERS].rstrip('.:')}"
+    if not summary.endswith(("?", "!")):
+        summary += "."
+    return replace(finding, summary=summary)
 
 
 def _describe_spare_launchers(finding: Finding, attempt: LogAttempt) -> Finding:

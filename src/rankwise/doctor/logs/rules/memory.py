@@ -27,6 +27,10 @@ FULL_GPU_FIX = (
     "Run nvidia-smi at the start of the job, to see what else uses the GPU. If it is your own ranks, make each call "
     "torch.cuda.set_device(local_rank) first. If not, add the node to --exclude and tell the admins."
 )
+LARGE_TENSOR_FIX = (
+    "This one tensor is larger than the whole GPU. Check its shape at the traceback's last line, and use a smaller "
+    "micro-batch or shorter sequences. If it holds a whole data set, work on it in pieces."
+)
 MAX_MESSAGE_LINES = 6  # a message that was pasted from a terminal may be wrapped
 MIN_STEPS_FOR_LEAK = 200
 MIN_READINGS_FOR_LEAK = 3
@@ -62,6 +66,8 @@ def describe_gpu_memory(
     )
     finding = replace(finding, cause=cause, evidence=[error], summary=summary)
 
+    if requested > capacity:
+        return replace(finding, fix=LARGE_TENSOR_FIX)
     allocated = _find_gib(text, f"{SIZE} is allocated by PyTorch", f"{SIZE} already allocated")
     if allocated is not None and allocated + unused + requested < capacity / 2:
         summary += f" This process had only {allocated:.2f} GiB, so other processes held most of the memory."

@@ -4,6 +4,7 @@ import re
 
 from rankwise.doctor.causes import CAUSES
 from rankwise.doctor.logs.attempt import LogAttempt
+from rankwise.doctor.logs.kinds import DEATHS
 from rankwise.doctor.logs.parse import LogLine
 from rankwise.doctor.logs.progress import max_normal_silence
 from rankwise.doctor.logs.rules.finding import Finding, format_silence
@@ -47,8 +48,11 @@ def old_log(attempt: LogAttempt) -> Finding | None:
     if attempt.idle_seconds <= max(MIN_OLD_LOG_SECONDS, max_normal_silence(attempt.progress)):
         return None
     summary = f"The log stops without a known error or an end, and is {format_silence(attempt.idle_seconds)} old."
-    suspects = [CauseId.NODE_FAILURE, CauseId.DISK_FULL, CauseId.RANK_STALLED]
-    evidence = attempt.last_step_line() + list_suspicious(attempt.end) + _last_lines(attempt)
+    suspects = [CauseId.NODE_FAILURE, CauseId.DISK_FULL]
+    if has_several_processes(attempt.lines):
+        suspects.append(CauseId.RANK_STALLED)
+    deaths = [line for line in attempt.past if line.kind in DEATHS]
+    evidence = deaths[-1:] + attempt.last_step_line() + list_suspicious(attempt.end) + _last_lines(attempt)
     return Finding(CauseId.UNKNOWN, evidence, summary, suspects=suspects)
 
 

@@ -78,7 +78,8 @@ def only_symptoms(attempt: LogAttempt) -> Finding | None:
 
     evidence = attempt.last_step_line()
     earlier = list(takewhile(lambda line: line.kind is not Sign.EPILOGUE, attempt.before(first)))
-    suspicious = list_suspicious(earlier)
+    other_logs = [line for line in attempt.end if line.source != first.source]  # their order is not known
+    suspicious = list_suspicious(earlier) or list_suspicious(other_logs)
     if first.kind is Sign.EXIT and not suspicious:  # the program may have given its reason in ordinary words
         messages = [line for line in earlier if line.kind in (Sign.PLAIN, Sign.OWN_MESSAGE)]
         evidence += messages[-2:]
