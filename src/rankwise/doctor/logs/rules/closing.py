@@ -20,7 +20,8 @@ from rankwise.verdict import CauseId
 
 CLOSING_WORDS = re.compile(
     r"(?i)\b(finished|completed?|done|success(ful(ly)?)?|saved|wrote|written|stored|exported|final|results?"
-    r"|(?<!-)end(ed)?(?!-)|took|ran for|(total|elapsed|execution|run) ?time|elapsed|early stop\w*)\b|^real\s+\d+m|100%\|"
+    r"|(?<!-)end(ed)?(?!-)|took|ran for|(total|elapsed|execution|run) ?time|elapsed|early stop\w*)\b"
+    r"|^real\s+\d+m|100%\|"
 )
 SCORE = re.compile(
     r"(?i)\b(acc|accuracy|f1|auc|bleu|rouge\w*|perplexity|ppl|precision|score|wer|iou|mse|mae)\b.{0,20}\d"
