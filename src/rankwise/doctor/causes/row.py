@@ -92,7 +92,6 @@ PEER_ERRORS = (
     r"Watchdog caught|Timed out waiting|(reset|closed) by (remote )?peer|remote process exited|ncclRemoteError"
     r"|Connection was likely closed|client socket has timed out|clients joined"
 )
-SEVERAL_RANKS = r"\[rank\d+\]|torchrun|torch[./]distributed|NCCL|(?i:world[ _]size)"
 PEERS = IfLogHas(PEER_ERRORS, "The other ranks timed out or lost their connections because this rank had exited.")
 SIGNALS = IfLogHas(
     r"SignalException|death signal|signal: Terminated|tasks? [\d,-]+: Terminated",
