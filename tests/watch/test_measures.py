@@ -98,6 +98,7 @@ def test_memory_that_grows_while_no_step_is_taken_is_no_leak():
 
 LOADING = [Frame("model.py", 1, "from_pretrained")]
 FORWARD = [Frame("model.py", 1, "forward")]
+CUSTOM_FUNCTION = [*FORWARD, Frame("/torch/autograd/function.py", 1, "apply")]
 BACKWARD = [Frame("/torch/autograd/graph.py", 1, "_engine_run_backward")]
 
 
@@ -107,10 +108,11 @@ BACKWARD = [Frame("/torch/autograd/graph.py", 1, "_engine_run_backward")]
         ([LOADING] * 100, False, False),
         ([FORWARD] * 100, True, False),
         (([FORWARD] * 9 + [BACKWARD] * 20) * 2, False, False),
+        ([FORWARD, CUSTOM_FUNCTION] * 50, True, False),
         ([FORWARD, BACKWARD] * 8, True, True),
         ([FORWARD] * 20, False, True),
     ],
-    ids=["weights are sent", "our trainer sets up", "two slow steps", "many steps", "a loop of collectives"],
+    ids=["weights are sent", "our trainer sets up", "two slow steps", "one long forward", "many steps", "collectives"],
 )
 def test_only_repeated_work_counts_as_progress(polls, is_our_trainer, is_training):
     pace = Pace(has_backward=is_our_trainer)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rankwise.model.packed_kernels import HEAD_ALIGNMENT, Problem, choose_kernel
+from rankwise.model.packed_kernels import HEAD_ALIGNMENT, AttentionInputs, choose_kernel
 from rankwise.model.packing import ChatBounds
 
 
@@ -48,8 +48,8 @@ def _forward(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, host_bounds: Tensor, scale: float, window: int
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the log-sum-exp of each query's scores as [head, token]."""
-    problem = Problem.build(q, k, v, bounds, host_bounds, scale, window)
-    output, log_sums = choose_kernel(q).forward(problem)
+    inputs = AttentionInputs.build(q, k, v, bounds, host_bounds, scale, window)
+    output, log_sums = choose_kernel(q).forward(inputs)
     return output.contiguous(), log_sums.contiguous()
 
 
@@ -66,8 +66,8 @@ def _backward(
     scale: float,
     window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    problem = Problem.build(q, k, v, bounds, host_bounds, scale, window)
-    q_grad, k_grad, v_grad = choose_kernel(q).backward(problem, output_grad.contiguous(), output, log_sums)
+    inputs = AttentionInputs.build(q, k, v, bounds, host_bounds, scale, window)
+    q_grad, k_grad, v_grad = choose_kernel(q).backward(inputs, output_grad.contiguous(), output, log_sums)
     return q_grad.contiguous(), k_grad.contiguous(), v_grad.contiguous()
 
 

@@ -22,7 +22,7 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
-class Problem:
+class AttentionInputs:
     """Queries, keys and values of [token, head, head_dim], and where their chats start and end."""
 
     q: Tensor
@@ -60,9 +60,9 @@ class Problem:
 
 
 class Kernel(Protocol):
-    def forward(self, problem: Problem) -> tuple[Tensor, Tensor]: ...
+    def forward(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]: ...
 
-    def backward(self, problem: Problem, output_grad: Tensor, output: Tensor, log_sums: Tensor) -> Gradients: ...
+    def backward(self, inputs: AttentionInputs, output_grad: Tensor, output: Tensor, log_sums: Tensor) -> Gradients: ...
 
 
 def choose_kernel(q: Tensor) -> Kernel:
@@ -85,33 +85,33 @@ def window_mask(length: int, window: int, like: Tensor) -> Tensor | None:
 class FlashKernel:
     """FlashAttention 2 with variable lengths, for bf16 on an A100 or a newer GPU. One call takes all chats."""
 
-    def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        arguments = self._arguments(problem)
+    def forward(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+        arguments = self._arguments(inputs)
         output, log_sums, *_ = aten._flash_attention_forward(**arguments, return_debug_mask=False)
         return output, log_sums
 
-    def backward(self, problem: Problem, output_grad: Tensor, output: Tensor, log_sums: Tensor) -> Gradients:
+    def backward(self, inputs: AttentionInputs, output_grad: Tensor, output: Tensor, log_sums: Tensor) -> Gradients:
         no_seed = output.new_empty(2, dtype=torch.uint64)  # only dropout reads it
         return aten._flash_attention_backward(
-            output_grad, **self._arguments(problem), out=output, logsumexp=log_sums, rng_state=no_seed, unused=no_seed
+            output_grad, **self._arguments(inputs), out=output, logsumexp=log_sums, rng_state=no_seed, unused=no_seed
         )
 
-    def _arguments(self, problem: Problem) -> dict[str, Any]:
-        longest = problem.longest
+    def _arguments(self, inputs: AttentionInputs) -> dict[str, Any]:
+        longest = inputs.longest
         arguments = {
-            "query": problem.q,
-            "key": problem.k,
-            "value": problem.v,
-            "cum_seq_q": problem.bounds,
-            "cum_seq_k": problem.bounds,
+            "query": inputs.q,
+            "key": inputs.k,
+            "value": inputs.v,
+            "cum_seq_q": inputs.bounds,
+            "cum_seq_k": inputs.bounds,
             "max_q": longest,
             "max_k": longest,
             "dropout_p": 0.0,
             "is_causal": True,
-            "scale": problem.scale,
+            "scale": inputs.scale,
         }
-        if problem.window < longest:
-            arguments |= {"window_size_left": problem.window - 1, "window_size_right": 0}
+        if inputs.window < longest:
+            arguments |= {"window_size_left": inputs.window - 1, "window_size_right": 0}
         return arguments
 
 
@@ -121,14 +121,14 @@ class EfficientKernel:
     Its log-sum-exp has a shape that depends on the chats. So that is not kept, and the backward pass computes it again.
     """
 
-    def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        outputs = [aten._efficient_attention_forward(**arguments)[0][0] for _, arguments in self._calls(problem)]
-        tokens, heads, _ = problem.q.shape
-        return torch.cat(outputs), problem.q.new_empty((heads, tokens), dtype=torch.float32)
+    def forward(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+        outputs = [aten._efficient_attention_forward(**arguments)[0][0] for _, arguments in self._calls(inputs)]
+        tokens, heads, _ = inputs.q.shape
+        return torch.cat(outputs), inputs.q.new_empty((heads, tokens), dtype=torch.float32)
 
-    def backward(self, problem: Problem, output_grad: Tensor, output: Tensor, log_sums: Tensor) -> Gradients:
+    def backward(self, inputs: AttentionInputs, output_grad: Tensor, output: Tensor, log_sums: Tensor) -> Gradients:
         parts = []
-        for tokens, arguments in self._calls(problem):
+        for tokens, arguments in self._calls(inputs):
             output, log_sums, seed, offset, *_ = aten._efficient_attention_forward(**arguments, compute_log_sumexp=True)
             q_grad, k_grad, v_grad, _ = aten._efficient_attention_backward(
                 output_grad[None, tokens],
@@ -140,14 +140,14 @@ class EfficientKernel:
                 bias_requires_grad=False,
             )
             parts.append((q_grad[0], k_grad[0], v_grad[0]))
-        return problem.join_gradients(parts)
+        return inputs.join_gradients(parts)
 
-    def _calls(self, problem: Problem) -> Iterator[tuple[slice, dict[str, Any]]]:
+    def _calls(self, inputs: AttentionInputs) -> Iterator[tuple[slice, dict[str, Any]]]:
         """Yield the tokens and the arguments of each call."""
-        q, k, v = problem.with_repeated_heads()
-        for first, stop, longest in group_chats(problem.host_bounds):
-            tokens = slice(problem.host_bounds[first], problem.host_bounds[stop])
-            bounds = problem.bounds[first : stop + 1] - tokens.start
+        q, k, v = inputs.with_repeated_heads()
+        for first, stop, longest in group_chats(inputs.host_bounds):
+            tokens = slice(inputs.host_bounds[first], inputs.host_bounds[stop])
+            bounds = inputs.bounds[first : stop + 1] - tokens.start
             arguments = {
                 "query": q[None, tokens],
                 "key": k[None, tokens],
@@ -159,8 +159,8 @@ class EfficientKernel:
                 "max_seqlen_k": longest,
                 "dropout_p": 0.0,
                 "custom_mask_type": CAUSAL_MASK,
-                "scale": problem.scale,
-                "window_size": problem.window if problem.window < longest else None,
+                "scale": inputs.scale,
+                "window_size": inputs.window if inputs.window < longest else None,
             }
             yield tokens, arguments
 
@@ -185,18 +185,18 @@ def group_chats(bounds: list[int]) -> Iterator[tuple[int, int, int]]:
 class CpuKernel:
     """The CPU's fused kernel, called for each chat."""
 
-    def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
         outputs = []
         log_sums = []
-        for _, arguments in self._calls(problem):
+        for _, arguments in self._calls(inputs):
             output, log_sum = aten._scaled_dot_product_flash_attention_for_cpu(**arguments)
             outputs.append(_tokens_first(output))
             log_sums.append(log_sum[0])
         return torch.cat(outputs), torch.cat(log_sums, dim=1)
 
-    def backward(self, problem: Problem, output_grad: Tensor, output: Tensor, log_sums: Tensor) -> Gradients:
+    def backward(self, inputs: AttentionInputs, output_grad: Tensor, output: Tensor, log_sums: Tensor) -> Gradients:
         parts = []
-        for tokens, arguments in self._calls(problem):
+        for tokens, arguments in self._calls(inputs):
             grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 _heads_first(output_grad[tokens]),
                 **arguments,
@@ -204,14 +204,14 @@ class CpuKernel:
                 logsumexp=log_sums[None, :, tokens],
             )
             parts.append([_tokens_first(grad) for grad in grads])
-        return problem.join_gradients(parts)
+        return inputs.join_gradients(parts)
 
-    def _calls(self, problem: Problem) -> Iterator[tuple[slice, dict[str, Any]]]:
+    def _calls(self, inputs: AttentionInputs) -> Iterator[tuple[slice, dict[str, Any]]]:
         """Yield the tokens and the arguments of each call."""
-        q, k, v = problem.with_repeated_heads()
-        for start, end in pairwise(problem.host_bounds):
+        q, k, v = inputs.with_repeated_heads()
+        for start, end in pairwise(inputs.host_bounds):
             tokens = slice(start, end)
-            mask = window_mask(end - start, problem.window, q)
+            mask = window_mask(end - start, inputs.window, q)
             arguments = {
                 "query": _heads_first(q[tokens]),
                 "key": _heads_first(k[tokens]),
@@ -219,7 +219,7 @@ class CpuKernel:
                 "dropout_p": 0.0,
                 "is_causal": mask is None,
                 "attn_mask": mask,
-                "scale": problem.scale,
+                "scale": inputs.scale,
             }
             yield tokens, arguments
 

@@ -135,7 +135,9 @@ def _innermost_user_frame(stack: Stack) -> Frame:
 
 
 def is_in_backward_pass(stack: Stack) -> bool:
-    return any("/torch/autograd/" in frame.file for frame in stack)
+    """Tell whether a rank computes gradients. A forward pass enters torch.autograd too, for each custom function."""
+    calls = [frame.function for frame in stack if "/torch/autograd/" in frame.file]
+    return any(call in ("backward", "grad", "_engine_run_backward") for call in calls)
 
 
 def _enclosing_loops(frame: Frame) -> set[int]:

@@ -21,7 +21,7 @@ CLOSES_REASONING = re.compile(r"\s*</think>")
 OTHER_TEMPLATE = "Change the chat, or give another --chat-template"
 
 
-class Place(NamedTuple):
+class TextPosition(NamedTuple):
     """A position in the text that the template writes itself."""
 
     literal: int
@@ -32,7 +32,9 @@ class Place(NamedTuple):
 class ChatLayout:
     literals: list[str]  # the template's own text: before the first slot, between the slots, and after the last one
     slots: list[int]  # the number of the slot after each literal but the last
-    turns: dict[int, tuple[Place, Place]]  # the start and the stop for each assistant message, by its index
+    turns: dict[
+        int, tuple[TextPosition, TextPosition]
+    ]  # the start and the stop for each assistant message, by its index
     markers: int  # how many the text has
     left_out: frozenset[str]  # the kinds of text that the template does not write
 
@@ -60,10 +62,10 @@ class LayoutFinder:
             first = positions[index][0]
             previous = slots[first - 1] if first else None
             header_length = self._measure_header(skeleton, variables, index, previous, literals[first])
-            turns[index] = Place(first, header_length), self._find_stop(literals, positions, index)
+            turns[index] = TextPosition(first, header_length), self._find_stop(literals, positions, index)
         return ChatLayout(literals, slots, turns, self._style.markers.count(text), frozenset(left_out))
 
-    def _find_stop(self, literals: list[str], positions: dict[int, list[int]], index: int) -> Place:
+    def _find_stop(self, literals: list[str], positions: dict[int, list[int]], index: int) -> TextPosition:
         """Return the place after the token that ends an assistant's message."""
         last = positions[index][-1]
         end = self._style.turn_ends.pattern.search(literals[last + 1])
@@ -72,7 +74,7 @@ class LayoutFinder:
                 f"gets no end-of-turn token after message {index + 1} from the chat template, so the model could not "
                 f"learn to stop there. {OTHER_TEMPLATE}"
             )
-        return Place(last + 1, end.end())
+        return TextPosition(last + 1, end.end())
 
     def _measure_header(
         self, skeleton: Skeleton, variables: dict[str, Any], index: int, previous: int | None, gap: str

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from rankwise.model.measured import Moment
 from rankwise.model.shape import VOCAB_ALIGNMENT
-from rankwise.train.trial.tracer import FOREVER, Allocation
+from rankwise.train.trial.tracer import FOREVER, TracedMemory
 from rankwise.train.trial.tracing import Call, Trace
 
 ACTIVATIONS, LOGITS, CASTS, SCRATCH, BLOCK_GRADIENTS, OTHER_GRADIENTS, ARRIVING, IN_BLOCK, IN_LOSS = range(9)
@@ -22,7 +22,7 @@ MICRO_BATCHES = (1, 4, 32, 1024)
 # The bytes that a layout may keep for each complete gradient inside the blocks, and for each outside them.
 GRADIENT_BYTES = ((0, 0), (4, 4), (1, 4))
 
-Lives = dict[Allocation, list[tuple[int, int]]]  # the times from which and until which each one exists
+Lives = dict[TracedMemory, list[tuple[int, int]]]  # the times from which and until which each one exists
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _tabulate(trace: Trace, sizes: ModelSizes, *, recompute: bool, compiled: boo
     return table
 
 
-def _list_block_allocations(trace: Trace) -> Iterator[tuple[Call, list[Allocation]]]:
+def _list_block_allocations(trace: Trace) -> Iterator[tuple[Call, list[TracedMemory]]]:
     """Yield each call of a block, with the tensors that it makes for itself."""
     for call in trace.block_calls:
         made = [each for each in trace.tracer.allocations if call.start <= each.birth < call.stop]
@@ -91,7 +91,7 @@ def _list_block_allocations(trace: Trace) -> Iterator[tuple[Call, list[Allocatio
 
 
 def _change_lives(
-    lives: Lives, trace: Trace, call: Call, own: list[Allocation], *, recompute: bool, compiled: bool
+    lives: Lives, trace: Trace, call: Call, own: list[TracedMemory], *, recompute: bool, compiled: bool
 ) -> range:
     """Free what a block would not keep for its backward pass. Return the time of that pass."""
     saved = [each for each in own if each.death > trace.forward_stop]
@@ -120,9 +120,9 @@ def _change_lives(
     return backward
 
 
-def _compile_block(lives: Lives, own: list[Allocation], kept: set[Allocation]) -> None:
+def _compile_block(lives: Lives, own: list[TracedMemory], kept: set[TracedMemory]) -> None:
     """Keep only `kept`, each until the last tensor that stands for it is used. Fused kernels never store the others."""
-    last_use: dict[Allocation, int] = {}
+    last_use: dict[TracedMemory, int] = {}
     for each in own:
         for source in each.sources | {each}:
             last_use[source] = max(last_use.get(source, 0), each.death)
@@ -130,21 +130,21 @@ def _compile_block(lives: Lives, own: list[Allocation], kept: set[Allocation]) -
         lives[each] = [(each.birth, last_use[each])] if each in kept else []
 
 
-def _total_size(allocations: set[Allocation]) -> int:
+def _total_size(allocations: set[TracedMemory]) -> int:
     return sum(allocation.size for allocation in allocations)
 
 
-def _is_logits(allocation: Allocation, sizes: ModelSizes) -> bool:
+def _is_logits(allocation: TracedMemory, sizes: ModelSizes) -> bool:
     return len(allocation.shape) > 1 and 0 <= allocation.shape[-1] - sizes.logits_width < VOCAB_ALIGNMENT
 
 
-def _is_chunk(allocation: Allocation, sizes: ModelSizes) -> bool:
+def _is_chunk(allocation: TracedMemory, sizes: ModelSizes) -> bool:
     """Tell a chunk of logits from the head's copy and gradient. Its size is not proportional to the micro-batch."""
     is_like_head = 0 <= allocation.shape[0] - sizes.logits_width < VOCAB_ALIGNMENT if allocation.shape else False
     return _is_logits(allocation, sizes) and not is_like_head
 
 
-def _choose_column(allocation: Allocation, trace: Trace, sizes: ModelSizes) -> int:
+def _choose_column(allocation: TracedMemory, trace: Trace, sizes: ModelSizes) -> int:
     if allocation.cast_of is not None:
         return CASTS
     if allocation.size % trace.rows:

@@ -23,7 +23,7 @@ class TooManyOperations(Exception):
 
 
 @dataclass(eq=False)
-class Allocation:
+class TracedMemory:
     """The memory of one tensor and its views."""
 
     size: int
@@ -33,7 +33,7 @@ class Allocation:
     death: int = FOREVER
     cast_of: Tensor | None = None  # the parameter of which it is a copy
     # The results of matmuls from which elementwise work has made it. A compiled block keeps those in its place.
-    sources: frozenset["Allocation"] = field(default_factory=frozenset)
+    sources: frozenset["TracedMemory"] = field(default_factory=frozenset)
 
 
 class Tracer(TorchDispatchMode):
@@ -45,14 +45,14 @@ class Tracer(TorchDispatchMode):
     def __init__(self, fake_mode: FakeTensorMode) -> None:
         super().__init__()
         self._fake_mode = fake_mode
-        self._living: weakref.WeakKeyDictionary[Any, Allocation] = weakref.WeakKeyDictionary()
-        self.allocations: list[Allocation] = []
+        self._living: weakref.WeakKeyDictionary[Any, TracedMemory] = weakref.WeakKeyDictionary()
+        self.allocations: list[TracedMemory] = []
         self.time = 0
         self.flops = 0
         self.matmuls = 0
         self.is_backward = False
 
-    def find(self, values: Any) -> list[Allocation]:
+    def find(self, values: Any) -> list[TracedMemory]:
         """Return the allocations that hold the tensors in `values`."""
         storages = [tensor.untyped_storage() for tensor in tensors_in(values)]
         return [self._living[storage] for storage in storages if storage in self._living]
@@ -86,7 +86,7 @@ class Tracer(TorchDispatchMode):
             storage = tensor.untyped_storage()
             if storage in self._living or any(storage is each for each in input_storages):
                 continue
-            allocation = Allocation(storage.nbytes(), tensor.shape, tensor.dtype, birth=self.time)
+            allocation = TracedMemory(storage.nbytes(), tensor.shape, tensor.dtype, birth=self.time)
             if self.is_backward and func is torch.ops.aten.add.Tensor:
                 allocation.birth += 1  # for real tensors, autograd adds up gradients in place
             if func is torch.ops.aten._to_copy.default and isinstance(inputs[0], nn.Parameter):
@@ -99,7 +99,7 @@ class Tracer(TorchDispatchMode):
             self.allocations.append(allocation)
             weakref.finalize(storage, self._note_death, allocation).atexit = False
 
-    def _note_death(self, allocation: Allocation) -> None:
+    def _note_death(self, allocation: TracedMemory) -> None:
         allocation.death = max(self.time, allocation.birth)
 
 

@@ -15,7 +15,7 @@ from rankwise.model.measured import Arithmetic
 from rankwise.model.trainable import TrainableModel
 from rankwise.train.parallel import allocate_like
 from rankwise.train.trial.like_cuda import LikeCuda
-from rankwise.train.trial.tracer import Allocation, Tracer
+from rankwise.train.trial.tracer import TracedMemory, Tracer
 
 PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43)
 
@@ -25,9 +25,9 @@ class Call:
     """One forward pass through a block, or through the chunked loss."""
 
     start: int
-    inputs: list[Allocation]
+    inputs: list[TracedMemory]
     stop: int = 0
-    outputs: list[Allocation] = field(default_factory=list)
+    outputs: list[TracedMemory] = field(default_factory=list)
 
 
 @dataclass
