@@ -16,7 +16,7 @@ PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 SMALL = SETTINGS | {"train.steps": 5, "data.seq_len": 32, "train.precision": "fp32"}
 del SMALL["optim.lr"]  # the README sweeps it
 SMALL_WORDS = " ".join(f"{key}={value}" for key, value in SMALL.items())
-FILE_SUFFIXES = (".py", ".job", ".log", ".bin", ".safetensors")
+FILE_SUFFIXES = (".py", ".job", ".out", ".err", ".log", ".bin", ".safetensors")
 LOOPBACK = 'rendezvous_host = "127.0.0.1"'
 # The commands run as they are typed, with settings added that make the work small and keep it on this machine.
 PRELUDE = f"""

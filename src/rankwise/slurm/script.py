@@ -62,7 +62,7 @@ class SbatchSpec:
 
 
 @dataclass(frozen=True)
-class _Allocation:
+class _Resources:
     """What a job asks Slurm for."""
 
     nodes: int
@@ -137,7 +137,7 @@ def render(site: Site, spec: SbatchSpec) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _plan_allocation(site: Site, spec: SbatchSpec) -> _Allocation:
+def _plan_allocation(site: Site, spec: SbatchSpec) -> _Resources:
     nodes, ranks_per_node = place_ranks(site, spec.ranks)
     tasks_per_node = 1
     if spec.tasks == "per-gpu":
@@ -154,7 +154,7 @@ def _plan_allocation(site: Site, spec: SbatchSpec) -> _Allocation:
     if seconds:
         warning_seconds = min(warning_seconds, seconds // 2)
 
-    return _Allocation(
+    return _Resources(
         nodes=nodes,
         tasks_per_node=tasks_per_node,
         cpus_per_task=site.cpus_per_gpu * ranks_per_node // tasks_per_node,
@@ -165,7 +165,7 @@ def _plan_allocation(site: Site, spec: SbatchSpec) -> _Allocation:
     )
 
 
-def _directive_lines(site: Site, spec: SbatchSpec, allocation: _Allocation) -> list[str]:
+def _directive_lines(site: Site, spec: SbatchSpec, allocation: _Resources) -> list[str]:
     options: dict[str, object] = {}
     if spec.name:
         options["job-name"] = spec.name
@@ -204,7 +204,7 @@ def _directive_lines(site: Site, spec: SbatchSpec, allocation: _Allocation) -> l
     return lines
 
 
-def _setup_lines(site: Site, allocation: _Allocation) -> list[str]:
+def _setup_lines(site: Site, allocation: _Resources) -> list[str]:
     # bash's own name for the failed command would be a line inside the function `module` or `conda`, and a trap for
     # ERR would miss a failure there. The trap for EXIT ends with the last line's `exec`.
     lines = [
@@ -230,7 +230,7 @@ def _on_one_line(command: str) -> str:
     return "; ".join(line.strip() for line in command.split("\n") if line.strip())
 
 
-def _environment_lines(site: Site, allocation: _Allocation) -> list[str]:
+def _environment_lines(site: Site, allocation: _Resources) -> list[str]:
     variables = {
         "SRUN_CPUS_PER_TASK": str(allocation.cpus_per_task),  # in Slurm 22.05 and 23.02, srun does not inherit it
         "SLURM_EXPORT_ENV": "ALL",  # otherwise, under --export=NONE, the ranks would not see the set-up

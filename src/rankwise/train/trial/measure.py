@@ -33,7 +33,7 @@ def measure(config: Config) -> MeasuredModel:
     config = config.with_train(seed=1)  # so that all the seeds of a sweep can share the result
     with _as_only_rank(), _without_logs_of_fake_tensors():
         try:
-            return _Trial(config, CPU).run()
+            return _TrialRun(config, CPU).run()
         except Mistake as mistake:
             if not asks_for_gpu(mistake.__cause__):
                 raise
@@ -44,7 +44,7 @@ def measure(config: Config) -> MeasuredModel:
 
 def _measure_gpu_code(config: Config) -> MeasuredModel:
     """Try code that asks for a GPU on the CPU all the same, or else on a GPU. Without one, say what is not checked."""
-    trial = _Trial(config, CPU)
+    trial = _TrialRun(config, CPU)
     try:
         with CpuInPlaceOfGpu():
             return trial.run()
@@ -53,14 +53,14 @@ def _measure_gpu_code(config: Config) -> MeasuredModel:
         if error is None or not asks_for_gpu(error):
             raise
     if devices.count_gpus():
-        return _Trial(config, torch.device("cuda")).run()
+        return _TrialRun(config, torch.device("cuda")).run()
     problem = f"This needs a GPU, and this machine has none ({calling.summarise(error).rstrip('.')})."
     fix = "So rankwise could not check the logits, the loss or the memory. The job checks the code when it starts."
     warning = places.describe(places.of_error(error), problem, fix)
     return replace(trial.facts, has_run=False, warnings=(warning,), why_memory_is_unknown="its code needs a GPU")
 
 
-class _Trial:
+class _TrialRun:
     """The steps of one trial. `facts` holds what is known so far."""
 
     def __init__(self, config: Config, device: torch.device) -> None:
