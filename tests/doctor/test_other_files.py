@@ -31,6 +31,8 @@ def in_empty_folder(tmp_path_factory, monkeypatch):
         ("output_a.out", "errors_a.err"),
         ("4711_0_log.out", "4711_0_log.err"),
         ("train-4711.out", "slurm-4711.err"),
+        ("tune4711123.out", "tune_error_4711123.err"),
+        ("tune_4711123.out", "failures4711123.err"),
         ("out/4711.txt", "err/4711.txt"),
         ("job.out.gz", "job.err.gz"),
     ],

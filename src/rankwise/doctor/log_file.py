@@ -19,6 +19,7 @@ ERROR_WORD = re.compile(r"(?i)(?<![a-z])((std)?err(or)?s?|e(?=\d*$))(?![a-z])")
 SLURM_SUFFIX = re.compile(r"(?i)\.((std)?(out|err)|output|error|[oe]\d*)$")
 OUTPUT_FOLDERS = ("out", "outs", "output", "outputs", "stdout")
 ERROR_FOLDERS = ("err", "errs", "error", "errors", "stderr")
+MIN_JOINED_ID_DIGITS = 5
 MAX_FILES = 50_000  # that are searched in a folder
 
 
@@ -46,9 +47,9 @@ def _find_other_stream(log: Path, script: JobScript | None) -> Path | None:
     others = _list_other_streams(log)
     name = _name_without_stream(log)
     matches = [other for other in others if _name_without_stream(other) == name]
-    job_id = job_id_in_name(log)
+    job_id = _guess_job_id(log)
     if not matches and script is not None:
-        matches = [other for other in others if script.writes(other) and job_id_in_name(other) == job_id]
+        matches = [other for other in others if script.writes(other) and _guess_job_id(other) == job_id]
     if not matches and job_id is not None and SLURM_SUFFIX.search(log.name):
         matches = [other for other in others if _numbers_in(other) == _numbers_in(log)]
     matches.sort(key=lambda other: not SLURM_SUFFIX.search(other.name))  # train.out is likelier than train.log
@@ -56,6 +57,12 @@ def _find_other_stream(log: Path, script: JobScript | None) -> Path | None:
         if os.access(other, os.R_OK) and other.is_file() and other.stat().st_size > 0:
             return other
     return None
+
+
+def _guess_job_id(log: Path) -> str | None:
+    """Return the job id in a log's name. A long number may be one too if it follows a word, as in train4711123.out."""
+    long_numbers = [number for number in _numbers_in(log) if len(number) >= MIN_JOINED_ID_DIGITS]
+    return job_id_in_name(log) or next(reversed(long_numbers), None)
 
 
 def _list_other_streams(log: Path) -> list[Path]:
