@@ -71,6 +71,14 @@ def test_the_run_and_its_export_have_the_loss_that_training_measured(kind, runs,
     assert ModelSource(str(runs / kind)).fingerprint == ModelSource(str(exports[kind])).fingerprint
 
 
+def test_what_a_model_prints_stays_out_of_the_result(runs, exports, capsys):
+    for model in (runs / "own", exports["own"]):
+        logits(model)
+        printed = capsys.readouterr()
+        assert printed.out == ""
+        assert "layers: 2" in printed.err
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_child_starts_from_the_weights_of_a_parent_that_was_deleted_while_it_waited(kind, runs):
     child = runs / f"child of {kind}"

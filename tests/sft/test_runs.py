@@ -3,11 +3,16 @@
 import pytest
 
 from rankwise import api
+from rankwise.config import DataConfig
+from rankwise.core.console import log
+from rankwise.data.corpus import open_corpus
 from rankwise.errors import UserError
 from rankwise.recipe import load_config
 from rankwise.store.run import RunFolder
+from rankwise.train import validation
 from rankwise.train.job import TrainRequest
 from rankwise.train.validation import check_request
+from tests.custom.models import try_out_here
 from tests.data.chat_folders import random_chats, write_chat_folder
 from tests.tiny import assert_identical, curve, last_step, metrics, state
 from tests.train.forked_ranks import rankwise_on_ranks
@@ -34,6 +39,8 @@ def steps_of(tmp_path, recipe, settings):
 def test_the_recipe_works_with_fewer_rows_than_a_batch(chats, tmp_path):
     done = rankwise_on_ranks(1, "train", "sft", *MODEL, f"data.path={chats}", "--out", tmp_path)
     assert "50 chats" in done.err
+    assert "trains from scratch" in done.err
+    assert "only 12 chats" in done.err
     assert "each step takes all the data" in done.err
     first, second = metrics(tmp_path)
     assert first["trained_tokens"] == second["trained_tokens"] == count_trained(CHATS)
@@ -85,3 +92,28 @@ def test_epochs_become_steps(chats, tokens, tmp_path):
 @pytest.mark.parametrize(("warmup", "steps"), [("0.05", 3), ("0", 0), ("1", 1), ("1e2", 100)])
 def test_a_warm_up_below_one_is_a_fraction_of_the_run(warmup, steps):
     assert load_config("sft", {"optim.warmup": warmup}).optim.warmup_steps(60) == steps
+
+
+def test_a_loss_that_fails_on_untrained_targets_is_refused_only_for_chats(chats, tokens, tmp_path, monkeypatch):
+    monkeypatch.setattr(validation, "try_out", try_out_here)
+    file = tmp_path / "loss.py"
+    file.write_text(
+        "def loss(model, inputs, targets):\n    return model(inputs).gather(2, targets[..., None]).mean()\n"
+    )
+    settings = {"train.loss": f"{file}:loss", "model.layers": 1, "train.steps": 3, "train.device": "cpu"}
+    assert steps_of(tmp_path / "run", "tiny", settings | {"data.path": tokens}) == 3
+    with pytest.raises(UserError, match=r"(?s)loss.py:2: .* not trained is -100"):
+        steps_of(tmp_path / "run", "tiny", settings | {"data.path": chats})
+
+
+@pytest.mark.parametrize("key", ["path", "val"])
+def test_chats_in_two_templates_get_a_warning(key, chats, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(log, "propagate", True)
+    other = write_chat_folder(tmp_path / "other", CHATS, VAL_CHATS)
+    data = DataConfig.model_validate({"path": str(chats), key: [str(chats), str(other)]})
+    open_corpus(data)
+    assert "template" not in caplog.text
+    file = other / "tokenizer_config.json"
+    file.write_text(file.read_text().replace("assistant: ", "Assistant: "))
+    open_corpus(data)
+    assert f"{other} was tokenized with another chat template than {chats}" in caplog.text

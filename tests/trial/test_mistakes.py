@@ -86,6 +86,7 @@ OTHER_MISTAKES = {
     "infinite": ({"return value": "return value / 0"}, "return value", "is inf"),
     "tuple": ({"return value": "return value, 1"}, "return value", "type tuple"),
     "no key": ({"return value": "return {'total': value}"}, "'total'", '"loss"'),
+    "key of chats": ({"return value": "return {'loss': value, 'trained_tokens': 1}"}, "'trained_", "metrics.jsonl"),
     "taken key": ({"return value": "return {'loss': value, 'lr': 1}"}, "'lr': 1", "metrics.jsonl"),
     "large figure": ({"return value": "return {'loss': value, 'ids': inputs}"}, "'ids'", "single numbers"),
     "optimizer signature": ({"parameters, lr):": "parameters, rate):"}, "rate):", "Sign(parameters, lr=...)"),
@@ -173,3 +174,36 @@ def test_a_doubt_gets_a_warning(name, tmp_path):
     changes, text = WARNINGS[name]
     (warning,) = measure(configure(tmp_path, changes)).warnings
     assert text in warning
+
+
+CROSS_ENTROPY = "F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())"
+LOG_PROBS = "model(inputs).flatten(0, 1).log_softmax(1)"
+# Each has the loss, and a text in the refusal and in the warning that it gets on chats.
+LOSSES_ON_CHATS = {
+    "right": (CROSS_ENTROPY, None, None),
+    "gather": (f"-{LOG_PROBS}.gather(1, targets.reshape(-1, 1)).mean()", "-100 is out of bounds", None),
+    "log": (f"{CROSS_ENTROPY} + (targets + 1.0).log().mean()", "The loss is nan", None),
+    "index": (f"-{LOG_PROBS}[range(targets.numel()), targets.flatten()].mean()", None, "also counts"),
+    "diluted": (f"F.nll_loss({LOG_PROBS}, targets.flatten(), reduction='none').mean()", None, "shrinks"),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES_ON_CHATS)
+def test_a_loss_is_tried_on_targets_that_are_not_trained(name, tmp_path):
+    loss, *texts = LOSSES_ON_CHATS[name]
+    changes = {CROSS_ENTROPY: loss, "x + self.mlp(x)": "x + F.dropout(self.mlp(x), 0.3, self.training)"}
+    facts = measure(configure(tmp_path, changes, ("model.code", "train.loss")))
+    assert facts.warnings == ()
+    for message, text in zip((facts.why_not_on_chats, facts.warning_on_chats), texts, strict=True):
+        if text is None:
+            assert message is None
+        else:
+            assert text in message
+            assert message.startswith(str(tmp_path / "mine.py"))
+
+
+def test_a_loss_that_cuts_the_inputs_does_not_fit_packed_chats(tmp_path):
+    cut = "F.cross_entropy(model(inputs[:1])[0], targets[0])"
+    facts = measure(configure(tmp_path, {CROSS_ENTROPY: cut}, ("train.loss",), {"model.layers": 1}))
+    assert facts.why_not_on_chats.startswith(place_of(tmp_path / "mine.py", cut))
+    assert "all of `inputs`" in facts.why_not_on_chats

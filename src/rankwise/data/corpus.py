@@ -61,6 +61,7 @@ def open_corpus(data: DataConfig, key: str = "data.path=", dtype_key: str = DTYP
     if data.val is not None:
         val_opener = TokenSetOpener(data.dtype or _headerless_dtype(token_set), "data.val=", dtype_key)
         _replace_validation(token_set, val_opener.open(data.val), f"data.val={data.val}")
+    _warn_of_other_templates(token_set)
     corpus = _survey_corpus(token_set, train, TokenStream(token_set.val))
     if token_set.train_chats:
         corpus = _add_training_chats(corpus, train_sets, data)
@@ -143,6 +144,25 @@ def _replace_validation(token_set: TokenSet, given: TokenSet, setting: str) -> N
     tokens = sum(file.tokens for file in token_set.val)
     if tokens < MIN_VAL_TOKENS and not token_set.val_chats:
         raise UserError(f"{setting} has {tokens} tokens, too few to score. Give more, or leave it out.")
+
+
+def _warn_of_other_templates(token_set: TokenSet) -> None:
+    """Point out chats in two templates. Their ids agree, but a model keeps only the first template."""
+    folders = dict.fromkeys(file.path.parent for file in token_set.train_chats + token_set.val_chats)
+    if len(folders) < 2:
+        return
+    first, *others = folders
+    template = _read_template(first)
+    for other in others:
+        if _read_template(other) != template:
+            log.warning(
+                f"{other} was tokenized with another chat template than {first}, and a model keeps only that of "
+                f"{first}. Tokenize the chats of {other} again, with --chat-template {first}."
+            )
+
+
+def _read_template(folder: Path) -> object:
+    return load_tokenizer(str(folder)).settings.get("chat_template")
 
 
 def _list_paths(text: list[TokenFile], chats: list[ChatFile]) -> list[Path]:

@@ -71,6 +71,8 @@ class MeasuredModel:
     needs_gpu: str | None = None  # the place at which the code asks for a GPU
     why_not_sharded: str | None = None  # why some or all of the model is not among `blocks`
     warnings: tuple[str, ...] = ()
+    why_not_on_chats: str | None = None  # why the user's loss fails on targets that are not trained
+    warning_on_chats: str | None = None
 
     # Only `plan` reads the rest.
     trained_block_parameters: int = 0

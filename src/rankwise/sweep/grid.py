@@ -17,6 +17,7 @@ from rankwise.sweep.names import name_trial
 
 MAX_TRIALS = 1000
 MAX_PATH_LENGTH = 250  # the file system would refuse to look for a longer name
+LIST_KEYS = ("lora.targets", "data.weights")  # one value is a list, so several are written as [a,b],[c,d]
 COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 QUOTED_OR_CHARACTER = re.compile(r""""[^"]*"|'[^']*'|.""", re.DOTALL)
 
@@ -51,12 +52,12 @@ def parse_grid(words: Iterable[str]) -> tuple[Values, dict[str, list[Any]]]:
 
 
 def _split_values(key: str, text: str) -> list[str]:
-    """Split a value at its commas. A comma is plain text in a list of names, in an existing path and in a glob's []."""
+    """Split a value at its commas. A comma is plain text in a value that is a list, in a path and in a glob's []."""
     is_path = len(text) < MAX_PATH_LENGTH and Path(text).exists()
-    is_list_of_names = key == "eval.tasks" or (key == "lora.targets" and "[" not in text)
-    if is_list_of_names or is_path:
+    is_one_list = key == "eval.tasks" or (key in LIST_KEYS and "[" not in text)
+    if is_one_list or is_path:
         return [text]
-    if f"{key}.".startswith(ARGUMENT_PREFIXES) or key == "lora.targets":  # one value may be a list
+    if f"{key}.".startswith(ARGUMENT_PREFIXES) or key in LIST_KEYS:  # one value may be a list
         parts = _split_outside_brackets(text)
     elif text.startswith("[") and key not in ("data.path", "data.val"):  # a list, written as in TOML
         parts = text.strip("[]").split(",")

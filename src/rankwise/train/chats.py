@@ -1,9 +1,21 @@
-"""Describing the chats of a run, before it starts."""
+"""Checking and describing the chats of a run, before it starts."""
 
 from rankwise.config import Config
 from rankwise.core.console import format_count, log, plural
 from rankwise.data.chat_data import ChatData
 from rankwise.data.mixture import to_integers
+from rankwise.errors import UserError
+from rankwise.model.measured import MeasuredModel
+
+FEW_VALIDATION_CHATS = 20
+
+
+def check_loss_on_chats(model: MeasuredModel) -> None:
+    """Refuse a user's loss that fails on targets that are not trained, and warn of one that counts them."""
+    if model.why_not_on_chats:
+        raise UserError(model.why_not_on_chats)
+    if model.warning_on_chats:
+        log.warning(model.warning_on_chats)
 
 
 def announce_chats(config: Config, data: ChatData, arch: str) -> None:
@@ -17,6 +29,8 @@ def announce_chats(config: Config, data: ChatData, arch: str) -> None:
         f"The data has {plural(chats, 'chat')} with {format_count(trained)} trained tokens, "
         f"in {plural(rows, 'row')} of {data.seq_len:,} tokens. The rows are {fullness:.1%} full."
     )
+    if not config.model.init_from:
+        log.info("This run trains from scratch. To fine-tune a trained model, set model.init_from.")
     if not data.is_packed:
         log.info(
             f"{arch} cannot keep the chats of a row apart, so each row has one chat. "
@@ -29,6 +43,16 @@ def announce_chats(config: Config, data: ChatData, arch: str) -> None:
         log.info(
             f"That is less than train.batch={config.train.batch}, so each step takes all the data. "
             "To take more steps in an epoch, lower train.batch or data.seq_len."
+        )
+
+
+def announce_few_validation_chats(data: ChatData) -> None:
+    """Point out a validation loss that says little. The default split is meant for far more data."""
+    chats = sum(len(source.chats) for source in data.sources)
+    if chats < FEW_VALIDATION_CHATS:
+        log.info(
+            f"The validation data has only {plural(chats, 'chat')}, so its loss says little about other chats. "
+            "For more, tokenize with a higher --val-fraction, or set data.val."
         )
 
 

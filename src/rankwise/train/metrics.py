@@ -24,7 +24,19 @@ from rankwise.train.trackers import MetricsRow, Tracker, start_trackers
 from rankwise.verdict import CauseId
 
 # The keys of metrics.jsonl. The figures of a user's loss need other names.
-ROW_KEYS = ("step", "loss", "val_loss", "lr", "grad_norm", "tokens", "tokens_per_s", "mfu", "time", "skipped")
+ROW_KEYS: tuple[str, ...] = (
+    "step",
+    "loss",
+    "val_loss",
+    "lr",
+    "grad_norm",
+    "tokens",
+    "tokens_per_s",
+    "mfu",
+    "time",
+    "skipped",
+)
+ROW_KEYS += ("trained_tokens",)  # only with chats
 MAX_UNREAD_STEPS = 10
 UNREAD_SECONDS = 0.5  # of work at the peak rate: after this much, waiting once costs next to nothing
 MIN_LOSS_MARGIN = 3  # above the loss of guessing, for tiny vocabularies, in which twice that loss is still small

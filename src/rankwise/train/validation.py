@@ -28,7 +28,7 @@ from rankwise.recipe import DEFAULT_RECIPE, load_config, to_toml, validate
 from rankwise.store.checkpoints import Checkpoint, SharedCheck
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
-from rankwise.train.chats import announce_chats
+from rankwise.train.chats import announce_chats, announce_few_validation_chats, check_loss_on_chats
 from rankwise.train.job import TrainRequest
 from rankwise.train.resuming import check_same_batches, check_same_experiment
 from rankwise.train.trial.launch import Trials, try_out
@@ -118,6 +118,8 @@ class ValidatedRun:
             log.info(f"optim.warmup={optim.warmup} is longer than the run, so the peak learning rate is not reached.")
         if self.corpus.val is None:
             log.info("There is no validation data, so there will be no validation loss. To get one, set data.val.")
+        elif isinstance(self.corpus.val, ChatData):
+            announce_few_validation_chats(self.corpus.val)
 
 
 def check_request(
@@ -160,6 +162,8 @@ def check_request(
         source = _locate_first_weights(run, config, chosen, is_resumed=resume is not None)
         trial = (trials.try_out if trials else try_out)(config, code, run.trial_file, source)
     shape = trial.model if trial else resolve_shape(config.model, config.data.seq_len)
+    if trial and isinstance(corpus.train, ChatData):
+        check_loss_on_chats(trial.model)
 
     corpus = arrange_chats(corpus, may_pack=separates_chats(shape))
     manifest = _with_batches(manifest, corpus, saved)

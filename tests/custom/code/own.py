@@ -9,6 +9,7 @@ from torch import nn
 class Model(nn.Module):
     def __init__(self, vocab, seq_len, width=12, layers=2, dropout=0.0, drifts=False):
         super().__init__()
+        print("layers:", layers)  # as nanoGPT prints its size
         self.tokens = nn.Embedding(vocab, width)
         self.positions = nn.Parameter(torch.randn(1, seq_len, width) * 0.02)
         self.positions.is_slow = True

@@ -1,8 +1,9 @@
 """Building a user's own model or a transformers model, either with its initial weights or without any."""
 
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,8 @@ def build_fresh(config: Config) -> nn.Module:
 
         return hf.build_fresh(model)
     arguments = user_code.restore_none(model.args)
-    built = user_code.load(model.code)(vocab=model.vocab, seq_len=config.data.seq_len, **arguments)
+    with redirect_stdout(sys.stderr):  # what the code prints must not end up in a command's result, such as JSON
+        built = user_code.load(model.code)(vocab=model.vocab, seq_len=config.data.seq_len, **arguments)
     if not isinstance(built, nn.Module):
         raise UserError(f"model.code={model.code} returned {type(built).__name__}. It must return a torch.nn.Module.")
     return built

@@ -1,5 +1,7 @@
 """Runs a user's own model for inference, with the same call as one of transformers' models."""
 
+import sys
+from contextlib import redirect_stdout
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +44,8 @@ class OwnModel(nn.Module):
 
     def _run(self, ids: Tensor) -> Tensor:
         try:
-            return logits_of(self.module(ids))
+            with redirect_stdout(sys.stderr):  # the standard output is for the command's result
+                return logits_of(self.module(ids))
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:  # the user's code may raise anything

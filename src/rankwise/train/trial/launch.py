@@ -208,4 +208,6 @@ def _change_texts(model: MeasuredModel, change: Callable[[str], str]) -> Measure
         why_not_sharded=model.why_not_sharded and change(model.why_not_sharded),
         why_memory_is_unknown=model.why_memory_is_unknown and change(model.why_memory_is_unknown),
         warnings=tuple(map(change, model.warnings)),
+        why_not_on_chats=model.why_not_on_chats and change(model.why_not_on_chats),
+        warning_on_chats=model.warning_on_chats and change(model.warning_on_chats),
     )

@@ -23,6 +23,7 @@ from rankwise.train.trial.observer import Observer
 from rankwise.train.trial.optimizer import try_optimizer
 from rankwise.train.trial.places import Mistake
 from rankwise.train.trial.stepping import ROWS, Passes, report_unused
+from rankwise.train.trial.untrained import UntrainedTargets
 from rankwise.train.trial.without_gpu import CpuInPlaceOfGpu, asks_for_gpu
 
 CPU = torch.device("cpu")
@@ -86,6 +87,8 @@ class _Trial:
             logits_width = self._try_model(subject, observer)
             routes_tokens = observer.chooses
             passes = self._try_step(subject, observer, loss)
+            if loss:
+                self._try_untrained_targets(subject, loss, routes_tokens=routes_tokens)
             self._try_causality(subject, routes_tokens=routes_tokens)
         used_at_full_length = self._count_memory(subject, logits_width)
         unused = [name for name in passes.list_unused() if name not in used_at_full_length]
@@ -175,6 +178,17 @@ class _Trial:
         self._warn(passes.warn_of_state())
         self._note_blocks(subject, observer)
         return passes
+
+    def _try_untrained_targets(self, subject: Subject, loss: Any, *, routes_tokens: bool) -> None:
+        """Note what would go wrong on chats. The trial does not know the data, so that runs can share it."""
+        model = self._assemble(subject)
+        assert isinstance(model, ModelWithUserLoss)
+        untrained = UntrainedTargets(subject, model, loss)
+        self.facts = replace(self.facts, why_not_on_chats=untrained.find_failure())
+        if not self.facts.why_not_on_chats:
+            is_causal = not routes_tokens and not getattr(subject.module, "sees_later_tokens", False)
+            with explaining("tried a training step"):
+                self.facts = replace(self.facts, warning_on_chats=untrained.find_doubt(is_causal=is_causal))
 
     def _try_causality(self, subject: Subject, *, routes_tokens: bool) -> None:
         if self._config.model.is_builtin:
