@@ -7,6 +7,7 @@ once. Then rankwise and the fastest of them take turns.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -144,6 +145,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["peer"]:
+        os.environ |= dict.fromkeys(devices.MATMUL_CACHE_VARIABLES, "1024")  # as without rankwise
         devices.tune_allocators()
         print(train_with_trl(Path(sys.argv[2]), json.loads(sys.argv[3])))
     else:

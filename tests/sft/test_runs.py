@@ -58,7 +58,7 @@ def test_a_run_with_raised_epochs_equals_one_that_was_never_stopped(chats, token
     settings = [*MODEL, "data.seq_len=64", "train.batch=7", "optim.schedule=constant", "optim.warmup=2"]
     words = ["train", "sft", *settings, f"data.path={chats}", f'data.val=["{chats}", "{tokens}"]', "eval.tokens=700"]
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
-    rankwise_on_ranks(2, *words, "train.epochs=2", "--out", whole)
+    assert "Lower train.batch to take more steps" in rankwise_on_ranks(2, *words, "train.epochs=2", "--out", whole).err
     rankwise_on_ranks(2, *words, "train.epochs=0.7", "--out", resumed)
     rankwise_on_ranks(2, "train", "train.epochs=2", "--out", resumed)
     assert_identical(state(resumed), state(whole))

@@ -22,6 +22,7 @@ from rankwise.errors import UserError, first_line, ignore
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
+MATMUL_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 M_MMAP_MAX = -4
 
 SELF_TEST_SIZE = 256
@@ -34,6 +35,10 @@ def tune_allocators() -> None:
     """Set up the memory allocators for training. Call this before the first tensor is made."""
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # reduces fragmentation
+    # On a CPU, torch keeps a bf16 matmul for each of the last 1,024 shapes. Chats bring new shapes at every step, so
+    # these caches would fill and fragment the heap for hundreds of steps, just as a leak does.
+    for variable in MATMUL_CACHE_VARIABLES:
+        os.environ.setdefault(variable, "128")
     # By default, glibc returns each large block to the kernel when it is freed, and the next step needs fresh pages.
     with ignore(AttributeError):  # another C library may have no mallopt
         libc = ctypes.CDLL(None)

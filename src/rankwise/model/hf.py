@@ -91,7 +91,7 @@ def fetch_config(name: str) -> dict[str, Any]:
     """Return the content of the config.json of a Hugging Face folder or hub name."""
     file = hub.fetch(name, ["config.json"]) / "config.json"
     if not file.exists():
-        raise UserError(f"{name} has no config.json. Give the folder of a Hugging Face model.")
+        raise UserError(f"{name} has no config.json. Give the folder of a complete Hugging Face model, or a run.")
     config = files.read_json(file)
     if config.get("quantization_config"):
         raise UserError(f"{name} is quantized, so it cannot be trained. Give the model that it was made from.")

@@ -8,6 +8,7 @@ from rankwise.errors import UserError
 from rankwise.model.measured import MeasuredModel
 
 FEW_VALIDATION_CHATS = 20
+FEW_STEPS = 30
 
 
 def check_loss_on_chats(model: MeasuredModel) -> None:
@@ -43,6 +44,11 @@ def announce_chats(config: Config, data: ChatData, arch: str) -> None:
         log.info(
             f"That is less than train.batch={config.train.batch}, so each step takes all the data. "
             "To take more steps in an epoch, lower train.batch or data.seq_len."
+        )
+    elif config.steps < FEW_STEPS and config.train.batch > 1 and config.steps * config.train.batch >= rows:
+        log.info(
+            f"The run goes through this data in only {plural(config.steps, 'step')}, and a model learns little from so "
+            "few. Lower train.batch to take more steps in the same time."
         )
 
 
