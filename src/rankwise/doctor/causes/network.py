@@ -114,7 +114,7 @@ ROWS = {
         fix="Download the files on the login node first. Then export HF_HUB_OFFLINE=1 and WANDB_MODE=offline in the "
         "job.",
         hints=(
-            IfLogHas(r"pypi\.org|/simple/|conda\.anaconda|repo\.anaconda", "Install packages on the login node too."),
+            IfLogHas(r"/simple/|repodata\.json|CondaHTTPError", "Install packages on the login node too."),
         ),
         patterns=(
             r"Max retries exceeded with url|NameResolutionError|urlopen error (\[Errno (-\d|101|11[013])\]|timed out)",
