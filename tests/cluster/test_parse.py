@@ -1,3 +1,5 @@
+import re
+
 """Reading Slurm's formats, and the output of its programs."""
 
 from pathlib import Path
@@ -143,6 +145,11 @@ def test_a_job_of_any_version_with_any_name_and_path(version, name, path):
         restarts=2,
         preempted=False,
         excluded=["gcn3"],
+        partitions=["gpu"],
+        account=None,
+        qos=None,
+        resources=re.search(r"(?<!Alloc)TRES=(\S+)", VERSIONS[version]["tres"])[1],
+        max_parallel=None,
         cancelled_by=None,
         step_states=[],
     )
@@ -153,9 +160,9 @@ def test_queue_rows(reason):
     text = "CLUSTER: big\n7_1|9|RUNNING|1-00:00:05|n[1-2]|None\n6+1|7|RUNNING|INVALID|n3|None\n"
     text += f"8|8|PENDING|UNLIMITED||{reason}\n"
     assert records.parse_queue(text) == {
-        "7_1": records.QueueEntry("7_1", "9", "RUNNING", "", 86405, ["n1", "n2"]),
-        "8": records.QueueEntry("8", "8", "PENDING", reason, None, []),
-        "6+1": records.QueueEntry("6+1", "7", "RUNNING", "", None, ["n3"]),
+        "7_1": records.QueueEntry("7_1", "9", "RUNNING", "", 86405, ["n1", "n2"], []),
+        "8": records.QueueEntry("8", "8", "PENDING", reason, None, [], []),
+        "6+1": records.QueueEntry("6+1", "7", "RUNNING", "", None, ["n3"], []),
     }
 
 

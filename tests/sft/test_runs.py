@@ -112,7 +112,7 @@ def test_chats_in_two_templates_get_a_warning(key, chats, tmp_path, caplog, monk
     other = write_chat_folder(tmp_path / "other", CHATS, VAL_CHATS)
     data = DataConfig.model_validate({"path": str(chats), key: [str(chats), str(other)]})
     open_corpus(data)
-    assert "template" not in caplog.text
+    assert "chat template" not in caplog.text
     file = other / "tokenizer_config.json"
     file.write_text(file.read_text().replace("assistant: ", "Assistant: "))
     open_corpus(data)

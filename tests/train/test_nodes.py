@@ -35,9 +35,9 @@ for node in 0 1; do
     printf '127.0.1.1 n%s %s\\n192.0.2.1%s n%s\\n' $node $(hostname) $((1 - node)) $((1 - node)) >$folder/hosts$node
     SLURM_PROCID=$node SLURMD_NODENAME=n$node ip netns exec n$node \\
         sh -c 'mount --bind "$0" /etc/hosts && exec "$@"' $folder/hosts$node "$@" &
+    tasks+=($!)
 done
-wait -n || failed=1
-wait -n || failed=1
+for task in "${tasks[@]}"; do wait $task || failed=$?; done
 exit ${failed:-0}
 """
 SRUN_STEP = {

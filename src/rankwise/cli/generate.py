@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--system", metavar="TEXT", help="the system message of a chat")
     parser.add_argument(
-        "--max-tokens", type=int, metavar="N", help="stop after this many tokens (default: 100, or 500 in a chat)"
+        "--max-tokens", type=int, metavar="N", help="stop after this many tokens (default: 100); with --chat, 500"
     )
     parser.add_argument(
         "--temperature", type=float, metavar="T", help="0 always picks the most likely token (default: 0.8)"

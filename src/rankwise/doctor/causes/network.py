@@ -113,9 +113,7 @@ ROWS = {
         summary="The job tried to use the internet on a node that has no internet access.",
         fix="Download the files on the login node first. Then export HF_HUB_OFFLINE=1 and WANDB_MODE=offline in the "
         "job.",
-        hints=(
-            IfLogHas(r"/simple/|repodata\.json|CondaHTTPError", "Install packages on the login node too."),
-        ),
+        hints=(IfLogHas(r"/simple/|repodata\.json|CondaHTTPError", "Install packages on the login node too."),),
         patterns=(
             r"Max retries exceeded with url|NameResolutionError|urlopen error (\[Errno (-\d|101|11[013])\]|timed out)",
             r"(couldn't|Couldn't|could not) (connect to|reach) '(https?://|\S+' on the Hub)",
