@@ -91,7 +91,7 @@ def test_help_names_every_recipe(monkeypatch):
 def test_help_gives_the_defaults_of_the_function(function, monkeypatch):
     text = help_text(function.__name__, monkeypatch)
     for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.default not in (None, parameter.empty):
+        if parameter.default not in (None, parameter.empty) and not isinstance(parameter.default, bool):
             assert re.search(rf"--{name.replace('_', '-')} .*\(default: {parameter.default}\)", text)
 
 

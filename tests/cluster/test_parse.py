@@ -1,7 +1,6 @@
-import re
-
 """Reading Slurm's formats, and the output of its programs."""
 
+import re
 from pathlib import Path
 
 import pytest
