@@ -29,12 +29,13 @@ def count_host_syncs(folder):
         "own model and loss": own | {"train.loss": f"{OWN}:smoothed_loss"},
         "elementwise optimizer": own | {"optim.code": "torch.optim:AdamW"},
     }
+    measured = {name: measure(resolve(settings)) for name, settings in cases.items()}
     device = devices.claim("cuda", 0)
     hardware = Hardware("cuda", RANKS, RANKS, devices.gpu_memory(), bf16=True)
     play_rank_zero(RANKS)
     syncs = {}
     for name, settings in cases.items():
-        facts = measure(resolve(settings))
+        facts = measured[name]
         for parallel in ("ddp", "fsdp"):
             config = resolve(settings | {"train.parallel": parallel, "train.precision": "bf16"})
             trainer = Trainer(config, facts, choose_layout(config, facts, hardware), device)
