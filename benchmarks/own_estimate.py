@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from rankwise.config import Config, LoraConfig
 from rankwise.core import device
 from rankwise.core.console import log
 from rankwise.train.trial.measure import measure
@@ -56,6 +57,13 @@ def list_models(folder: Path, scale: int) -> dict[str, dict[str, object]]:
     }
 
 
+def configure(settings: dict[str, object]) -> Config:
+    """Resolve the settings. LoRA is added afterwards, so that it needs no stored weights."""
+    others = dict(settings)
+    lora = LoraConfig(rank=others.pop("lora.rank", None))
+    return resolve(others).model_copy(update={"lora": lora})
+
+
 def main(names: list[str], *, compiled: bool) -> None:
     kind = device.default_device().type
     scale = 16 if kind == "cuda" else 1
@@ -66,14 +74,14 @@ def main(names: list[str], *, compiled: bool) -> None:
         for name in names or models:
             precision = "bf16" if kind == "cuda" else "fp32"
             common = {"train.device": kind, "train.precision": precision, "data.seq_len": 64 * scale, **models[name]}
-            facts = measure(resolve(common))
+            facts = measure(configure(common))
             for layout, (ranks, settings) in LAYOUTS.items():
                 settings = {"train.activation_checkpointing": False, "train.compile": compiled, **settings}
                 settings |= {"train.micro_batch": 4, "train.batch": 4 * ranks * settings.pop("passes", 1)}
                 settings |= dict.fromkeys(["train.keep_weights", "train.keep_gradients"], settings.pop("keep", True))
                 torch.compiler.reset()
                 dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-                estimated, measured = compare(resolve(common | settings), facts, kind)
+                estimated, measured = compare(configure(common | settings), facts, kind)
                 dist.destroy_process_group()
                 ratios.append(estimated / measured)
                 print(f"{ratios[-1]:.3f}  {measured / 2**20:7.1f} MiB  {name}; {layout}", flush=True)

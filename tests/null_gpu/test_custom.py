@@ -13,6 +13,8 @@ from rankwise.train.trial.measure import measure
 from tests.custom.models import OWN, resolve, save_base, take_step
 from tests.null_gpu.child import play_rank_zero
 from tests.null_gpu.counters import counting
+from tests.train.peak import compare
+from tests.trial.code import name_code, write
 
 pytestmark = [pytest.mark.null_gpu, pytest.mark.slow]
 
@@ -56,3 +58,20 @@ def test_a_step_waits_for_the_gpu_at_most_once(null_gpu, tmp_path):
         "own model and loss": [0, 0],
         "elementwise optimizer": [1, 1],  # to learn whether the step is skipped
     }
+
+
+def compare_with_peaks(folder):
+    """Return the estimate over the allocator's peak, for a user's class under each layout."""
+    settings = name_code(write(Path(folder), {})) | {"model.args.width": 1024, "model.args.heads": 16}
+    settings |= {"model.vocab": 8192, "data.seq_len": 512, "train.device": "cuda", "train.precision": "bf16"}
+    settings |= {"train.micro_batch": 4, "train.batch": 8 * RANKS, "optim.name": "adamw"}
+    facts = measure(resolve(settings))
+    devices.claim("cuda", 0)
+    play_rank_zero(RANKS)
+    pairs = [compare(resolve(settings | {"train.parallel": name}), facts, "cuda") for name in ("ddp", "fsdp")]
+    dist.destroy_process_group()
+    return [estimate / peak for estimate, peak in pairs]
+
+
+def test_the_memory_of_an_own_class_is_estimated_closely(null_gpu, tmp_path):
+    assert null_gpu("h100").call(compare_with_peaks, str(tmp_path)) == pytest.approx([1, 1], abs=0.1)

@@ -12,7 +12,7 @@ from rankwise.model.shape import Shape
 
 TRIAL_FORMAT = 1
 
-# With "autocast" the weights are fp32 and the matmuls bf16, as under DDP. With "bf16" both are bf16, as under FSDP.
+# With "autocast" the weights are fp32 and the matmuls bf16, as under DDP. With "bf16" both are bf16.
 Arithmetic = Literal["fp32", "autocast", "bf16"]
 
 
@@ -75,6 +75,7 @@ class MeasuredModel:
     warning_on_chats: str | None = None
 
     # Only `plan` reads the rest.
+    works_in_bf16: bool = True  # if not, FSDP gathers the weights in fp32, and autocast makes the matmuls bf16
     trained_block_parameters: int = 0
     narrow_parameters: int = 0  # the frozen ones that a run in bf16 keeps only in bf16
     largest_trained: int = 0  # the size of the largest trained parameter

@@ -16,7 +16,7 @@ def find_profile(model: MeasuredModel, step: StepSpec) -> MemoryProfile | None:
     """Return the measurement for the way in which a step computes, or None if the trial has none."""
     arithmetic: Arithmetic = "fp32"
     if step.bf16:
-        arithmetic = "bf16" if step.is_sharded else "autocast"
+        arithmetic = "bf16" if step.is_sharded and model.works_in_bf16 else "autocast"
     alike = [each for each in model.profiles if (each.recompute, each.compiled) == (step.recompute, step.compiled)]
     for wanted in (arithmetic, "fp32"):  # fp32 is an upper limit for a CPU that turns out to have bf16
         for profile in alike:
@@ -73,11 +73,16 @@ def _replicated_gradients(model: MeasuredModel, step: StepSpec, moment: Moment) 
     return FP32 * min(complete, model.trained_parameters)
 
 
+def _gathered_bytes(model: MeasuredModel, step: StepSpec) -> int:
+    """Return the bytes of a number in a weight that FSDP has gathered, and in its gradient."""
+    return step.element_bytes if model.works_in_bf16 else FP32
+
+
 def _gathered_weights(model: MeasuredModel, step: StepSpec, moment: Moment) -> float:
     """Count what FSDP has gathered. All that lies outside the blocks stays gathered during both passes."""
-    all_blocks = step.element_bytes * model.block_parameters
+    all_blocks = _gathered_bytes(model, step) * model.block_parameters
     one_block = all_blocks / model.layers
-    outside = step.element_bytes * model.parameters - all_blocks
+    outside = _gathered_bytes(model, step) * model.parameters - all_blocks
     gather_buffer = one_block if step.shards > 1 else 0
     if not step.keep_weights:
         return outside + gather_buffer + (one_block if moment.in_block else 0)
@@ -90,7 +95,7 @@ def _gathered_weights(model: MeasuredModel, step: StepSpec, moment: Moment) -> f
 
 def _sharded_gradients(model: MeasuredModel, step: StepSpec, moment: Moment) -> float:
     """Count the gradients under FSDP. Those outside the blocks stay unsharded until the backward pass has ended."""
-    size: float = step.element_bytes * moment.other_gradients
+    size: float = _gathered_bytes(model, step) * moment.other_gradients
     if step.keep_gradients and step.accumulates:
         size += step.reduced_bytes * model.trained_parameters
     elif step.accumulates:
@@ -101,14 +106,14 @@ def _sharded_gradients(model: MeasuredModel, step: StepSpec, moment: Moment) -> 
         one_block = model.trained_block_parameters / model.layers
         size += step.reduced_bytes * one_block  # the buffer of the reduce-scatter that is running
         if moment.in_block:
-            size += step.element_bytes * one_block / 2
+            size += _gathered_bytes(model, step) * one_block / 2
     return size
 
 
 def _last_exchange(model: MeasuredModel, step: StepSpec) -> float:
     """Count the gradients while FSDP copies those outside the blocks into the buffer of their reduce-scatter."""
     outside = model.trained_parameters - model.trained_block_parameters
-    unsharded = step.reduced_bytes if step.keep_gradients and step.accumulates else step.element_bytes
+    unsharded = step.reduced_bytes if step.keep_gradients and step.accumulates else _gathered_bytes(model, step)
     sharded = model.trained_block_parameters
     if step.accumulates and not step.keep_gradients:
         sharded += outside

@@ -42,6 +42,7 @@ def count_parameters(facts: MeasuredModel, model: TrainableModel) -> MeasuredMod
     )
     return replace(
         facts,
+        works_in_bf16=model.works_in_bf16(),
         parameters=count(model.parameters()),
         trained_parameters=count(trained),
         block_parameters=count(in_blocks),
@@ -78,7 +79,7 @@ class MemoryCounter:
             has_user_loss=self._config.train.loss is not None,
         )
         profiles = []
-        for device, arithmetic in self._list_targets():
+        for device, arithmetic in self._list_targets(facts):
             trace = self._model.trace(device, arithmetic, self._config.data.seq_len)
             for recompute, compiled in itertools.product((False, True), repeat=2):
                 moments = find_moments(trace, sizes, recompute=recompute, compiled=compiled)
@@ -110,14 +111,16 @@ class MemoryCounter:
             return error
         return None
 
-    def _list_targets(self) -> list[tuple[str, Arithmetic]]:
+    def _list_targets(self, facts: MeasuredModel) -> list[tuple[str, Arithmetic]]:
         precision = self._config.train.precision
         targets: list[tuple[str, Arithmetic]] = []
         for device in list_devices(self._config):
             if precision != "bf16":
                 targets.append((device, "fp32"))
             if precision == "bf16" or (precision == "auto" and device == "cuda"):
-                targets += [(device, "autocast"), (device, "bf16")]
+                targets.append((device, "autocast"))
+                if facts.works_in_bf16:
+                    targets.append((device, "bf16"))
         return targets
 
 
