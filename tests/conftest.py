@@ -13,6 +13,7 @@ from tests.seeded import make_seeded_run
 from tests.tiny import SETTINGS, Command, write_corpus
 
 pytest_plugins = ["tests.slurm", "tests.slurm_accounting", "tests.watch.fake_gpu"]
+OPTIONAL_MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct"}  # some mirrors of the hub lack it
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo"}
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # lm-eval's tasks here are local
@@ -103,15 +104,17 @@ def browser():
 
 @pytest.fixture(scope="session")
 def published():
-    """Fetches a public model. Offline the test is skipped, except in CI."""
+    """Fetches a public model. Without it the test is skipped, except in CI if the model is not optional."""
     from rankwise.core import hub
     from rankwise.data.tokenizer import HUB_FILES
 
-    def fetch(name):
+    def fetch(name, *, weights=False):
         try:
-            hub.fetch(name, HUB_FILES)
+            folder = hub.fetch(name, [*HUB_FILES, "model.safetensors"] if weights else HUB_FILES)
+            if weights and not (folder / "model.safetensors").exists():  # the client fell back on its cache
+                raise api.UserError(f"The hub did not supply the weights of {name}.")
         except api.UserError as error:
-            if os.environ.get("CI"):
+            if os.environ.get("CI") and name not in OPTIONAL_MODELS:
                 raise
             pytest.skip(str(error))
         return name

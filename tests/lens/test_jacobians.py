@@ -210,7 +210,7 @@ def test_qwen3_4b_with_a_window_of_1024_fits_a_48_gb_gpu(dtype, sweeps):
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_fast_path_is_exact_through_all_of_a_published_model(published):
-    source = ModelSource(published("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    source = ModelSource(published("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True))
     decoder = source.load(torch.device("cpu"), "fp32")
     layers = Layers(range(29), 29)
     rows = [0, 100, 507, 575]

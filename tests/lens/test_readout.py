@@ -26,11 +26,11 @@ def loaded(fitted, model):
 
 
 @pytest.fixture(scope="module")
-def smol(published, tmp_path_factory):
+def gpt2(published, tmp_path_factory):
     """A real tokenizer and model, under a lens that only shifts each dimension by one."""
-    path = tmp_path_factory.mktemp("smol") / "lens.pt"
-    torch.save({"J": {3: torch.eye(576).roll(1, 0), 28: torch.eye(576).roll(1, 0)}, "n_prompts": 1}, path)
-    return lens.load(path, published("HuggingFaceTB/SmolLM2-135M-Instruct"), device="cpu")
+    path = tmp_path_factory.mktemp("gpt2") / "lens.pt"
+    torch.save({"J": {3: torch.eye(768).roll(1, 0), 10: torch.eye(768).roll(1, 0)}, "n_prompts": 1}, path)
+    return lens.load(path, published("openai-community/gpt2", weights=True), device="cpu")
 
 
 def test_the_readout_is_the_head_on_the_mapped_residual(loaded, model):
@@ -125,12 +125,12 @@ def test_the_last_newline_is_chosen_by_a_flag_or_with_a_warning_by_the_name_poet
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_words_and_targets_follow_a_real_tokenizer(smol):
-    forms = {smol.token_text(token) for token in tokens_for_words(smol, ["water"])}
+def test_words_and_targets_follow_a_real_tokenizer(gpt2):
+    forms = {gpt2.token_text(token) for token in tokens_for_words(gpt2, ["water"])}
     assert forms == {"water", " water", "Water", " Water"}
-    for target, last in [("Paris", " is"), ("7", " ")]:
-        tokens = tokens_up_to_readout(smol, EvalItem("", "The answer is ", [], target), ReadPosition.AUTO)
-        assert smol.token_text(tokens[-1]) == last
+    for target, last in [("Paris", " is"), ("\t", " ")]:
+        tokens = tokens_up_to_readout(gpt2, EvalItem("", "The answer is ", [], target), ReadPosition.AUTO)
+        assert gpt2.token_text(tokens[-1]) == last
 
 
 def test_the_commands_print_what_the_functions_return(loaded, fitted, model, tmp_path, capsys, monkeypatch):
@@ -152,9 +152,9 @@ def test_the_commands_print_what_the_functions_return(loaded, fitted, model, tmp
 @pytest.mark.hub
 @pytest.mark.browser
 @pytest.mark.slow
-def test_the_page_works_offline_and_keeps_text_as_text(smol, browser, tmp_path):
-    prompt = AWKWARD + " The capital of France is"
-    grid = lens.show(smol, prompt, html=tmp_path / "page.html")
+def test_the_page_works_offline_and_keeps_text_as_text(gpt2, browser, tmp_path):
+    prompt = AWKWARD + " One, two, three,"
+    grid = lens.show(gpt2, prompt, html=tmp_path / "page.html")
     page = browser.new_page()
     errors = []
     requests = []
@@ -172,16 +172,16 @@ def test_the_page_works_offline_and_keeps_text_as_text(smol, browser, tmp_path):
     assert page.locator("thead .unfitted").count() == 16
 
     cell = page.locator("tbody tr").nth(1).locator("td").last
-    assert cell.text_content() == shown(grid.layers[28][-1]) != "·Paris"
+    assert cell.text_content() == shown(grid.layers[10][-1]) != "·four"
     page.check("#logit")
-    assert cell.text_content() == "·Paris"
+    assert cell.text_content() == "·four"
     cell.click()
-    assert page.text_content("#word") == "·Paris"
-    (paris,) = smol.encode(" Paris")
+    assert page.text_content("#word") == "·four"
+    (four,) = gpt2.encode(" four")
     for name in ("jacobian", "logit"):
-        reading = lens.apply(smol, prompt, positions=[-1], logit_lens=name == "logit")
+        reading = lens.apply(gpt2, prompt, positions=[-1], logit_lens=name == "logit")
         logits = torch.cat([reading.logits[:, 0], reading.model_logits])
-        expected = ((logits > logits[:, paris, None]).sum(1) + 1).tolist()
+        expected = ((logits > logits[:, four, None]).sum(1) + 1).tolist()
         titles = page.locator(f"circle.{name} title").all_text_contents()
         assert [int(title.split()[-1]) for title in titles] == pytest.approx(expected, rel=1e-3)
     assert page.locator("td sup").count() == 3 * len(grid.tokens)

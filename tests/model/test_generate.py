@@ -59,5 +59,5 @@ def test_a_nanogpt_run_writes_its_own_characters(tmp_path):
 @pytest.mark.hub
 @pytest.mark.slow
 def test_a_hub_model_is_continued(published):
-    name = published("HuggingFaceTB/SmolLM2-135M-Instruct")
+    name = published("openai-community/gpt2", weights=True)
     assert api.generate(name, "One, two, three,", temperature=0, max_tokens=1) == " four"

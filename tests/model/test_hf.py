@@ -144,7 +144,7 @@ def test_an_export_that_disagrees_with_transformers_is_not_kept(finished_run, tm
 @pytest.mark.hub
 @pytest.mark.slow
 def test_smollm2_is_imported_continued_and_exported(published, tokens, tmp_path):
-    name = published("HuggingFaceTB/SmolLM2-135M-Instruct")
+    name = published("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         torch.testing.assert_close(import_model(name).logits(INPUTS), theirs(INPUTS).logits, rtol=0, atol=1e-4)

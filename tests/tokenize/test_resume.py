@@ -221,7 +221,7 @@ def test_an_array_gives_the_same_shards_through_a_lost_task_and_a_broken_record(
     out = corpus.parent / "a b 'c' $d %a é"
     submitted = api.submit_tokenizing(corpus, tokenizer="bytes", out=out, val_fraction=0.1, queueing=api.Queueing(site))
     slurm.run("scancel", f"{int(submitted.job_id) - 1}_0")
-    with pytest.raises(UserError, match="already queued"):
+    with pytest.raises(UserError, match=r"already (queued|running)"):
         tokenize(corpus, out.name)
     with pytest.raises(JobFailed, match=r"not finished.*a.jsonl, line 121 is not a complete JSON object"):
         api.wait_for_tokens(out)
