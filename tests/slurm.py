@@ -172,9 +172,9 @@ class Cluster:
     def resume(self, node):
         """Bring a node back, as after a reboot."""
         # A step that was left on the node would report its end into the next attempt of a hurried job.
-        for step in self._steps(f"spool/{node}/"):
+        for step in self._steps(node=node):
             _kill_tasks(step)
-        self.until(lambda: not any(self._steps(f"spool/{node}/")))
+        self.until(lambda: not any(self._steps(node=node)))
         self.run("scontrol", "update", f"NodeName={node}", "State=RESUME")
         self.until(lambda: self._node_states()[node] in ("idle", "mixed", "allocated"))
 
@@ -182,6 +182,8 @@ class Cluster:
         """End a requeued job's wait for its BeginTime. This is harmless in any other state."""
         if self.field(job, "State") == "PENDING":
             time.sleep(1.5)  # a job fails if it starts in the same second in which its credential was revoked
+            # A step of the last attempt that ends late would remove the cgroup of the new step with the same number.
+            psutil.wait_procs(list(self._steps(job=self.field(job, "JobID"))), timeout=8)
             self.run("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
 
     def set_filter(self, lua):
@@ -328,14 +330,15 @@ class Cluster:
         self.until(lambda: "UP" in self.run("scontrol", "ping", check=False))
         self.until(lambda: set(self._node_states().values()) == {"idle"})
 
-    def _steps(self, under=""):
-        """Yield this cluster's step daemons. They detach from slurmd, so we know them by their sockets' paths."""
+    def _steps(self, *, node=None, job=None):
+        """Yield this cluster's step daemons. They detach from slurmd, so we know them by the log that they write."""
+        logs = {str(self.folder / f"log/{name}.log") for name in ([node] if node else self.nodes)}
         for process in psutil.process_iter(["name"]):
             if process.info["name"] != "slurmstepd":
                 continue
             with suppress(psutil.Error):
-                sockets = [connection.laddr for connection in process.net_connections("unix")]
-                if any(path.startswith(f"{self.folder}/{under}") for path in sockets):
+                is_of_job = job is None or f"[{job}." in " ".join(process.cmdline())
+                if is_of_job and any(file.path in logs for file in process.open_files()):
                     yield process
 
     def _stop(self):
