@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from rankwise.data.order import sequence_at
 from rankwise.data.stream import TokenStream, divide_up
 from rankwise.errors import JobFailed
+from rankwise.store.fork import BEGINNING, DataPosition
 
 PADDING = -1
 
@@ -38,13 +39,15 @@ class Batches:
     vocab: int
     rank: int
     ranks: int
+    start: DataPosition = BEGINNING
 
     def train(self, stream: TokenStream, seed: int, step: int) -> NDArray[np.int64]:
         """Read this rank's micro-batches of a training step. Steps count from 1."""
-        positions = range((step - 1) * self.batch, step * self.batch)
+        steps = step - self.start.step
+        positions = range((steps - 1) * self.batch, steps * self.batch)
         starts = []
         for position in self.own_share(positions):
-            draw = stream.draw_at(position)
+            draw = stream.draw_at(position, self.start)
             sequence = sequence_at(draw.number, count_sequences(draw.tokens, self.seq_len), seed)
             starts.append(draw.first_token + sequence * self.seq_len)
         micro_steps, size = plan_micro_steps(self.batch, self.ranks, self.micro_batch)

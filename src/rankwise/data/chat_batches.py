@@ -38,8 +38,9 @@ class ChatBatches:
 
     def train(self, data: ChatData, seed: int, step: int) -> list[PackedRows]:
         """Read this rank's micro-batches of a training step. All ranks get equally many. Steps count from 1."""
-        positions = data.positions_of(step, self.batches.batch)
-        own_rows = [data.row_at(position, seed) for position in self.batches.own_share(positions)]
+        start = self.batches.start
+        positions = data.positions_of(step - start.step, self.batches.batch)
+        own_rows = [data.row_at(position, seed, start) for position in self.batches.own_share(positions)]
         return list(self._read_micro_batches(own_rows, rows_of_all_ranks=len(positions)))
 
     def validation(self, data: ChatData, max_tokens: int) -> Iterator[PackedRows]:

@@ -18,6 +18,7 @@ from rankwise.data.chat_rows import ChatRows, ChatSelection
 from rankwise.data.mixture import assign_corpus, to_integers
 from rankwise.data.order import sequence_at
 from rankwise.data.stream import TokenStream, divide_up
+from rankwise.store.fork import BEGINNING, DataPosition
 
 
 class ChatRow(NamedTuple):
@@ -93,12 +94,12 @@ class ChatData:
         steps = self.count_epoch_steps(batch)
         return range((step - 1) * rows // steps, step * rows // steps)
 
-    def row_at(self, position: int, seed: int) -> Row:
-        """Return the row that a run reads at `position`."""
-        if not self.weights:
-            return self.rows[0].row_at(position, seed)
-        source, position_in_source = assign_corpus(position, to_integers(self.weights))
-        return self.rows[source].row_at(position_in_source, seed)
+    def row_at(self, position: int, seed: int, start: DataPosition = BEGINNING) -> Row:
+        """Return the row that a run reads at `position`, which counts from `start`."""
+        source = 0
+        if self.weights:
+            source, position = assign_corpus(position, to_integers(self.weights))
+        return self.rows[source].row_at(start.drawn_from(source) + position, seed)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from math import lcm
 from typing import Any
 
 from rankwise.data.stream import SequenceDraw, TokenFile, TokenStream
+from rankwise.store.fork import DataPosition
 
 
 class Mixture(TokenStream):
@@ -26,9 +27,9 @@ class Mixture(TokenStream):
     def __reduce__(self) -> tuple[Any, ...]:
         return Mixture, self._arguments
 
-    def draw_at(self, position: int) -> SequenceDraw:
+    def draw_at(self, position: int, start: DataPosition) -> SequenceDraw:
         corpus, number = assign_corpus(position, self.weights)
-        return SequenceDraw(self._first_tokens[corpus], self.lengths[corpus], number)
+        return SequenceDraw(self._first_tokens[corpus], self.lengths[corpus], start.drawn_from(corpus) + number)
 
 
 def assign_corpus(position: int, weights: Sequence[int]) -> tuple[int, int]:
@@ -45,6 +46,15 @@ def assign_corpus(position: int, weights: Sequence[int]) -> tuple[int, int]:
         position -= taken_before
         remaining_weight -= weight
     return len(weights) - 1, position
+
+
+def count_supplied(positions: int, weights: Sequence[int]) -> list[int]:
+    """Count how many of a run's first sequences `assign_corpus` takes from each corpus."""
+    counts = []
+    for corpus, weight in enumerate(weights):
+        counts.append(positions * weight // sum(weights[corpus:]))
+        positions -= counts[-1]
+    return counts
 
 
 def to_integers(weights: Sequence[float]) -> list[int]:

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.errors import JobFailed
+from rankwise.store.fork import DataPosition
 
 DTYPES: dict[str, np.dtype[Any]] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 MAX_OPEN_FILES = 128
@@ -69,9 +70,9 @@ class TokenStream:
         for file in self._open_files.values():
             file.close()
 
-    def draw_at(self, position: int) -> SequenceDraw:
+    def draw_at(self, position: int, start: DataPosition) -> SequenceDraw:
         """Say where a run's sequence number `position` comes from. Without a mixture, that is the entire stream."""
-        return SequenceDraw(first_token=0, tokens=len(self), number=position)
+        return SequenceDraw(first_token=0, tokens=len(self), number=start.drawn_from(0) + position)
 
     def locate(self, position: int) -> tuple[TokenFile, int]:
         """Return the file that holds a token of the stream, and the token's position in that file."""

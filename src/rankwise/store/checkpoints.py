@@ -21,6 +21,7 @@ from rankwise.errors import UserError
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+KEEP = "keep"  # a checkpoint that has this empty file is never pruned
 READERS = 8  # the threads with which a process checks files
 STEP_FOLDER = re.compile(r"step-([1-9][0-9]*)")
 # Takes checksums by absolute path, lets several nodes share the reading, and returns the paths whose checksums match.
@@ -50,6 +51,7 @@ class Checkpoint:
     step: int
     checksum: str  # of the manifest, which includes the checksums of the files
     tensors: TensorFiles
+    file_checksums: dict[str, str]  # by the name of the file
 
 
 class RankFile(NamedTuple):
@@ -112,12 +114,12 @@ class Checkpoints:
             )
         return None
 
-    def at(self, step: int) -> Checkpoint:
+    def at(self, step: int, *, thorough: bool = True) -> Checkpoint:
         """Return the checkpoint of this step, after checking it."""
         if step not in self.steps():
             raise UserError(f"{self.folder} has no checkpoint of step {step}. It has: {self.steps()}.")
         try:
-            return self._open(step)
+            return self._open(step, thorough=thorough)
         except _DamagedCheckpoint as error:
             raise UserError(f"{self.path(step)} is damaged: {error}. Choose another of {self.steps()}.") from None
 
@@ -147,12 +149,23 @@ class Checkpoints:
         files.write_atomic(partial / MANIFEST, json.dumps(manifest))
         files.publish(partial, self.path(step))
 
-    def prune(self, keep: int) -> None:
-        """Delete all checkpoints except the newest `keep`."""
+    def prune(self, keep: int, keep_every: int | None = None) -> None:
+        """Delete all checkpoints except the newest `keep`, and those that are kept for good.
+
+        A multiple of `keep_every` gets a mark, so that it also stays if the run is resumed without that setting.
+        """
+        for step in self.steps():
+            if keep_every and step % keep_every == 0 and not self.is_kept_for_good(step):
+                (self.path(step) / KEEP).touch()
         for step in self.steps()[:-keep]:
+            if self.is_kept_for_good(step):
+                continue
             # It is renamed first, so that a kill cannot leave half a checkpoint under its real name.
             self.path(step).rename(self.partial(step))
             _remove(self.partial(step))
+
+    def is_kept_for_good(self, step: int) -> bool:
+        return (self.path(step) / KEEP).exists()
 
     def roll_back(self, step: int) -> None:
         """Prepare to resume from `step`: delete unfinished saves, and rename later checkpoints, which are damaged."""
@@ -181,7 +194,8 @@ class Checkpoints:
         pieces = {}
         for name, stored_pieces in manifest["tensors"].items():
             pieces[name] = [TensorPiece(*piece) for piece in stored_pieces]
-        return Checkpoint(step, manifest["sha256"], TensorFiles(folder, pieces))
+        file_checksums = {name: entry["sha256"] for name, entry in entries}
+        return Checkpoint(step, manifest["sha256"], TensorFiles(folder, pieces), file_checksums)
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

@@ -31,6 +31,7 @@ class RunFolder(SingleJobFolder, TaskOwner):
         self.manifest_file = path / "run.json"
         self.config_file = path / "config.toml"
         self.metrics_file = path / "metrics.jsonl"
+        self.parent_metrics_file = path / "parent-metrics.jsonl"  # what was logged before a branch forked
         self.scores_file = path / "scores.jsonl"
         self.tokenizer = path / "tokenizer"
         self.inherited_file = path / "inherited.json"  # the settings of the model in model.init_from

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ValidationError, model_validator
 from rankwise.config import Config
 from rankwise.core import files
 from rankwise.errors import UserError
+from rankwise.store.fork import BEGINNING, DataPosition, Fork
 
 FORMAT = 1
 
@@ -50,6 +51,23 @@ class RunManifest(BaseModel):
     one_chat_per_row: bool = False  # the run has chats, and its model cannot keep packed ones apart
     code: dict[str, KeptFiles] = {}  # by the key of the setting, such as model.code
     signatures: list[str] = []  # of the code, by those who trust it
+    fork: Fork | None = None  # only a branch has one
+
+    @property
+    def position(self) -> DataPosition:
+        """Where the run's batches count from."""
+        return self.fork.position if self.fork else BEGINNING
+
+    def tokens_at(self, step: int) -> int:
+        """Count the tokens that the model has been trained on after a step."""
+        return count_tokens(self.config, self.fork, step)
+
+
+def count_tokens(config: Config, fork: Fork | None, step: int) -> int:
+    """Count the tokens of a run up to a step, with those that its parent took before the fork."""
+    if fork is None:
+        return step * config.tokens_per_step
+    return fork.tokens + (step - fork.step) * config.tokens_per_step
 
 
 def read_manifest(path: Path) -> RunManifest:
