@@ -120,7 +120,7 @@ def test_any_override_is_refused_or_can_be_stored(key, text):
 
 def test_the_manual_lists_every_key():
     manual = (REPOSITORY / "docs/configuration.md").read_text()
-    listed = re.findall(r"`((?:model|data|train|optim|lora|checkpoint|eval|log)\.\w+)`", manual)
+    listed = re.findall(r"`((?:model|init|data|train|optim|lora|checkpoint|eval|log)\.\w+)`", manual)
     assert set(listed) == set(KEYS)
 
 

@@ -15,6 +15,7 @@ from rankwise.errors import ignore
 DEFAULT_STEPS = 1000
 LENGTH_NAMES = ("steps", "tokens", "epochs")  # the keys of the train section that give a run's length
 DEFAULT_LORA_SCALE = 2.0
+SIZE_SUFFIXES = {"k": "e3", "m": "e6", "b": "e9"}
 # The keys of the model section that apply to every model. All others describe only the built-in decoder.
 GENERAL_MODEL_KEYS = ("vocab", "context", "init_from", "code", "hf_config", "args")
 
@@ -34,6 +35,16 @@ def _parse_integer(value: Any) -> Any:
             if abs(number) < 2**63 and number == int(number):
                 return int(number)
     return _refuse_boolean(value)
+
+
+def _parse_size(value: Any) -> Any:
+    """Allow a number of parameters to be written as 500k, 135M or 1.2B."""
+    if isinstance(value, str) and value[-1:].lower() in SIZE_SUFFIXES:
+        value = value[:-1].rstrip() + SIZE_SUFFIXES[value[-1].lower()]
+    number = _parse_integer(value)
+    if not isinstance(number, int | float) or not 10**4 <= number <= 10**11:
+        raise ValueError("should be a number of parameters from 10k to 100B, such as 135M")
+    return number
 
 
 def _parse_wandb_project(value: Any) -> Any:
@@ -120,6 +131,8 @@ class Section(BaseModel):
 class ModelConfig(Section):
     """The model. `model/shape.py` fills in the sizes that are left as None."""
 
+    size: Annotated[int, BeforeValidator(_parse_size)] | None = None
+    """The number of parameters, from which the recipe `auto` derives the keys that are not given."""
     arch: Annotated[str, BeforeValidator(_check_architecture)] = "olmo2"
     """The name of a row in core/architectures.py."""
     layers: Annotated[Count, Field(le=1024)] = 4
@@ -173,6 +186,19 @@ class ModelConfig(Section):
         if self.is_builtin:
             return values
         return {key: value for key, value in values.items() if key in GENERAL_MODEL_KEYS}
+
+
+class InitConfig(Section):
+    """The first weights of the built-in decoder."""
+
+    embedding_std: Positive = 0.02
+    """The standard deviation of the embedding."""
+    matrix_std: Positive = 0.02
+    """The standard deviation of the matrices of the blocks."""
+    head_std: Real = 0.02
+    """The standard deviation of the output layer, unless that is the embedding."""
+    branch_scale: Positive = 1.0
+    """A factor on the last weight of each attention and each MLP, and so on what they add to the residual stream."""
 
 
 class DataConfig(Section):
@@ -247,8 +273,14 @@ class OptimConfig(Section):
     """The optimizer. Muon takes only the matrices of the blocks, and leaves the other weights to AdamW."""
     lr: Real = 1e-3
     """The peak learning rate of AdamW."""
+    embedding_lr_scale: Real = 1.0
+    """AdamW's rate for embeddings, as a multiple of `lr`."""
+    matrix_lr_scale: Real = 1.0
+    """AdamW's rate for all other matrices, as a multiple of `lr`. Beside Muon, that is the output layer."""
     muon_lr: Real = 0.02
     """The peak learning rate of Muon."""
+    muon_momentum_warmup: NonNegativeInt = 0
+    """The number of steps over which Muon's momentum rises to its full value."""
     weight_decay: Real = 0.1
     """The weight decay of AdamW. Norms and the embedding are not decayed."""
     muon_weight_decay: Real = 0.005
@@ -339,6 +371,7 @@ class Config(Section):
     """All settings of a run."""
 
     model: ModelConfig = ModelConfig()
+    init: InitConfig = InitConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()

@@ -12,7 +12,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from rankwise.config import GENERAL_MODEL_KEYS, LENGTH_NAMES, Config, flatten
+from rankwise.config import GENERAL_MODEL_KEYS, LENGTH_NAMES, Config, InitConfig, flatten
 from rankwise.core.console import log
 from rankwise.core.files import read_toml
 from rankwise.core.user_code import NONE
@@ -26,9 +26,14 @@ KEYS = tuple(Config().flat())
 ARGUMENT_PREFIXES = ("model.args.", "optim.args.")  # any name may follow
 MAX_ARGUMENT_LENGTH = 10_000
 MODEL_SOURCES = ("model.code", "model.hf_config")
-SHAPE_KEYS = [key for key in KEYS if key.startswith("model.") and key.removeprefix("model.") not in GENERAL_MODEL_KEYS]
+MODEL_SECTIONS = ("model.", "init.")
+# These apply only to the built-in decoder.
+SHAPE_KEYS = [
+    key for key in KEYS if key.startswith(MODEL_SECTIONS) and key.removeprefix("model.") not in GENERAL_MODEL_KEYS
+]
 BUILTIN_OPTIMIZER_KEYS = [
-    f"optim.{name}" for name in ("name", "muon_lr", "weight_decay", "muon_weight_decay", "beta1", "beta2")
+    *(f"optim.{name}" for name in ("name", "embedding_lr_scale", "matrix_lr_scale", "weight_decay", "beta1", "beta2")),
+    *(key for key in KEYS if key.startswith("optim.muon_")),
 ]
 # A run has only one length, so an override of one of these keys removes the others from the recipe.
 LENGTH_KEYS = [f"train.{name}" for name in LENGTH_NAMES]
@@ -101,7 +106,7 @@ def _list_replaced_keys(settings: Mapping[str, Any], overrides: Mapping[str, Any
     wanted_source = _find_model_source(overrides) or _find_model_source(merged)
     brings_own_shape = overrides.get("model.init_from") and recipe_source is None
     if brings_own_shape or wanted_source != recipe_source:
-        replaced += [key for key in settings if key.startswith("model.")]
+        replaced += [key for key in settings if key.startswith(MODEL_SECTIONS)]
     return replaced
 
 
@@ -124,6 +129,12 @@ def _refuse_conflicts(config: Config) -> None:
         raise UserError(
             f"model.{shape_names[0]} changes only the built-in decoder, but {source} chooses another model. "
             "Leave it out, and give that model's own arguments as model.args.NAME=VALUE."
+        )
+    changed_init = [name for name, default in InitConfig() if getattr(config.init, name) != default]
+    if changed_init and (model.init_from or not model.is_builtin):
+        raise UserError(
+            f"init.{changed_init[0]} sets the first weights of the built-in decoder, but this run takes its weights "
+            f"from {model.init_from or model.code or model.hf_config}. Leave that key out."
         )
     if model.args and model.is_builtin and not model.init_from:
         raise UserError(

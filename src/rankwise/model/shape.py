@@ -128,7 +128,7 @@ def resolve_shape(model: ModelConfig, seq_len: int, data_vocab: int | None = Non
         raise UserError(UNKNOWN_VOCAB)
     if model.head_dim is None and model.width % model.heads:
         raise UserError(f"model.width={model.width} does not divide by model.heads={model.heads}. Change one of them.")
-    fields = model.model_dump(exclude={"init_from", "code", "hf_config", "args"})
+    fields = model.model_dump(exclude={"size", "init_from", "code", "hf_config", "args"})
     fields["vocab"] = vocab
     fields["kv_heads"] = model.kv_heads or model.heads
     fields["head_dim"] = model.head_dim or model.width // model.heads

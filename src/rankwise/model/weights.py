@@ -11,11 +11,18 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from rankwise.config import InitConfig
+from rankwise.core.architectures import ARCHITECTURES, NormPlacement
 from rankwise.errors import UserError
 from rankwise.store.checkpoints import TensorFiles
 
-INIT_STD = 0.02
+DEFAULT_INIT = InitConfig()
 INIT_BLOCK_ROWS = 128
+# The last weights of a block's attention and of its MLP.
+BRANCH_ENDS = {
+    NormPlacement.POST: ("post_attention_layernorm.weight", "post_feedforward_layernorm.weight"),
+    NormPlacement.PRE: ("o_proj.weight", "down_proj.weight"),
+}
 
 
 class Rows(NamedTuple):
@@ -48,21 +55,25 @@ class Rows(NamedTuple):
 
 
 @torch.no_grad()
-def initialise(weights: Mapping[str, Rows], seed: int) -> None:
-    """Set the norms to 1, and the matrices to normal random values.
+def initialise(weights: Mapping[str, Rows], seed: int, init: InitConfig = DEFAULT_INIT, arch: str = "olmo2") -> None:
+    """Set the norms to a constant, and the matrices to normal random values.
 
     Each block of rows has its own random stream, so the values are the same for any layout and any device.
     """
+    outer_stds = {"embed_tokens.weight": init.embedding_std, "lm_head.weight": init.head_std}
+    branch_ends = BRANCH_ENDS[ARCHITECTURES[arch].norm]
     for name, rows in weights.items():
+        scale = init.branch_scale if name.endswith(branch_ends) else 1.0
         if rows.local.ndim == 1:
-            rows.local.fill_(1.0)
+            rows.local.fill_(scale)
             continue
+        std = scale * outer_stds.get(name, init.matrix_std)
         columns = rows.local.shape[1]
         first_block_start = rows.start - rows.start % INIT_BLOCK_ROWS
         for start in range(first_block_start, rows.stop, INIT_BLOCK_ROWS):
             random = np.random.default_rng([seed, zlib.crc32(name.encode()), start])
             block = torch.from_numpy(random.standard_normal((INIT_BLOCK_ROWS, columns), np.float32))
-            rows.fill(start, start + INIT_BLOCK_ROWS, block * INIT_STD)
+            rows.fill(start, start + INIT_BLOCK_ROWS, block * std)
 
 
 @torch.no_grad()

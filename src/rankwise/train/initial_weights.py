@@ -22,7 +22,8 @@ def fill_initial_weights(trainer: Trainer, pretrained: TensorFiles | None, world
         is_checkpoint = "embed_tokens.weight" in pretrained.pieces  # a Hugging Face folder has longer names
         weights.load(trainer.weights(), pretrained, str if is_checkpoint else hf_name)
     else:
-        weights.initialise(trainer.weights(), trainer.config.train.seed)
+        config = trainer.config
+        weights.initialise(trainer.weights(), config.train.seed, config.init, config.model.arch)
 
 
 def fill_from_checkpoint(trainer: Trainer, checkpoint: TensorFiles, world: Communicator) -> None:

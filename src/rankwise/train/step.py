@@ -122,7 +122,7 @@ class Trainer:
         lr_factor = schedule(self.config.optim, step, self.config.steps)
         with phase("optimizer"):
             for optimizer in self.optimizers:
-                optimizer.step(lr_factor, divisor, skip)
+                optimizer.step(lr_factor, divisor, skip, step)
         for parameter in self._trained:
             parameter.clear_grad()
         return torch.cat([figures[:1], norm[None], figures[1:]])

@@ -30,10 +30,11 @@ class Optimizer(Protocol):
     def load(self, source: TensorFiles) -> None:
         """Fill the state from a checkpoint, after the weights have been filled from it."""
 
-    def step(self, lr_factor: float, divisor: Tensor, skip: Tensor) -> None:
+    def step(self, lr_factor: float, divisor: Tensor, skip: Tensor, step: int = 1) -> None:
         """Update the weights from their gradients divided by `divisor`. Change nothing if `skip` is 1.
 
-        `divisor` and `skip` are tensors on the device, so that the host need not wait for their values.
+        `divisor` and `skip` are tensors on the device, so that the host need not wait for their values. `step` is the
+        run's step, counted from 1.
         """
 
 

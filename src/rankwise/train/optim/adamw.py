@@ -40,6 +40,7 @@ class _AdamWBatch:
     """The weights of one call of torch's fused kernel."""
 
     weights: list[Weight]
+    lr_scale: float
     weight_decay: float
 
 
@@ -66,7 +67,7 @@ class AdamW:
             self._update_with_copy = torch.compile(update_with_copy, fullgraph=True, dynamic=False)
 
         others = [weight for weight in weights if weight.local.numel() and weight.source not in self._with_copies]
-        self._batches = _make_batches(others, config.weight_decay, UPDATE_ELEMENTS[device.type])
+        self._batches = _make_batches(others, config, UPDATE_ELEMENTS[device.type])
 
     def state(self) -> dict[str, Rows]:
         """Return this rank's rows of the two moments, and the number of updates."""
@@ -80,13 +81,13 @@ class AdamW:
         """Fill the state from a checkpoint."""
         load(self.state(), source)
 
-    def step(self, lr_factor: float, divisor: Tensor, skip: Tensor) -> None:
+    def step(self, lr_factor: float, divisor: Tensor, skip: Tensor, step: int = 1) -> None:
         """Update the weights from their gradients divided by `divisor`. Change nothing if `skip` is 1."""
         lr = self._config.lr * lr_factor
         if self._with_copies:
-            self._step_with_copies(lr, divisor, skip)
+            self._step_with_copies(lr * self._config.matrix_lr_scale, divisor, skip)
         for batch in self._batches:
-            self._step_fused(batch, lr, divisor, skip)
+            self._step_fused(batch, lr * batch.lr_scale, divisor, skip)
         self._updates += 1 - skip
 
     def _step_with_copies(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
@@ -133,20 +134,27 @@ class AdamW:
         return self._square[weight.source][weight.local_rows]
 
 
-def _make_batches(weights: Sequence[Weight], weight_decay: float, max_elements: int) -> list[_AdamWBatch]:
+def _make_batches(weights: Sequence[Weight], config: OptimConfig, max_elements: int) -> list[_AdamWBatch]:
     """Group the weights for torch's kernel.
 
     That kernel takes only fp32 gradients. With batches, not all of them have to be converted at once.
     """
-    decayed = [weight for weight in weights if _is_decayed(weight)]
-    undecayed = [weight for weight in weights if not _is_decayed(weight)]
-    batches = [_AdamWBatch(batch, weight_decay) for batch in in_batches(decayed, max_elements)]
-    batches += [_AdamWBatch(batch, 0.0) for batch in in_batches(undecayed, max_elements)]
+    groups: dict[tuple[float, float], list[Weight]] = {}
+    for weight in weights:
+        groups.setdefault(_scale_and_decay(weight.role, config), []).append(weight)
+    batches = []
+    for (lr_scale, weight_decay), group in groups.items():
+        batches += [_AdamWBatch(batch, lr_scale, weight_decay) for batch in in_batches(group, max_elements)]
     return batches
 
 
-def _is_decayed(weight: Weight) -> bool:
-    return weight.role in (Role.HIDDEN_MATRIX, Role.OTHER_MATRIX)
+def _scale_and_decay(role: Role, config: OptimConfig) -> tuple[float, float]:
+    """Return a weight's multiple of optim.lr, and its weight decay."""
+    if role is Role.VECTOR:
+        return 1.0, 0.0
+    if role is Role.EMBEDDING:
+        return config.embedding_lr_scale, 0.0
+    return config.matrix_lr_scale, config.weight_decay
 
 
 def convert_to_fp32(grads: list[Tensor]) -> list[Tensor]:

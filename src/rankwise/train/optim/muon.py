@@ -25,6 +25,7 @@ from rankwise.store.checkpoints import TensorFiles
 from rankwise.train.parallel import Mesh, Weight, in_batches, update_copies
 
 MOMENTUM = 0.95
+FIRST_MOMENTUM = 0.85  # where a warm-up starts
 # Keller Jordan's quintic: five rounds bring all but the tiniest singular values to between about 0.7 and 1.2.
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 ROUNDS = 5
@@ -35,11 +36,19 @@ MAX_PADDING = 0.25  # an all-gather needs equal parts; if that adds more than th
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-def update_momentum(momentum: Tensor, grad: Tensor, divisor: Tensor, skip: Tensor, dtype: torch.dtype) -> Tensor:
+def momentum_at(config: OptimConfig, step: int) -> float:
+    """Return the share of the momentum that a step keeps. Early gradients go stale fast, so a warm-up keeps less."""
+    progress = min(1.0, step / max(1, config.muon_momentum_warmup))
+    return FIRST_MOMENTUM + (MOMENTUM - FIRST_MOMENTUM) * progress
+
+
+def update_momentum(
+    momentum: Tensor, grad: Tensor, divisor: Tensor, skip: Tensor, dtype: torch.dtype, beta: Tensor | float
+) -> Tensor:
     """Move the momentum towards the clipped gradient, unless `skip` is 1. Return Nesterov's update."""
     grad = (grad.float() / divisor).nan_to_num_(0, 0, 0)
-    momentum.lerp_(grad, (1 - MOMENTUM) * (1 - skip))
-    return grad.lerp_(momentum, MOMENTUM).to(dtype)
+    momentum.lerp_(grad, (1 - beta) * (1 - skip))
+    return grad.lerp_(momentum, beta).to(dtype)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -134,13 +143,16 @@ class Muon:
         """Fill the state from a checkpoint."""
         load(self.state(), source)
 
-    def step(self, lr_factor: float, divisor: Tensor, skip: Tensor) -> None:
+    def step(self, lr_factor: float, divisor: Tensor, skip: Tensor, step: int = 1) -> None:
         """Update the weights from their gradients divided by `divisor`. Change nothing if `skip` is 1."""
         mesh = self._mesh
         updates = skip.new_empty(sum(self._part_sizes), dtype=self._dtype)
+        beta: Tensor | float = MOMENTUM
+        if self._config.muon_momentum_warmup:  # as a Python number, each new value could cause another compilation
+            beta = skip.new_ones(()) * momentum_at(self._config, step)
         for batch in self._batches:
             grad = torch.cat([weight.grad.flatten() for weight in batch.weights])
-            updates[batch.place] = self._update_momentum(batch.momentum, grad, divisor, skip, self._dtype)
+            updates[batch.place] = self._update_momentum(batch.momentum, grad, divisor, skip, self._dtype, beta)
             del grad  # free it before the next one is allocated
 
         parts = updates.split(self._part_sizes)

@@ -82,7 +82,7 @@ class UserOptimizer:
         """Restore the state from a checkpoint. The weights must be loaded already."""
         self._built.snapshots.restore(source)
 
-    def step(self, lr_factor: float, divisor: Tensor, skip: Tensor) -> None:
+    def step(self, lr_factor: float, divisor: Tensor, skip: Tensor, step: int = 1) -> None:
         """Update the weights from their gradients divided by `divisor`. This waits for the value of `skip`."""
         built = self._built
         grads = convert_to_fp32([weight.grad for weight in self._weights])

@@ -113,7 +113,8 @@ def _build_real(config: Config) -> nn.Module:
     if not config.model.is_builtin:
         return build.build_fresh(config)
     decoder = Transformer(resolve_shape(config.model, config.data.seq_len))
-    weights.initialise({name: weights.Rows(weight, 0) for name, weight in decoder.weights().items()}, config.train.seed)
+    rows = {name: weights.Rows(weight, 0) for name, weight in decoder.weights().items()}
+    weights.initialise(rows, config.train.seed, config.init, config.model.arch)
     return decoder
 
 
