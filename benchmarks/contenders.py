@@ -20,7 +20,7 @@ from rankwise.plan.hardware import find_hardware
 from rankwise.plan.layout import choose_layout
 from rankwise.train.distributed import Communicator
 from rankwise.train.initial_weights import fill_initial_weights
-from rankwise.train.optim.schedule import schedule
+from rankwise.train.schedule import schedule
 from rankwise.train.step import Trainer
 from rankwise.train.trial.launch import try_out
 

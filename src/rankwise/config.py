@@ -343,6 +343,10 @@ class CheckpointConfig(Section):
     """The number of steps between checkpoints. A run also saves at its last step, and when it is stopped."""
     keep: Count = 2
     """The number of checkpoints to keep."""
+    keep_every: Count | None = None
+    """Each multiple of this step is saved, and kept for good."""
+    minutes: Positive | None = None
+    """The run also saves when this many minutes have passed since its last checkpoint."""
 
 
 class EvalConfig(Section):

@@ -8,7 +8,7 @@ import transformers
 
 from rankwise.core import user_code
 from rankwise.train.distributed import join
-from rankwise.train.optim.schedule import schedule
+from rankwise.train.schedule import schedule
 from rankwise.train.trial.measure import measure
 from tests.custom.models import (
     FAMILIES,

@@ -4,7 +4,7 @@ import pytest
 
 from rankwise.config import Config, OptimConfig
 from rankwise.train.optim import OPTIMIZERS, muon
-from rankwise.train.optim.schedule import schedule
+from rankwise.train.schedule import schedule
 
 
 def test_every_optimizer_in_the_settings_can_be_built_and_names_real_settings():

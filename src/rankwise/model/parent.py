@@ -74,7 +74,7 @@ class Parent:
         shutil.copytree(
             self.checkpoint.tensors.folder,
             RunFolder(folder).checkpoints.path(self.checkpoint.step),
-            copy_function=_link_or_copy,
+            copy_function=link_or_copy,
         )
         needed = [run.manifest_file, run.inherited_file, run.tokenizer, run.code]
         if self.manifest.config.lora.rank:  # its checkpoint has only the adapters
@@ -82,7 +82,7 @@ class Parent:
             link_frozen_model(RunFolder(folder), run.base_link if run.base_link.exists() else None)
         for path in needed:
             if path.is_dir():
-                shutil.copytree(path, folder / path.name, copy_function=_link_or_copy)
+                shutil.copytree(path, folder / path.name, copy_function=link_or_copy)
             elif path.exists():
                 shutil.copyfile(path, folder / path.name)
 
@@ -155,7 +155,7 @@ def _has_copy_of(child: RunFolder, path: Path) -> bool:
     return recorded is not None and (recorded.path, recorded.run) == (str(path), copy.manifest().id)
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str) -> None:
     """Link a file of weights, which never changes. Copy any other file, and any that is on another file system."""
     if source.endswith(".safetensors"):
         with ignore(OSError):

@@ -17,7 +17,14 @@ def checkpoint_bytes(config: Config, shape: ModelFacts) -> int:
     return size
 
 
-def checkpoints_at_once(config: Config) -> int:
-    """Count the checkpoints that can exist at the same time: those that are kept, and one that is being written."""
-    saves = math.ceil(config.steps / config.checkpoint.every)
-    return min(config.checkpoint.keep, saves) + 1
+def checkpoints_at_once(config: Config, first_step: int = 0) -> int:
+    """Count the checkpoints that can exist at the same time: those that are kept, and one that is being written.
+
+    A branch has none from before its `first_step`.
+    """
+    checkpoint = config.checkpoint
+    for_good = 0
+    if checkpoint.keep_every:
+        for_good = config.steps // checkpoint.keep_every - first_step // checkpoint.keep_every
+    saves = config.steps if checkpoint.minutes else math.ceil(config.steps / checkpoint.every)
+    return min(checkpoint.keep, saves) + for_good + 1

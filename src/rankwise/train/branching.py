@@ -1,8 +1,5 @@
 """What a branch may change, and what each change means. The parent's weights and optimizer state must still fit."""
 
-from collections.abc import Collection
-from typing import Any
-
 from rankwise.config import Config
 from rankwise.core.console import format_count, log, printable
 from rankwise.data.chat_data import ChatData
@@ -10,9 +7,11 @@ from rankwise.data.position import carry_position, has_same_batches, list_source
 from rankwise.data.stream import TokenStream
 from rankwise.errors import UserError
 from rankwise.own_code.changes import is_same_code, refuse_changed_code
-from rankwise.own_code.kept import RunCode, name_in
+from rankwise.own_code.kept import RunCode, has_copy, name_in
 from rankwise.store.fork import Fork
+from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
+from rankwise.store.sweep import CHOICE_KEYS
 from rankwise.train.fork_point import ForkPoint
 from rankwise.train.schedule import schedule
 
@@ -27,7 +26,10 @@ CHANGEABLE_KEYS = {
     "model.rope_original_context",
     # The optimizers read these in every step, and keep none of them in their state.
     "optim.lr",
+    "optim.embedding_lr_scale",
+    "optim.matrix_lr_scale",
     "optim.muon_lr",
+    "optim.muon_momentum_warmup",
     "optim.weight_decay",
     "optim.muon_weight_decay",
     "optim.beta1",
@@ -39,24 +41,11 @@ CHANGEABLE_KEYS = {
     "optim.min_lr_ratio",
     "optim.decay_fraction",
 }
+LOSS = "train.loss"  # it has no state, so it is the only code that may change
 MAX_VALUE_LENGTH = 200
 
 
-def check_settings(parent: ForkPoint, wanted: Config, keys: Collection[str] | None = None) -> None:
-    """Refuse the changes that a branch cannot make. With `keys`, look only at those."""
-    old = parent.manifest.config
-    refused = []
-    for key, (old_value, new_value) in _list_changes(parent.manifest, wanted).items():
-        if not _may_change(key, old) and (keys is None or key in keys):
-            refused.append(f"{key} from {_show(old_value)} to {_show(new_value)}")
-    if refused:
-        raise UserError(
-            f"A branch cannot change {', or '.join(refused)}, because it goes on with the model and the optimizer of "
-            f"{parent.path}. Leave that out. To take only the weights, give model.init_from in place of --from."
-        )
-
-
-def check_branch(parent: ForkPoint, wanted: RunManifest, code: RunCode) -> None:
+def check_branch(run: RunFolder, parent: ForkPoint, wanted: RunManifest, code: RunCode) -> None:
     """Refuse a branch with settings, code or a tokenizer that do not fit the parent's checkpoint."""
     old = parent.manifest
     if old.tokenizer and not wanted.tokenizer:
@@ -69,9 +58,11 @@ def check_branch(parent: ForkPoint, wanted: RunManifest, code: RunCode) -> None:
             f"{_show(wanted.config.data.path)} was made with another tokenizer than the data of {parent.path}. "
             f"Tokenize the text again, with --tokenizer {parent.run.tokenizer}."
         )
-    check_settings(parent, wanted.config)
+    _check_settings(parent, wanted.config)
+    if code.sources and run.code.exists() and not has_copy(run):
+        raise UserError(f"The branch would keep its code in {run.code}, which exists already. Give another --out.")
     for key in code.sources.keys() | old.code.keys():
-        if key == "train.loss":  # it has no state
+        if key == LOSS:
             continue
         if key not in old.code or key not in code.sources:
             raise UserError(f"{key} names other code than in {parent.path}. Leave it out, and the branch has the same.")
@@ -87,12 +78,13 @@ def make_fork(parent: ForkPoint, branch: RunManifest, data: TokenStream | ChatDa
     return Fork(str(parent.path), parent.manifest.id, step, parent.manifest.tokens_at(step), position)
 
 
-def check_length(fork: Fork, config: Config) -> None:
+def check_length(parent: ForkPoint, config: Config) -> None:
     """Refuse a branch that would have no step to take."""
-    if config.steps <= fork.step:
+    step = parent.checkpoint.step
+    if config.steps <= step:
         raise UserError(
-            f"The branch starts after step {fork.step}, and its length gives it no further step. A branch's length "
-            f"includes what its parent has done. For 100 more steps, give train.steps={fork.step + 100}."
+            f"The branch starts after step {step}, and its length gives it no further step. A branch's length "
+            f"includes what its parent has done. For 100 more steps, give train.steps={step + 100}."
         )
 
 
@@ -100,13 +92,9 @@ def announce_branch(parent: ForkPoint, branch: RunManifest) -> None:
     """Tell the user what a new branch changes, and what that means for its data and its learning rate."""
     old = parent.manifest
     step = parent.checkpoint.step
-    changes = [
-        f"{key} from {_show(old_value)} to {_show(new_value)}"
-        for key, (old_value, new_value) in _list_changes(old, branch.config).items()
-    ]
-    changes += [
-        f"the code of {key}" for key, copy in old.code.items() if branch.code.get(key, copy).files != copy.files
-    ]
+    changes = list(_list_changes(old, branch.config).values())
+    if LOSS in old.code and LOSS in branch.code and old.code[LOSS].files != branch.code[LOSS].files:
+        changes.append(f"the code of {LOSS}")
     log.info(f"Branching from step {step} of {parent.path}. The branch changes {'; '.join(changes) or 'no setting'}.")
     _announce_rate(old.config, branch.config, step)
     if not has_same_batches(old, branch):
@@ -126,6 +114,19 @@ def announce_branch(parent: ForkPoint, branch: RunManifest) -> None:
         )
 
 
+def _check_settings(parent: ForkPoint, wanted: Config) -> None:
+    """Refuse the changes that a branch cannot make."""
+    changes = _list_changes(parent.manifest, wanted)
+    refused = [key for key in changes if not _may_change(key, parent.manifest.config)]
+    choices = [key for key in refused if key in CHOICE_KEYS]  # many other keys change with one of these
+    if refused:
+        raise UserError(
+            f"A branch cannot change {', or '.join(changes[key] for key in choices or refused)}, because it goes on "
+            f"with the model and the optimizer of {parent.path}. Leave that out. To take only the weights, give "
+            "model.init_from in place of --from."
+        )
+
+
 def _announce_rate(old: Config, new: Config, step: int) -> None:
     """Give the rates on both sides of the fork, unless the branch has the parent's rate in every step."""
     if (old.optim, old.steps) == (new.optim, new.steps):
@@ -139,30 +140,31 @@ def _announce_rate(old: Config, new: Config, step: int) -> None:
     )
     has_muon = new.optim.name == "muon" and not new.optim.code
     if has_muon and new.optim.lr != old.optim.lr and new.optim.muon_lr == old.optim.muon_lr:
-        log.info(f"Most weights follow optim.muon_lr, which stays {new.optim.muon_lr:g}. You may want to change it too.")
+        log.info(f"Most weights follow optim.muon_lr, which stays at {new.optim.muon_lr:g}.")
 
 
 def _announce_position(parent: RunManifest, branch: RunManifest) -> None:
     if parent.config.data.seq_len != branch.config.data.seq_len:
         log.info("Another data.seq_len cuts the data anew, so text that the parent has read may come again.")
         return
+    matches = match_sources(parent, branch)
     for number, paths in enumerate(list_sources(branch.config.data)):
-        if match_sources(parent, branch)[number] is None:
+        if matches[number] is None:
             log.info(f"{_show(paths)}: the branch starts a first epoch.")
         else:
             drawn = branch.position.drawn_from(number)
             log.info(f"{_show(paths)}: the branch goes on after the {drawn:,} sequences that were read before.")
 
 
-def _list_changes(parent: RunManifest, wanted: Config) -> dict[str, tuple[Any, Any]]:
-    """Return the old and the new value of each setting that differs. Files of code are compared by their contents."""
+def _list_changes(parent: RunManifest, wanted: Config) -> dict[str, str]:
+    """Describe each setting that differs, by its key. Files of code are left out, as only their contents count."""
     old = parent.config.flat()
     new = wanted.flat()
     changes = {}
     for key in old | new:
         is_kept = key in parent.code and new[key] and name_in(key, parent.config) == name_in(key, wanted)
         if old.get(key) != new.get(key) and not is_kept:
-            changes[key] = (old.get(key), new.get(key))
+            changes[key] = f"{key} from {_show(old.get(key))} to {_show(new.get(key))}"
     return changes
 
 

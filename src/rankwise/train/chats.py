@@ -3,7 +3,6 @@
 from rankwise.config import Config
 from rankwise.core.console import format_count, log, plural
 from rankwise.data.chat_data import ChatData
-from rankwise.data.mixture import to_integers
 from rankwise.errors import UserError
 from rankwise.model.measured import MeasuredModel
 
@@ -38,9 +37,8 @@ def announce_chats(config: Config, data: ChatData, arch: str) -> None:
             "A step then takes train.batch chats, and a lower data.seq_len wastes less time on padding."
         )
     if data.weights:
-        epochs = _count_epochs_of_paths(data, config.steps * config.train.batch)
-        log.info(f"By data.weights, the epochs of each path are {', '.join(map(format_count, epochs))}.")
-    elif data.count_rows() < config.train.batch:
+        return
+    if data.count_rows() < config.train.batch:
         log.info(
             f"That is less than train.batch={config.train.batch}, so each step takes all the data. "
             "To take more steps in an epoch, lower train.batch or data.seq_len."
@@ -60,9 +58,3 @@ def announce_few_validation_chats(data: ChatData) -> None:
             f"The validation data has only {plural(chats, 'chat')}, so its loss says little about other chats. "
             "For more, tokenize with a higher --val-fraction, or set data.val."
         )
-
-
-def _count_epochs_of_paths(data: ChatData, run_rows: int) -> list[float]:
-    assert data.weights is not None
-    weights = to_integers(data.weights)
-    return [run_rows * weight / sum(weights) / len(rows) for weight, rows in zip(weights, data.rows, strict=True)]

@@ -33,14 +33,17 @@ class Checkpointer:
     `save` and `wait` are collective. After a failure on any rank, the next of them raises it on every rank.
     """
 
-    def __init__(self, run: RunFolder, keep: int, mesh: Mesh, world: Communicator) -> None:
+    def __init__(
+        self, run: RunFolder, keep: int, mesh: Mesh, world: Communicator, keep_every: int | None = None
+    ) -> None:
         self._run = run
         self._checkpoints = run.checkpoints
         self._keep = keep
+        self._keep_every = keep_every
         self._mesh = mesh
         self._world = world.for_thread()
         self._thread: threading.Thread | None = None
-        self._start_time = 0.0
+        self._start_time = time.monotonic()  # of the last save, or else of this attempt
         self.failure: Exception | None = None
 
     def __enter__(self) -> Self:
@@ -52,6 +55,13 @@ class Checkpointer:
             self.wait()
         elif self._thread:
             self._thread.join(LAST_SAVE_SECONDS)
+
+    @property
+    def minutes_since_save(self) -> float:
+        """The time since the last save began. It is 0 during a save, so that a slow disk cannot hold up each step."""
+        if self._thread and self._thread.is_alive():
+            return 0.0
+        return (time.monotonic() - self._start_time) / 60
 
     def save(self, step: int, state: Mapping[str, Rows]) -> None:
         """Copy this rank's part of the state to host memory, and start a thread that writes it."""
@@ -118,7 +128,7 @@ class Checkpointer:
             shutil.rmtree(self._checkpoints.partial(step), ignore_errors=True)
             return failure
         with ignore(OSError):  # one checkpoint too many does no harm, and the next save tries again
-            self._checkpoints.prune(self._keep)
+            self._checkpoints.prune(self._keep, self._keep_every)
             drop_copy_unless_frozen(self._run)
         seconds = round(time.monotonic() - self._start_time, 2)
         with ignore(OSError):
@@ -145,6 +155,8 @@ class Checkpointer:
             f"If the disk or the quota is full, free some space: saving needs room for {self._keep + 1} checkpoints "
             "(checkpoint.keep, and the new one)."
         )
+        if self._keep_every:
+            fix += " Those of checkpoint.keep_every come on top of that."
         return fault(cause, summary, fix)
 
 

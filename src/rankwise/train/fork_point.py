@@ -105,12 +105,14 @@ def split_step(text: str | None) -> tuple[str | None, int | None]:
     return text, None
 
 
-def find_fork_point(branch: RunFolder, asked: ForkRequest | None, *, thorough: bool) -> ForkPoint | None:
-    """Open the parent if `branch` is still to be made. Return None if it has been made, or if it is no branch."""
+def find_fork_point(
+    branch: RunFolder, asked: ForkRequest | None, opened: ForkPoint | None, *, thorough: bool
+) -> ForkPoint | None:
+    """Open the parent, unless it is `opened` already. Return None if `branch` has been made, or if it is no branch."""
     if asked and branch.has_progress():
         check_same_fork(branch.path, branch.manifest().fork, asked)
     elif asked:
-        return open_fork_point(asked, RunFolder(asked.path), thorough=thorough)
+        return opened or open_fork_point(asked, RunFolder(asked.path), thorough=thorough)
     if not branch.checkpoints.steps():
         _refuse_branch_without_checkpoint(branch)
     return None

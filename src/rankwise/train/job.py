@@ -16,8 +16,10 @@ from rankwise.model.measured import ModelFacts
 from rankwise.own_code.gather import KnownSources
 from rankwise.plan.layout import Layout
 from rankwise.store.checkpoints import Checkpoint, TensorFiles
+from rankwise.store.fork import BEGINNING, DataPosition, Fork
 from rankwise.store.run import RunFolder
 from rankwise.store.sweep import Rungs
+from rankwise.train.fork_point import ForkPoint, ForkRequest
 from rankwise.verdict import CauseId, Verdict
 
 DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -36,6 +38,8 @@ class TrainRequest:
     node_tasks: int = 1
     trust_code: bool = False  # whether to run the code of a run that somebody else made
     known_sources: KnownSources = field(default_factory=dict)  # the trials of a sweep share this
+    fork: ForkRequest | None = None  # the run is a branch
+    fork_point: ForkPoint | None = None  # what `fork` names, if a sweep has opened it for all its trials
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,12 @@ class TrainPlan:
     resume: Checkpoint | None
     pretrained: TensorFiles | None
     rungs: Rungs | None  # set for a trial that its sweep may prune
+    fork: Fork | None  # set for a branch
+
+    @property
+    def position(self) -> DataPosition:
+        """Where the run's batches count from."""
+        return self.fork.position if self.fork else BEGINNING
 
     @property
     def start_step(self) -> int:

@@ -72,8 +72,12 @@ class StepSchedule:
             log=step == 1 or step % config.log.every == 0 or is_last or evaluate,
             evaluate=evaluate,
             compare_trials=self._is_rung(step),
-            save=step % config.checkpoint.every == 0 or is_last,
+            save=self._saves_at(step) or is_last,
         )
+
+    def _saves_at(self, step: int) -> bool:
+        checkpoint = self.plan.config.checkpoint
+        return any(every and step % every == 0 for every in (checkpoint.every, checkpoint.keep_every))
 
     def _evaluates_at(self, step: int, is_last: bool) -> bool:
         every = self.plan.config.eval.every
@@ -98,10 +102,10 @@ class TrainingLoop:
         self._trainer = trainer
         self._world = world
         self._signalled = signalled
-        self._batches = Batches(
-            config.data.seq_len, config.train.batch, plan.layout.micro_batch, plan.shape.vocab, world.rank, world.size
-        )
-        self._checkpointer = Checkpointer(plan.run, config.checkpoint.keep, trainer.model.mesh, world)
+        sizes = (config.data.seq_len, config.train.batch, plan.layout.micro_batch, plan.shape.vocab)
+        self._batches = Batches(*sizes, world.rank, world.size, plan.position)
+        checkpoint = config.checkpoint
+        self._checkpointer = Checkpointer(plan.run, checkpoint.keep, trainer.model.mesh, world, checkpoint.keep_every)
         peak_flops = sum(world.all_gather(devices.peak_flops(trainer.device, trainer.dtype)))
         self._metrics = MetricsLog(plan, peak_flops, is_writer=world.rank == 0)
         stop_file = plan.run.stop_file if world.rank == 0 else None
@@ -136,9 +140,10 @@ class TrainingLoop:
                     continue  # the host queues the next step without waiting for this one
 
                 # Saving is collective, so all ranks must agree on when to stop.
-                self._stop_vote.cast()
+                self._stop_vote.cast(wants_to_save=self._is_time_to_save())
                 metrics.read()  # this waits for the device, and the votes are counted meanwhile
                 stopping = self._stop_vote.result()
+                saving = due.save or self._stop_vote.is_save_wanted()
 
                 with metrics.untimed():
                     if due.evaluate:
@@ -152,7 +157,7 @@ class TrainingLoop:
                         metrics.show()
 
                     # Weights that give NaN may be finite but ruined. They must not replace the older checkpoints.
-                    if stopping or due.is_last or (due.save and not metrics.was_skipped):
+                    if stopping or due.is_last or (saving and not metrics.was_skipped):
                         self._save(step)
                 if stopping:
                     break
@@ -203,6 +208,11 @@ class TrainingLoop:
         self._metrics.sync()
         with phase("save"):
             self._checkpointer.save(step, self._trainer.state())
+
+    def _is_time_to_save(self) -> bool:
+        """Tell whether checkpoint.minutes have passed. Only rank 0 knows when a save is complete."""
+        minutes = self._plan.config.checkpoint.minutes
+        return self._world.rank == 0 and minutes is not None and self._checkpointer.minutes_since_save >= minutes
 
     def _wants_to_stop(self) -> bool:
         return self._signalled() or self._checkpointer.failure is not None

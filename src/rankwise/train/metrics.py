@@ -17,9 +17,10 @@ from rankwise.core.console import Progress, format_clock, format_count, log
 from rankwise.data.chat_data import ChatData
 from rankwise.errors import JobFailed, fault
 from rankwise.model.measured import MeasuredModel
+from rankwise.store.run_manifest import count_tokens
 from rankwise.train.job import TrainPlan
 from rankwise.train.optim import find_optimizer
-from rankwise.train.optim.schedule import schedule
+from rankwise.train.schedule import schedule
 from rankwise.train.trackers import MetricsRow, Tracker, start_trackers
 from rankwise.verdict import CauseId
 
@@ -171,7 +172,7 @@ class MetricsLog:
             "loss": loss,
             "lr": config.optim.lr * schedule(config.optim, step, config.steps),
             "grad_norm": norm,
-            "tokens": step * config.tokens_per_step,
+            "tokens": count_tokens(config, self._plan.fork, step),
             "tokens_per_s": round(tokens_per_second, 1),
             "mfu": round(tokens_per_second * self._peak_seconds_per_token, 4),
             "time": round(time.time(), 3),

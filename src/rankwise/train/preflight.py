@@ -46,10 +46,17 @@ def check_room(runs: list[ValidatedRun]) -> None:
         config = validated.manifest.config
         size = checkpoint_bytes(config, validated.shape)
         existing = len(validated.run.checkpoints.steps())
-        needed += size * max(1, checkpoints_at_once(config) - existing)
+        fork = validated.manifest.fork
+        needed += size * max(1, checkpoints_at_once(config, fork.step if fork else 0) - existing)
         largest = max(largest, size)
     folder = _nearest_existing(runs[0].run.checkpoints.folder)
     free = shutil.disk_usage(folder).free
+    if needed > free and any(validated.manifest.config.checkpoint.keep_every for validated in runs):
+        raise UserError(
+            f"Checkpoints of {format_bytes(largest)} will need {format_bytes(needed)} more, with those that are kept "
+            f"for good, and {folder} has {format_bytes(free)} free. "
+            "Raise checkpoint.keep_every, or give an --out on a larger disk."
+        )
     if needed > free:
         raise UserError(
             f"Checkpoints of {format_bytes(largest)} will need {format_bytes(needed)} more "

@@ -49,7 +49,8 @@ def prepare_again(request: TrainRequest, overrides: Mapping[str, Any]) -> TrainP
 
     This uses the run's own settings, because the recipe may have been edited since the first attempt.
     """
-    again = replace(request, recipe=None, overrides=overrides, trust_code=True)  # the first attempt has checked that
+    # The first attempt has checked the code, and has made a branch.
+    again = replace(request, recipe=None, overrides=overrides, trust_code=True, fork=None)
     return _prepare_attempt(RunFolder(request.out), again)
 
 
@@ -64,6 +65,12 @@ def _prepare_attempt(
     config = validated.manifest.config
     hardware = find_hardware(config.train.device, request.ranks, request.tasks, request.node_tasks)
     layout = choose_layout(config, validated.shape, hardware, _find_earlier_layout(validated))
+    validated.announce(_describe_ranks(layout))
+    validated.write()
+    resume = validated.resume
+    if validated.fork_point:  # the ranks read the branch's own copy
+        validated.fork_point.held.close()
+        resume = run.newest_checkpoint(thorough=False)
     plan = TrainPlan(
         run=RunFolder(run.path.absolute()),  # other nodes may start in another directory
         run_id=validated.manifest.id,
@@ -72,12 +79,11 @@ def _prepare_attempt(
         layout=layout,
         train=validated.corpus.train,
         val=validated.corpus.val,
-        resume=validated.resume,
+        resume=resume,
         pretrained=validated.chosen.pretrained,
         rungs=_find_rungs(run, config),
+        fork=validated.manifest.fork,
     )
-    validated.announce(_describe_ranks(layout))
-    validated.write()
     run.logs.mkdir(exist_ok=True)
     run.roll_back(plan.start_step)
     run.record(_make_start_event(plan))

@@ -27,9 +27,9 @@ from rankwise.store.checkpoints import TensorFiles
 from rankwise.train.ddp import ReplicatedModel
 from rankwise.train.fsdp import ShardedModel
 from rankwise.train.optim import OptimizerSetup, find_optimizer
-from rankwise.train.optim.schedule import schedule
 from rankwise.train.parallel import ParallelModel, list_weights, update_copies
 from rankwise.train.phases import phase
+from rankwise.train.schedule import schedule
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 BROADCAST_BYTES = 2**28

@@ -22,7 +22,7 @@ def submit_training(request: TrainRequest, options: SubmitOptions) -> SubmitResu
     run = RunFolder(request.out)
     ranks = request.ranks
     if ranks is None:
-        ranks = run.submitted_ranks() or 1
+        ranks = run.submitted_ranks() or _find_ranks_of_parent(request) or 1
     check_metrics_nodes(options, ranks)
 
     def check() -> JobSpec:
@@ -39,6 +39,12 @@ def submit_training(request: TrainRequest, options: SubmitOptions) -> SubmitResu
         return JobSpec([render_run(run, validated.manifest.config, ranks, options)], set_up, ranks)
 
     return submit(run, options, check)
+
+
+def _find_ranks_of_parent(request: TrainRequest) -> int | None:
+    if request.fork and request.fork.path.is_dir():
+        return RunFolder(request.fork.path).submitted_ranks()
+    return None
 
 
 def render_run(run: RunFolder, config: Config, ranks: int, options: SubmitOptions) -> str:

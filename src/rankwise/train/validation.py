@@ -12,8 +12,7 @@ from rankwise.core.user_code import absolute_spec
 from rankwise.data.batches import count_sequences
 from rankwise.data.chat_data import ChatData
 from rankwise.data.corpus import Corpus, absolute_paths, arrange_chats, open_corpus
-from rankwise.data.epochs import count_epochs, with_length_in_steps
-from rankwise.data.mixture import Mixture
+from rankwise.data.epochs import count_epochs, count_epochs_of_sources, with_length_in_steps
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError, ignore
 from rankwise.evaluation import task_names
@@ -28,7 +27,9 @@ from rankwise.recipe import DEFAULT_RECIPE, load_config, to_toml, validate
 from rankwise.store.checkpoints import Checkpoint, SharedCheck
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
+from rankwise.train.branching import announce_branch, check_branch, check_length, make_fork
 from rankwise.train.chats import announce_chats, announce_few_validation_chats, check_loss_on_chats
+from rankwise.train.fork_point import ForkPoint, find_fork_point
 from rankwise.train.job import TrainRequest
 from rankwise.train.resuming import check_same_batches, check_same_experiment
 from rankwise.train.trial.launch import Trials, try_out
@@ -46,10 +47,11 @@ class ValidatedRun:
     shape: ModelFacts
     corpus: Corpus
     tokenizer: Tokenizer | None
-    resume: Checkpoint | None
+    resume: Checkpoint | None  # for a branch that is still to be made, its parent's
     chosen: ChosenModel
     code: kept.RunCode
     trial: TrialResult | None
+    fork_point: ForkPoint | None  # set for a branch that is still to be made
 
     @property
     def is_finished(self) -> bool:
@@ -63,8 +65,10 @@ class ValidatedRun:
         files.write_atomic(self.run.config_file, to_toml(self.manifest.config))
         if not self.resume:
             self.chosen.keep_source(self.run, is_frozen=self.manifest.config.lora.rank is not None)
-        if self.tokenizer and not self.resume:
+        if self.tokenizer and (self.fork_point or not self.resume):
             self.tokenizer.save(self.run.tokenizer)
+        if self.fork_point:
+            self.fork_point.hand_over(self.run)
 
     def point_at_copies(self) -> Config:
         """Return the settings for the ranks, with the paths of the copies that `write` makes."""
@@ -86,20 +90,22 @@ class ValidatedRun:
     def announce(self, hardware: str) -> None:
         """Tell the user what will be trained. `hardware` describes the ranks, as in "2 ranks"."""
         config = self.manifest.config
-        trained_tokens = config.steps * config.tokens_per_step
-        corpus_tokens = len(self.corpus.train)
+        data = self.corpus.train
+        position = self.manifest.position
         log.info(
             f"{self.shape.arch}, {format_count(self.shape.parameters)} parameters, {config.optim.label}: "
             f"{config.steps:,} steps of {config.tokens_per_step:,} tokens, "
-            f"{format_count(count_epochs(config, self.corpus.train))} epochs of {format_count(corpus_tokens)} tokens, "
+            f"{format_count(count_epochs(config, data, position))} epochs of {format_count(len(data))} tokens, "
             f"on {hardware}."
         )
-        if isinstance(self.corpus.train, ChatData):
-            announce_chats(config, self.corpus.train, self.shape.arch)
-        if isinstance(self.corpus.train, Mixture):
-            epochs = _count_epochs(self.corpus.train, trained_tokens)
+        if isinstance(data, ChatData):
+            announce_chats(config, data, self.shape.arch)
+        epochs = count_epochs_of_sources(config, data, position)
+        if config.data.weights:
             log.info(f"By data.weights, the epochs of each path are {', '.join(map(format_count, epochs))}.")
-        if self.resume:
+        if self.fork_point:
+            announce_branch(self.fork_point, self.manifest)
+        elif self.resume:
             log.info(f"Resuming from step {self.resume.step}.")
         elif self.saved:
             log.info("The last attempt ended before its first checkpoint, so this one starts from step 0.")
@@ -137,39 +143,46 @@ def check_request(
     """
     run.refuse_if_foreign()
     saved = run.manifest() if run.has_progress() else None
-    recipe = _choose_recipe(run, request, saved)
+    parent = find_fork_point(run, request.fork, request.fork_point, thorough=thorough)
+    past = parent.run if parent else run  # a branch that is still to be made reads all earlier state from its parent
+    earlier = parent.manifest if parent else saved
+    recipe = _choose_recipe(past, request, earlier)
     config = load_config(recipe, request.overrides)
     corpus = _open_corpus_once(config.data, corpora)
-    resume = run.newest_checkpoint(thorough=thorough, shared=shared_check)
+    resume = parent.checkpoint if parent else run.newest_checkpoint(thorough=thorough, shared=shared_check)
 
-    saved_model = saved.config.model if saved and resume else None
+    saved_model = earlier.config.model if earlier and resume else None
     chosen = choose_model(config, corpus.vocab, saved_model, run=run, trust_code=request.trust_code, thorough=thorough)
     tokenizer = corpus.tokenizer
     if chosen.settings.init_from:
-        tokenizer = _choose_tokenizer(run, corpus, chosen.source_folder)
+        tokenizer = _choose_tokenizer(past, corpus, chosen.source_folder)
     unset = [key for key, value in config.flat().items() if value is None]
     config = _resolve_config(config, chosen.settings)
-    code = _gather_code(run, request, recipe, config, unset, chosen)
+    code = _gather_code(past, request, recipe, config, unset, chosen)
     _check_data(config, corpus)
     _check_tasks(run, config.eval.tasks, tokenizer)
 
     manifest = _make_manifest(config, corpus, tokenizer).model_copy(update={"code": code.describe()})
     if saved:
-        manifest = manifest.model_copy(update={"id": saved.id})
+        manifest = manifest.model_copy(update={"id": saved.id, "fork": saved.fork})
         check_same_experiment(run, saved, manifest, code)
+    if parent:
+        check_branch(run, parent, manifest, code)
     trial = None
     if not config.is_stock:
-        source = _locate_first_weights(run, config, chosen, is_resumed=resume is not None)
-        trial = (trials.try_out if trials else try_out)(config, code, run.trial_file, source)
+        source = _locate_first_weights(past, config, chosen, is_resumed=resume is not None)
+        trial = (trials.try_out if trials else try_out)(config, code, past.trial_file, source)
     shape = trial.model if trial else resolve_shape(config.model, config.data.seq_len)
     if trial and isinstance(corpus.train, ChatData):
         check_loss_on_chats(trial.model)
 
     corpus = arrange_chats(corpus, may_pack=separates_chats(shape))
-    manifest = _with_batches(manifest, corpus, saved)
+    manifest = _with_batches(manifest, corpus, saved, parent)
     if saved:
         check_same_batches(run, saved, manifest)
-    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen, code, trial)
+    if parent:
+        check_length(parent, manifest.config)
+    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen, code, trial, parent)
 
 
 def _locate_first_weights(run: RunFolder, config: Config, chosen: ChosenModel, *, is_resumed: bool) -> str | None:
@@ -288,21 +301,13 @@ def _make_manifest(config: Config, corpus: Corpus, tokenizer: Tokenizer | None) 
     )
 
 
-def _with_batches(manifest: RunManifest, corpus: Corpus, saved: RunManifest | None) -> RunManifest:
+def _with_batches(
+    manifest: RunManifest, corpus: Corpus, saved: RunManifest | None, parent: ForkPoint | None
+) -> RunManifest:
     """Fill in what depends on whether the model can take packed chats, which includes the steps of an epoch."""
-    config = with_length_in_steps(manifest.config, corpus.train)
-    changes = {
-        "config": config,
-        "first_steps": saved.first_steps if saved else config.steps,
-        "one_chat_per_row": isinstance(corpus.train, ChatData) and not corpus.train.is_packed,
-    }
-    return manifest.model_copy(update=changes)
-
-
-def _count_epochs(mixture: Mixture, trained_tokens: int) -> list[float]:
-    """Return how many times the run goes through each corpus of a mixture."""
-    epochs = []
-    for weight, length in zip(mixture.weights, mixture.lengths, strict=True):
-        tokens = trained_tokens * weight / sum(mixture.weights)
-        epochs.append(tokens / length)
-    return epochs
+    one_chat_per_row = isinstance(corpus.train, ChatData) and not corpus.train.is_packed
+    manifest = manifest.model_copy(update={"one_chat_per_row": one_chat_per_row})
+    fork = make_fork(parent, manifest, corpus.train) if parent else manifest.fork
+    config = with_length_in_steps(manifest.config, corpus.train, fork)
+    first_steps = saved.first_steps if saved else config.steps
+    return manifest.model_copy(update={"config": config, "first_steps": first_steps, "fork": fork})
