@@ -11,7 +11,12 @@ from rankwise.core.exit_status import FAILED
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "rankwise sweep [RECIPE] section.key=a,b,c ... --out DIR [--ranks N] [--site SITE] [options]"
     add_settings(parser, "then overrides; an override with commas is swept, as in optim.lr=1e-3,2e-3")
-    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the trials")
+    parser.add_argument(
+        "--out",
+        required=True,
+        metavar="DIR",
+        help="the folder for the trials; to add to a sweep there, give only the new values",
+    )
     parser.add_argument("--ranks", "--gpus", type=int, default=1, metavar="N", help="ranks per trial (default: 1)")
     parser.add_argument(
         "--max-parallel", type=int, metavar="N", help="trials to run at once (default: all that fit; 1 on a CPU)"

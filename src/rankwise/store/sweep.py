@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +28,8 @@ class SweepManifest:
     base: Values = field(default_factory=dict)  # the settings that are not swept
     trials: dict[str, Values] = field(default_factory=dict)  # by folder name, each with a value for every swept key
     prune: bool = False
+    recipe: str | None = None  # None in a sweep of an older version
+    overrides: Values = field(default_factory=dict)  # the fixed ones
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -38,7 +40,7 @@ class SweepManifest:
         trials = content.get("trials")
         if not isinstance(trials, dict) or not all(map(_is_folder_name, trials)):
             raise UserError(f"{folder / FILE} has no proper list of trials. Restore it from a copy.")
-        return cls(content.get("base", {}), trials, content.get("prune", False))
+        return cls(**{each.name: content[each.name] for each in fields(cls) if each.name in content})
 
     def swept_keys(self) -> list[str]:
         return list(next(iter(self.trials.values()), {}))

@@ -140,12 +140,12 @@ def add_trials(sweep: SweepManifest, combinations: list[Combination]) -> list[st
     """Add the trials that are new to `sweep`, and return the folder name of each combination."""
     keys = list(dict.fromkeys([*sweep.swept_keys(), *combinations[0].swept_keys]))
     for name in sweep.trials:  # an old trial has the base's value of a key that is swept only now
-        sweep.trials[name] = _pick_values(sweep.settings_of(name), keys)
+        sweep.trials[name] = pick_values(sweep.settings_of(name), keys)
     known = {repr(values): name for name, values in sweep.trials.items()}
     names = []
     for combination in combinations:
         settings = combination.settings
-        values = _pick_values(settings, keys)
+        values = pick_values(settings, keys)
         if repr(values) not in known:
             name = name_trial({key: values[key] for key in keys if applies(key, settings)}, sweep.trials)
             known[repr(values)] = name
@@ -155,7 +155,7 @@ def add_trials(sweep: SweepManifest, combinations: list[Combination]) -> list[st
     return names
 
 
-def _pick_values(settings: Values, keys: list[str]) -> Values:
+def pick_values(settings: Values, keys: list[str]) -> Values:
     """Return a trial's value of each key, which is None if the key has no effect on that trial."""
     values = {}
     for key in keys:

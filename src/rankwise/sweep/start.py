@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from rankwise.plan.layout import LAYOUT_KEYS
 from rankwise.recipe import DEFAULT_RECIPE, MODEL_SOURCES
 from rankwise.store.run import RunFolder
 from rankwise.store.sweep import SweepFolder, SweepManifest, Values
+from rankwise.sweep import extend
 from rankwise.sweep.choices import applies, is_within
 from rankwise.sweep.code import SweepCode
 from rankwise.sweep.grid import Combination, add_trials, expand
@@ -54,7 +55,10 @@ def start(spec: SweepSpec, queueing: SubmitOptions | None) -> list[SubmitResult]
             raise UserError(f"{flag} {number} should be 1 or more.")
     if RunFolder(spec.out).is_job():
         raise UserError(f"{spec.out} is a run. Give the sweep a folder of its own.")
-    trials = expand(spec.recipe or DEFAULT_RECIPE, spec.fixed, spec.grid)
+    earlier = SweepManifest.read(spec.out) or SweepManifest()
+    recipe, fixed, grid, recalled_keys = extend.complete(earlier, spec.recipe, spec.fixed, spec.grid)
+    spec = replace(spec, recipe=recipe, fixed=fixed, grid=grid)
+    trials = extend.keep_tried(expand(recipe, fixed, grid), earlier, recalled_keys)
     if queueing and queueing.dry_run:
         return _queue(spec, trials, queueing)
     with lock.claim(spec.out):  # the trials' drivers wait for this lock too
@@ -94,6 +98,7 @@ def _plan(
     code = SweepCode(SweepFolder(spec.out), earlier, recipe, spec.trust_code)
     code.match(trials)
     names = add_trials(sweep, trials)
+    extend.remember(sweep, earlier, recipe, spec.fixed)
     requests = [
         TrainRequest(
             spec.out / name, recipe, trial.overrides, spec.ranks, trust_code=spec.trust_code, known_sources=code.known
