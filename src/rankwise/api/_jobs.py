@@ -82,6 +82,8 @@ def train(
     ranks: int | None = None,
     watching: Watching | None = None,
     trust_code: bool = False,
+    from_run: str | Path | None = None,
+    from_step: int | None = None,
 ) -> Trained:
     """Start or resume the run in `out`, and return when it has finished or was stopped.
 
@@ -89,14 +91,19 @@ def train(
     uses "tiny". `overrides` has dotted keys, as in {"optim.lr": 3e-4}. `trust_code` allows the code of a run that
     somebody else made to run.
 
+    With `from_run`, a new run is a branch. It goes on from that run's checkpoint of `from_step`, or from its newest
+    one, and has that run's settings if there is no recipe.
+
     Under torchrun or srun, call this function in every process.
     """
     from rankwise.train import rank
+    from rankwise.train.fork_point import read_fork_request
     from rankwise.train.job import TrainRequest
     from rankwise.train.rendezvous import SrunTasks
     from rankwise.train.supervise import train_locally, train_under_srun
 
-    request = TrainRequest(user_path(out), recipe, overrides or {}, ranks, trust_code=trust_code)
+    fork = read_fork_request(from_run, from_step)
+    request = TrainRequest(user_path(out), recipe, overrides or {}, ranks, trust_code=trust_code, fork=fork)
     options = read_watching(watching)
     if rank.under_torchrun():
         if watching not in (None, Watching()):
@@ -123,12 +130,16 @@ def submit_training(
     ranks: int | None = None,
     watching: Watching | None = None,
     trust_code: bool = False,
+    from_run: str | Path | None = None,
+    from_step: int | None = None,
 ) -> Submitted:
     """Check a run as `train` does, and queue it on Slurm. There it resumes after time limits and failures."""
+    from rankwise.train.fork_point import read_fork_request
     from rankwise.train.job import TrainRequest
     from rankwise.train.submit import submit_training
 
-    request = TrainRequest(user_path(out).resolve(), recipe, overrides or {}, ranks, trust_code=trust_code)
+    fork = read_fork_request(from_run, from_step)
+    request = TrainRequest(user_path(out).resolve(), recipe, overrides or {}, ranks, trust_code=trust_code, fork=fork)
     return to_submitted(submit_training(request, read_queueing(queueing, watching)))
 
 
@@ -144,16 +155,20 @@ def sweep(
     queueing: Queueing | None = None,
     watching: Watching | None = None,
     trust_code: bool = False,
+    from_run: str | Path | None = None,
+    from_step: int | None = None,
 ) -> list[Submitted]:
     """Train each combination of the values in `grid` that has not finished yet.
 
     With `queueing`, return the job arrays that were queued. Without it, train locally and return an empty list.
     """
     from rankwise.sweep.start import SweepSpec, start
+    from rankwise.train.fork_point import read_fork_request
 
     folder = user_path(out).resolve()
     options = read_watching(watching)
-    spec = SweepSpec(folder, recipe, overrides or {}, grid, ranks, max_parallel, prune, options, trust_code)
+    fork = read_fork_request(from_run, from_step)
+    spec = SweepSpec(folder, recipe, overrides or {}, grid, ranks, max_parallel, prune, options, trust_code, fork)
     submit_options = None
     if queueing:
         submit_options = read_queueing(queueing, watching)

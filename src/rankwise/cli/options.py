@@ -62,6 +62,17 @@ def add_trust_code(parser: ArgumentParser) -> None:
     )
 
 
+def add_from(parser: ArgumentParser, subject: str) -> None:
+    """Add the flag that makes `subject` a branch."""
+    parser.add_argument(
+        "--from",
+        dest="parent",
+        metavar="RUN[@STEP]",
+        help=f"start {subject} as a branch, with the settings, weights, optimizer state and data position that RUN "
+        "had at this step (default: its newest checkpoint)",
+    )
+
+
 def add_dtype(container: _ActionsContainer) -> None:
     """Add the flag that gives the type of the ids in token files."""
     container.add_argument(

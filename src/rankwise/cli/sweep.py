@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from rankwise import api
-from rankwise.cli.options import add_settings, add_trust_code, add_watching, split_recipe, to_watching
+from rankwise.cli.options import add_from, add_settings, add_trust_code, add_watching, split_recipe, to_watching
 from rankwise.cli.queueing import add_queueing, follow_submission, queueing
 from rankwise.core.exit_status import FAILED
 
@@ -17,6 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="DIR",
         help="the folder for the trials; to add to a sweep there, give only the new values",
     )
+    add_from(parser, "each trial")
     parser.add_argument("--ranks", "--gpus", type=int, default=1, metavar="N", help="ranks per trial (default: 1)")
     parser.add_argument(
         "--max-parallel", type=int, metavar="N", help="trials to run at once (default: all that fit; 1 on a CPU)"
@@ -29,9 +30,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from rankwise.sweep.grid import parse_grid
+    from rankwise.train.fork_point import split_step
 
     recipe, settings = split_recipe(args.settings)
     overrides, grid = parse_grid(settings)
+    from_run, from_step = split_step(args.parent)
     arrays = api.sweep(
         recipe,
         overrides,
@@ -43,6 +46,8 @@ def run(args: Namespace) -> int:
         queueing=queueing(args),
         watching=to_watching(args),
         trust_code=args.trust_code,
+        from_run=from_run,
+        from_step=from_step,
     )
     if args.site is None:
         return _print_ranking(args)

@@ -51,7 +51,7 @@ class HeldCheckpoint:
         except OSError:
             shutil.rmtree(partial, ignore_errors=True)
             raise
-        self._newest_copy = checkpoints.path(step)
+        self._newest_copy = checkpoints.path(step)  # on another file system, further copies are links to this one
 
     def _compute_checksum(self, name: str) -> str:
         file = self._files[name]

@@ -30,6 +30,7 @@ class SweepManifest:
     prune: bool = False
     recipe: str | None = None  # None in a sweep of an older version
     overrides: Values = field(default_factory=dict)  # the fixed ones
+    fork: Values | None = None  # the checkpoint that the trials are branches of
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -87,7 +88,9 @@ class Rungs:
         self._trial = trial
         self._sweep = sweep
         self._folder = trial.parent / ".rungs" / f"{steps}x{step_tokens}"  # only runs of one length compare
-        self.steps = {steps // share for share in RUNG_SHARES if steps // share >= max(1, warmup)}
+        first = sweep.fork["step"] if sweep.fork else 0  # branches differ only from there on
+        rungs = {first + (steps - first) // share for share in RUNG_SHARES}
+        self.steps = {step for step in rungs if step >= max(first + 1, warmup)}
 
     def has_lost(self, step: int, loss: float) -> bool:
         """Store the trial's loss, and tell whether its candidate is in the worse half and clearly behind the best."""

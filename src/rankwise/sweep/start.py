@@ -20,13 +20,14 @@ from rankwise.plan.layout import LAYOUT_KEYS
 from rankwise.recipe import DEFAULT_RECIPE, MODEL_SOURCES
 from rankwise.store.run import RunFolder
 from rankwise.store.sweep import SweepFolder, SweepManifest, Values
-from rankwise.sweep import extend
+from rankwise.sweep import branches, extend
 from rankwise.sweep.choices import applies, is_within
 from rankwise.sweep.code import SweepCode
 from rankwise.sweep.grid import Combination, add_trials, expand
 from rankwise.sweep.local import find_slots, run_trials
 from rankwise.sweep.queue import submit_trials
 from rankwise.train import preflight
+from rankwise.train.fork_point import ForkPoint, ForkRequest
 from rankwise.train.job import TrainRequest
 from rankwise.train.resuming import CHANGEABLE_SECTIONS
 from rankwise.train.trial.launch import Trials
@@ -46,6 +47,8 @@ class SweepSpec:
     prune: bool
     options: WatchOptions
     trust_code: bool = False
+    fork: ForkRequest | None = None
+    parent: ForkPoint | None = None  # `start` opens it, if the trials are branches
 
 
 def start(spec: SweepSpec, queueing: SubmitOptions | None) -> list[SubmitResult]:
@@ -57,7 +60,10 @@ def start(spec: SweepSpec, queueing: SubmitOptions | None) -> list[SubmitResult]
         raise UserError(f"{spec.out} is a run. Give the sweep a folder of its own.")
     earlier = SweepManifest.read(spec.out) or SweepManifest()
     recipe, fixed, grid, recalled_keys = extend.complete(earlier, spec.recipe, spec.fixed, spec.grid)
-    spec = replace(spec, recipe=recipe, fixed=fixed, grid=grid)
+    parent = branches.open_parent(spec.out, earlier, spec.fork, thorough=queueing is None)
+    if parent and not spec.recipe and earlier.recipe in (None, branches.PARENT_RECIPE):
+        recipe = parent.run.config_file
+    spec = replace(spec, recipe=recipe, fixed=fixed, grid=grid, parent=parent)
     trials = extend.keep_tried(expand(recipe, fixed, grid), earlier, recalled_keys)
     if queueing and queueing.dry_run:
         return _queue(spec, trials, queueing)
@@ -74,14 +80,14 @@ def _queue(spec: SweepSpec, trials: list[Combination], queueing: SubmitOptions) 
     if not due:
         return []
     folder = SweepFolder(spec.out)
-    return submit_trials(folder, due, spec.ranks, spec.max_parallel, queueing, lambda: _write(spec.out, sweep, due))
+    return submit_trials(folder, due, spec.ranks, spec.max_parallel, queueing, lambda: _write(spec, sweep, due))
 
 
 def _run_locally(spec: SweepSpec, trials: list[Combination]) -> None:
     on_cpu = all(trial.settings["train.device"] == "cpu" for trial in trials)
     hardware, slots = find_slots(spec.ranks, spec.max_parallel, on_cpu=on_cpu)
     sweep, due = _plan(spec, trials, hardware, verb="run")
-    _write(spec.out, sweep, due)
+    _write(spec, sweep, due)
     run_trials(SweepFolder(spec.out), [trial.run for trial in due], spec.ranks, slots, spec.options)
 
 
@@ -99,10 +105,13 @@ def _plan(
     code.match(trials)
     names = add_trials(sweep, trials)
     extend.remember(sweep, earlier, recipe, spec.fixed)
+    if spec.parent:
+        branches.remember_parent(sweep, spec.parent, recipe)
+    shared = TrainRequest(
+        spec.out, recipe, {}, spec.ranks, trust_code=spec.trust_code, known_sources=code.known, fork_point=spec.parent
+    )
     requests = [
-        TrainRequest(
-            spec.out / name, recipe, trial.overrides, spec.ranks, trust_code=spec.trust_code, known_sources=code.known
-        )
+        replace(shared, out=spec.out / name, overrides=trial.overrides)
         for name, trial in zip(names, trials, strict=True)
     ]
     due = _find_due(spec, requests, hardware)
@@ -124,13 +133,17 @@ def _announce_partial_settings(names: list[str], trials: list[Combination]) -> N
             log.info(f"{key} has no effect on {len(without)} of the trials, such as {without[0]}.")
 
 
-def _write(out: Path, sweep: SweepManifest, due: list[ValidatedRun]) -> None:
-    sweep.write(out)
+def _write(spec: SweepSpec, sweep: SweepManifest, due: list[ValidatedRun]) -> None:
+    if spec.parent:
+        branches.keep_parent(spec.out, spec.parent)
+    sweep.write(spec.out)
     for trial in due:
         with lock.claim(trial.run.path):
             trial.write()
             trial.run.attempts_file.touch()
             trial.run.hold_file.unlink(missing_ok=True)
+    if spec.parent:
+        spec.parent.held.close()
 
 
 def _add_new_keys(sweep: SweepManifest) -> None:

@@ -108,11 +108,13 @@ def split_step(text: str | None) -> tuple[str | None, int | None]:
 def find_fork_point(
     branch: RunFolder, asked: ForkRequest | None, opened: ForkPoint | None, *, thorough: bool
 ) -> ForkPoint | None:
-    """Open the parent, unless it is `opened` already. Return None if `branch` has been made, or if it is no branch."""
+    """Open the parent, unless a sweep has `opened` it. Return None if `branch` has been made, or is no branch."""
+    if opened and not branch.has_progress():
+        return opened
     if asked and branch.has_progress():
         check_same_fork(branch.path, branch.manifest().fork, asked)
     elif asked:
-        return opened or open_fork_point(asked, RunFolder(asked.path), thorough=thorough)
+        return open_fork_point(asked, RunFolder(asked.path), thorough=thorough)
     if not branch.checkpoints.steps():
         _refuse_branch_without_checkpoint(branch)
     return None

@@ -39,7 +39,7 @@ class TrainRequest:
     trust_code: bool = False  # whether to run the code of a run that somebody else made
     known_sources: KnownSources = field(default_factory=dict)  # the trials of a sweep share this
     fork: ForkRequest | None = None  # the run is a branch
-    fork_point: ForkPoint | None = None  # what `fork` names, if a sweep has opened it for all its trials
+    fork_point: ForkPoint | None = None  # in place of `fork`, as a sweep opens it once for all its trials
 
 
 @dataclass(frozen=True)
