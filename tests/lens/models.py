@@ -9,8 +9,8 @@ import transformers
 from rankwise.data.tokenizer import load_tokenizer
 from tests.tiny import WORDS
 
-FAST = ["llama", "qwen2", "qwen3", "olmo2"]
-GENERAL = ["gpt2", "gpt_neox", "gemma", "gemma2", "mistral", "opt", "granite", "bloom"]
+FAST = ["llama", "qwen2", "qwen3", "olmo2", "mistral", "olmo3", "gemma3_text"]
+GENERAL = ["gpt2", "gpt_neox", "gemma", "gemma2", "opt", "granite", "bloom"]
 SHAPE = {
     "vocab_size": 260,
     "hidden_size": 24,
@@ -22,13 +22,15 @@ SHAPE = {
     "pad_token_id": None,
 }
 GATED = {"intermediate_size": 40, "num_key_value_heads": 2, "attention_dropout": 0.5}
+SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention"] * 2 + ["full_attention", "sliding_attention"]}
 QUIRKS = {
     "llama": GATED | {"attention_bias": True, "mlp_bias": True},
     "qwen2": GATED | {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}},
     "qwen3": GATED | {"head_dim": 10},
     "olmo2": GATED,
     "gemma": GATED | {"head_dim": 8},
-    "gemma3_text": GATED | {"head_dim": 8},
+    "olmo3": GATED | SLIDING,
+    "gemma3_text": GATED | SLIDING | {"head_dim": 8, "query_pre_attn_scalar": 6},
     "gemma2": GATED | {"head_dim": 8, "final_logit_softcapping": 2.0, "sliding_window": 5},
     "mistral": GATED | {"sliding_window": 5},
     "granite": GATED | {"logits_scaling": 3.0, "residual_multiplier": 0.5},

@@ -11,8 +11,9 @@ from rankwise.errors import UserError
 from rankwise.lens import autograd
 from rankwise.lens.decoder import Decoder
 from rankwise.lens.estimator import Estimator
-from rankwise.lens.fast import backward, memory
+from rankwise.lens.fast import backward, families, memory
 from rankwise.lens.fast.attention import AttentionTile
+from rankwise.lens.fast.mlp import MlpMethod
 from rankwise.lens.source import ModelSource
 from rankwise.lens.window import Layers, ScoredWindow
 from tests.lens.models import FAST, GENERAL, brute_force_jacobian, distance, make_model
@@ -60,8 +61,8 @@ def test_the_fast_path_is_exact_however_its_work_is_tiled(family, monkeypatch):
     fast = backward.BackwardPass(decoder, LAYERS)
     expected = by_brute_force(decoder)
     assert all(basis.unit_columns for basis in fast.bases.values())
-    for by_matrices in (True, False):
-        large = memory.make_tiling(sizes(decoder, WINDOW), 24, on_gpu=True, by_matrices=by_matrices)
+    for method in MlpMethod:
+        large = memory.make_tiling(sizes(decoder, WINDOW), 24, on_gpu=True, mlp_method=method)
         small = replace(large, rows=13, mlp_positions=3, attention_rows=5, attention_tile=AttentionTile(4, 7))
         for tiling in (large, small):
             assert worst_distance(fast.jacobians(WINDOW, range(24), tiling, check_progress), expected) < 1e-4
@@ -116,7 +117,7 @@ def test_each_precision_is_as_close_as_its_rounding_allows(family, device):
 
 def test_a_block_that_computes_something_else_is_left_to_autograd(notices):
     decoder = Decoder(make_model("llama"))
-    decoder.blocks[1].mlp.act_fn = torch.nn.GELU()
+    decoder.blocks[1].mlp.register_forward_hook(lambda _mlp, _inputs, output: output.tanh())
     assert (
         worst_distance(Estimator(decoder, LAYERS, AMPLE_BUDGET)(WINDOW, check_progress), by_brute_force(decoder)) < 1e-5
     )
@@ -131,9 +132,20 @@ def test_a_basis_that_loses_too_much_is_dropped_before_the_fast_path_is():
     assert estimator.fast_path.bases == {}
 
 
-def test_sliding_windows_are_left_to_autograd():
-    config = make_model("qwen2", use_sliding_window=True, sliding_window=64, max_window_layers=2).config
-    assert not backward.supports(config)
+def test_sliding_windows_in_some_layers_and_a_model_with_a_vision_tower():
+    qwen = make_model("qwen2", use_sliding_window=True, sliding_window=3, max_window_layers=2)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 4, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=make_model("gemma3_text").config, vision_config=vision)
+    for model in (qwen, transformers.Gemma3ForConditionalGeneration(config)):
+        decoder = Decoder(model)
+        estimator = Estimator(decoder, LAYERS, AMPLE_BUDGET)
+        expected = autograd.jacobians(decoder, WINDOW, LAYERS, range(24), 24, check_progress)
+        assert worst_distance(estimator(WINDOW, check_progress), expected) < 1e-4
+        assert estimator.fast_path
+
+
+def test_attention_that_sees_the_future_is_left_to_autograd():
+    assert not families.supports(make_model("gemma3_text", use_bidirectional_attention=True).config)
 
 
 def test_running_out_of_memory_takes_fewer_rows_unless_the_user_chose_them(monkeypatch):
@@ -203,7 +215,7 @@ def test_qwen3_4b_with_a_window_of_1024_fits_a_48_gb_gpu(dtype, sweeps):
     tiling = memory.tiling_for_budget(sizes(decoder, window), budget, on_gpu=True)
     assert weights / dtype.itemsize == pytest.approx(4.02e9, rel=0.002)
     assert tiling.rows * sweeps == 2560
-    assert tiling.by_matrices
+    assert tiling.mlp_method is not MlpMethod.ROWS
     assert tiling.peak_bytes <= budget
 
 
@@ -217,6 +229,6 @@ def test_the_fast_path_is_exact_through_all_of_a_published_model(published):
     window = ScoredWindow(
         source.tokenizer.encode("The river rose all night, and by morning the old bridge was gone."), 9
     )
-    tiling = memory.make_tiling(sizes(decoder, window), len(rows), on_gpu=False, by_matrices=True)
+    tiling = memory.make_tiling(sizes(decoder, window), len(rows), on_gpu=False, mlp_method=MlpMethod.MATRICES)
     actual = backward.BackwardPass(decoder, layers).jacobians(window, rows, tiling, check_progress)
     assert worst_distance(actual, autograd.jacobians(decoder, window, layers, rows, 4, check_progress)) < 1e-4

@@ -1,22 +1,13 @@
 """One block's forward pass in fp32, whatever dtype its weights have. It keeps what the backward pass needs."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any, Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-
-class NormPlace(Enum):
-    """Llama and Qwen normalise before each branch, and OLMo 2 after it. Qwen3 and OLMo 2 normalise queries and keys."""
-
-    BEFORE_ATTENTION = auto()
-    QUERIES = auto()
-    KEYS = auto()
-    AFTER_ATTENTION = auto()
-    BEFORE_MLP = auto()
-    AFTER_MLP = auto()
+from rankwise.lens.fast.families import Block, NormPlace
 
 
 @dataclass(frozen=True)
@@ -28,10 +19,10 @@ class NormTrace:
     weight: Tensor
 
     def backward_in_place(self, cotangent: Tensor) -> None:
-        """Take a cotangent [position, row, (group, size)] from the norm's output to its input."""
-        unit = self.unit[:, None]
+        """Take a cotangent [row, position, (group, size)] from the norm's output to its input."""
         groups = cotangent.unflatten(2, self.unit.shape[1:])
-        groups.mul_((self.weight * self.scale)[:, None])
+        unit = self.unit.to(cotangent.dtype)
+        groups.mul_((self.weight * self.scale).to(cotangent.dtype))
         along_input = (groups * unit).mean(-1, keepdim=True)
         groups.addcmul_(along_input, unit, value=-1)
 
@@ -78,21 +69,26 @@ class BlockTrace:
             return None
         return NormTrace(norm.unit[start:], norm.scale[start:], norm.weight)
 
+    def branch_scale(self, place: NormPlace, start: int) -> Tensor:
+        """Return the factor [position, 1] of the norm before or after a branch, or ones if there is no such norm."""
+        norm = self.norm(place, start)
+        if norm is None:
+            return torch.ones_like(self.output[start:, :1])
+        return norm.scale[:, 0]
 
-def run_block(block: Any, x: Tensor, rotary: Rotary) -> BlockTrace:
-    """Run one of transformers' blocks on x [position, width]."""
-    attention = block.self_attn
+
+def run_block(block: Block, x: Tensor, rotary: Rotary) -> BlockTrace:
+    """Run a block on x [position, width]."""
+    attention = block.attention
     mlp = block.mlp
-    norm_modules = _find_norms(block)
     norms: dict[NormPlace, NormTrace] = {}
 
     def normalise(place: NormPlace, x: Tensor) -> Tensor:
-        if place not in norm_modules:
+        if place not in block.norms:
             return x
-        module = norm_modules[place]
-        weight = module.weight.float()
+        weight, epsilon = block.norms[place]
         groups = x.view(len(x), -1, len(weight))  # Qwen3 normalises each head alone, and OLMo 2 all heads together
-        scale = (groups.square().mean(-1, keepdim=True) + module.variance_epsilon).rsqrt()
+        scale = (groups.square().mean(-1, keepdim=True) + epsilon).rsqrt()
         norms[place] = NormTrace(groups * scale, scale, weight)
         return (norms[place].unit * weight).view_as(x)
 
@@ -105,41 +101,36 @@ def run_block(block: Any, x: Tensor, rotary: Rotary) -> BlockTrace:
     keys = normalise(NormPlace.KEYS, _linear(attention.k_proj, normed))
     keys = rotary.rotate(split_heads(keys))
     values = split_heads(_linear(attention.v_proj, normed))
-    attended = _attend(queries, keys, values, attention.scaling)
+    attended = _attend(queries, keys, values, attention.scaling, block.window)
     x = x + normalise(NormPlace.AFTER_ATTENTION, _linear(attention.o_proj, attended.flatten(1)))
 
     normed = normalise(NormPlace.BEFORE_MLP, x)
     gate = _linear(mlp.gate_proj, normed)
     up = _linear(mlp.up_proj, normed)
-    x = x + normalise(NormPlace.AFTER_MLP, _linear(mlp.down_proj, F.silu(gate) * up))
+    x = x + normalise(NormPlace.AFTER_MLP, _linear(mlp.down_proj, mlp.act_fn(gate) * up))
     return BlockTrace(norms, queries, keys, values, attended, gate, up, output=x)
 
 
-def _find_norms(block: Any) -> dict[NormPlace, Any]:
-    if hasattr(block, "input_layernorm"):
-        norms = {
-            NormPlace.BEFORE_ATTENTION: block.input_layernorm,
-            NormPlace.BEFORE_MLP: block.post_attention_layernorm,
-        }
-    else:
-        norms = {
-            NormPlace.AFTER_ATTENTION: block.post_attention_layernorm,
-            NormPlace.AFTER_MLP: block.post_feedforward_layernorm,
-        }
-    if hasattr(block.self_attn, "q_norm"):
-        norms[NormPlace.QUERIES] = block.self_attn.q_norm
-        norms[NormPlace.KEYS] = block.self_attn.k_norm
-    return norms
+def is_hidden(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    """Return [query, key], which is true where the query at one position does not see the key at another."""
+    distances = queries[:, None] - keys
+    if window is None:
+        return distances < 0
+    return (distances < 0) | (distances >= window)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
     """Compute causal attention on tensors [position, head, head_dim]."""
     # Repeat the keys by hand: with enable_gqa, CUDA has only the quadratic-memory kernel in fp32.
     group = queries.shape[1] // keys.shape[1]
     keys = keys.repeat_interleave(group, 1)
     values = values.repeat_interleave(group, 1)
     q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)[0].transpose(0, 1)
+    mask = None
+    if window is not None and window < len(keys):
+        positions = torch.arange(len(keys), device=keys.device)
+        mask = ~is_hidden(positions, positions, window)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)[0].transpose(0, 1)
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:

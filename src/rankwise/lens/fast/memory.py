@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from rankwise.lens.fast.attention import KEYS_AT_ONCE, AttentionTile
+from rankwise.lens.fast.mlp import MlpMethod
 from rankwise.lens.window import ScoredWindow
 
 FP32 = 4  # bytes
@@ -15,7 +16,10 @@ FP32 = 4  # bytes
 GPU_MLP_BYTES = 2**30
 GPU_ATTENTION_BYTES = 2**31
 GPU_ROW_MULTIPLE = 8
-CPU_MLP_BYTES = 2**23
+CPU_MLP_BYTES = 2**25
+# Writing and reading one number of a position's matrix A takes as long as this many multiply-adds.
+GPU_FORMING_COST = 512
+CPU_FORMING_COST = 96
 # Windows of more scored positions than these get larger tiles.
 MEDIUM_WINDOW = 256
 LONG_WINDOW = 512
@@ -78,13 +82,16 @@ class Sizes:
         forming_maps = FP32 * (3 * queries // self.kv_heads * (map_size + self.length) + 2 * KEYS_AT_ONCE * map_size)
         return activations + max(mlp, tables + projections + forming_maps)
 
-    def mlp_bytes_per_position(self, rows: int, by_matrices: bool) -> int:
+    def mlp_bytes_per_position(self, rows: int, method: MlpMethod) -> int:
         """Return the work space for one position in the MLP's backward pass."""
-        if by_matrices:
-            # Twice, because an iteration makes its tensors while those of the last one still exist.
-            matrices = 2 * self.item_size * self.width * (self.hidden + self.width)
-            return matrices + 2 * FP32 * rows * self.width
-        return 4 * rows * (self.item_size * self.hidden + FP32 * self.width)
+        input_and_output = 2 * FP32 * rows * self.width
+        inner = self.item_size * self.hidden * self.width
+        if method is MlpMethod.MATRICES:
+            return inner + self.item_size * self.width**2 + input_and_output
+        d_hidden = self.item_size * rows * self.hidden
+        if method is MlpMethod.INNER:
+            return inner + d_hidden + input_and_output
+        return 3 * d_hidden + input_and_output
 
     def attention_bytes_per_row(self, keys_per_tile: int) -> int:
         """Return the work space for one row in attention's backward pass."""
@@ -99,14 +106,14 @@ class Tiling:
     """How much the fast path does at once."""
 
     rows: int  # of the Jacobians, in one sweep
-    by_matrices: bool  # whether each position's MLP Jacobian is formed as a matrix
+    mlp_method: MlpMethod
     mlp_positions: int
     attention_rows: int
     attention_tile: AttentionTile
     peak_bytes: int
 
 
-def make_tiling(sizes: Sizes, rows: int, *, on_gpu: bool, by_matrices: bool) -> Tiling:
+def make_tiling(sizes: Sizes, rows: int, *, on_gpu: bool, mlp_method: MlpMethod) -> Tiling:
     """Return the tiling for sweeps of `rows` rows, with the given method for the MLP."""
     if on_gpu:
         tile, attention_rows = _attention_on_gpu(sizes)
@@ -115,20 +122,23 @@ def make_tiling(sizes: Sizes, rows: int, *, on_gpu: bool, by_matrices: bool) -> 
         tile, attention_rows = _attention_on_cpu(sizes)
         mlp_bytes = CPU_MLP_BYTES
     attention_rows = min(attention_rows, rows)
-    bytes_per_position = sizes.mlp_bytes_per_position(rows, by_matrices)
+    bytes_per_position = sizes.mlp_bytes_per_position(rows, mlp_method)
     mlp_positions = min(max(1, mlp_bytes // bytes_per_position), sizes.scored)
 
     work_space = max(mlp_positions * bytes_per_position, attention_rows * sizes.attention_bytes_per_row(tile.keys))
     peak_bytes = sizes.kept_bytes() + sizes.block_bytes() + work_space + sizes.cotangent_bytes(rows)
-    return Tiling(rows, by_matrices, mlp_positions, attention_rows, tile, peak_bytes)
+    return Tiling(rows, mlp_method, mlp_positions, attention_rows, tile, peak_bytes)
 
 
 def tiling_for_rows(sizes: Sizes, rows: int, *, on_gpu: bool) -> Tiling:
-    """Return the tiling for sweeps of `rows` rows, with the cheaper method for the MLP."""
-    # Multiply-adds for each position and each unit of width. mlp.py explains them.
-    cost_by_matrices = sizes.width * (sizes.hidden + rows)
-    cost_by_rows = 3 * sizes.hidden * rows
-    return make_tiling(sizes, rows, on_gpu=on_gpu, by_matrices=cost_by_matrices < cost_by_rows)
+    """Return the tiling for sweeps of `rows` rows, with the cheapest method for the MLP."""
+    forming = sizes.hidden * (GPU_FORMING_COST if on_gpu else CPU_FORMING_COST)
+    costs = {
+        MlpMethod.ROWS: 3 * sizes.hidden * rows,
+        MlpMethod.INNER: forming + 2 * sizes.hidden * rows,
+        MlpMethod.MATRICES: forming + sizes.width * (sizes.hidden + rows),
+    }
+    return make_tiling(sizes, rows, on_gpu=on_gpu, mlp_method=min(costs, key=costs.__getitem__))
 
 
 def tiling_for_budget(sizes: Sizes, budget: int, *, on_gpu: bool) -> Tiling:

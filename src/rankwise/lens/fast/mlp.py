@@ -1,38 +1,50 @@
 """A gated MLP's backward pass, with its skip connection, for many cotangents at once.
 
-Let g and u be the outputs of the gate and the up projection, a = u silu'(g) and c = silu(g). A position's Jacobian is
+Let g and u be the outputs of the gate and the up projection, f the activation, a = u f'(g) and c = f(g). A position's
+Jacobian is
 
-    K = W_down (diag(a) W_gate + diag(c) W_up)
+    K = W_down A,    A = diag(a) W_gate + diag(c) W_up
 
-Forming K takes hidden x width² multiply-adds, and applying it takes width² for each row. The ordinary pass takes
-3 x hidden x width for each row. So for all rows, K costs about half as much.
+`MlpMethod` lists three ways to multiply the cotangents by it.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
-from rankwise.lens.fast.forward import BlockTrace, NormPlace
+from rankwise.lens.fast.families import Block, NormPlace
+from rankwise.lens.fast.forward import BlockTrace
 from rankwise.lens.fast.projection import Basis, Projection
 
 
+class MlpMethod(Enum):
+    """The comments give the multiply-adds for each position, in units of the width."""
+
+    ROWS = auto()  # the ordinary backward pass: 3 x hidden x rows
+    INNER = auto()  # form A, and multiply by W_down and by A: 2 x hidden x rows
+    MATRICES = auto()  # form K, and multiply by it: (hidden + rows) x width
+
+
 class MlpBackward:
-    """Takes cotangents in the basis `above`, and leaves them in the basis `below`."""
+    """Takes cotangents [row, position, width] in the basis `above`, and leaves them in the basis `below`."""
 
-    def __init__(self, mlp: Any, trace: BlockTrace, start: int, above: Basis, below: Basis, dtype: torch.dtype) -> None:
+    def __init__(self, block: Block, trace: BlockTrace, start: int, above: Basis, below: Basis) -> None:
+        mlp = block.mlp
+        self.dtype = mlp.down_proj.weight.dtype
         order = slice(None) if above.order is None else above.order  # of the hidden units
-        gate = trace.gate[start:, order]
-        up = trace.up[start:, order]
-        sigmoid = gate.sigmoid()
-        self.slopes = torch.stack([up * sigmoid * (1 + gate * (1 - sigmoid)), gate * sigmoid], 1)  # a and c
+        activation, derivative = _with_derivative(mlp.act_fn, trace.gate[start:, order])
+        self.slopes = torch.stack([trace.up[start:, order] * derivative, activation], 2)  # a and c
 
-        gate_and_up = torch.cat([mlp.gate_proj.weight[order], mlp.up_proj.weight[order]])
+        # The two rows of each hidden unit follow each other.
+        gate_and_up = torch.stack([mlp.gate_proj.weight[order], mlp.up_proj.weight[order]], 1).flatten(0, 1)
         norm_before = trace.norm(NormPlace.BEFORE_MLP, start)
         norm_after = trace.norm(NormPlace.AFTER_MLP, start)
-        self.down = Projection.into_branch(mlp.down_proj.weight[:, order], norm_after, above, dtype)
-        self.gate_and_up = Projection.out_of_branch(gate_and_up, norm_before, below, dtype)
+        self.down = Projection.into_branch(mlp.down_proj.weight[:, order], norm_after, above, self.dtype)
+        self.gate_and_up = Projection.out_of_branch(gate_and_up, norm_before, below, self.dtype)
+        self.slopes *= trace.branch_scale(NormPlace.BEFORE_MLP, start)[:, None]
+        self.slopes *= trace.branch_scale(NormPlace.AFTER_MLP, start)[:, None]
         self.unit_columns = above.unit_columns  # this many leading columns of `down` are unit vectors
 
         # Without a change of basis, the skip connection stays out of the products, and so is never rounded to bf16.
@@ -41,49 +53,85 @@ class MlpBackward:
             identity = torch.eye(gate_and_up.shape[1], device=gate_and_up.device)
             self.skip = above.adapt(below.enter(identity))
 
-    def backward_by_matrices(self, cotangents: Tensor, positions_at_once: int) -> Iterator[float]:
-        """Form each position's K and apply it to [position, row, width], in place. Yield the fraction that is done."""
-        dtype = self.down.matrix.dtype
-        units = self.unit_columns
-        down = self.down.matrix[:, units:]
-        gate, up = self.gate_and_up.matrix.chunk(2)
-        scale, left, right = self._norm_terms()
-        slopes = (self.slopes * scale[:, None]).to(dtype)[..., None]
-        left = (-scale * left).to(dtype)[:, :, None]
-        right = right.to(dtype)[:, None]
-        for first in range(0, len(cotangents), positions_at_once):
-            chunk = slice(first, first + positions_at_once)
-            inner = (gate * slopes[chunk, 0]).addcmul_(up, slopes[chunk, 1])  # [position, hidden, width]
-            if self.skip is None:
-                matrices = left[chunk] * right[chunk]
+    def backward(self, cotangents: Tensor, method: MlpMethod, positions_at_once: int) -> Iterator[float]:
+        """Take the cotangents through the MLP, in place. Yield the fraction that is done."""
+        assert method is MlpMethod.MATRICES or self.skip is None
+        length = cotangents.shape[1]
+        norm_terms = self._norm_terms() if method is MlpMethod.MATRICES else []
+        for first in range(0, length, positions_at_once):
+            positions = slice(first, first + positions_at_once)
+            if method is MlpMethod.MATRICES:
+                self._by_matrices(cotangents[:, positions], positions, norm_terms)
+            elif method is MlpMethod.INNER:
+                self._by_inner(cotangents[:, positions], positions)
             else:
-                matrices = self.skip.addcmul(left[chunk], right[chunk])
-            matrices.baddbmm_(down.expand(len(inner), -1, -1), inner[:, units:])
-            matrices[:, :units] += inner[:, :units]  # the unit columns need no multiplication
-            if self.skip is None:
-                cotangents[chunk] += cotangents[chunk].to(dtype) @ matrices
-            else:
-                cotangents[chunk] = cotangents[chunk] @ matrices
-            yield first / len(cotangents)
+                self._by_rows(cotangents[:, positions], positions)
+            yield first / length
 
-    def backward_by_rows(self, cotangents: Tensor, positions_at_once: int) -> Iterator[float]:
-        """Do the ordinary pass in the standard basis, which is cheaper for few rows. Yield the fraction done."""
-        assert self.skip is None
-        for first in range(0, len(cotangents), positions_at_once):
-            chunk = slice(first, first + positions_at_once)
-            d_hidden = self.down(cotangents[chunk], chunk)
-            slopes = self.slopes[chunk, None].to(d_hidden.dtype)
-            d_input = self.gate_and_up((d_hidden[:, :, None] * slopes).flatten(2), chunk)
-            cotangents[chunk] += d_input
-            yield first / len(cotangents)
+    def _by_rows(self, cotangents: Tensor, positions: slice) -> None:
+        d_hidden = self.down(cotangents, positions)
+        d_gate_and_up = d_hidden[..., None] * self.slopes[positions].to(self.dtype)
+        self.gate_and_up.add_to(cotangents, d_gate_and_up.flatten(2), positions)
 
-    def _norm_terms(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return (scale, left, right). The branch's one norm turns a position's K into scale (K - left right')."""
+    def _by_inner(self, cotangents: Tensor, positions: slice) -> None:
+        d_hidden = self.down(cotangents, positions).transpose(0, 1)
+        by_position = cotangents.transpose(0, 1)
+        by_position += d_hidden @ self._form_inner(positions).transpose(0, 1)
         norm = self.gate_and_up.norm
         if norm:
-            left = (self.slopes * norm.probe.view_as(self.slopes)).sum(1) @ self.down.matrix.T.float()
-            return norm.scale, left, norm.direction
-        norm = self.down.norm
-        assert norm
-        right = (self.slopes * norm.direction[:, None]).flatten(1) @ self.gate_and_up.matrix.float()
-        return norm.scale, norm.probe, right
+            along_probe = d_hidden @ self._inner_probe(positions)[:, :, None].to(self.dtype)
+            by_position.addcmul_(along_probe.float(), norm.direction[positions, None], value=-1)
+
+    def _by_matrices(self, cotangents: Tensor, positions: slice, norm_terms: list[tuple[Tensor, Tensor]]) -> None:
+        units = self.unit_columns
+        inner = self._form_inner(positions)
+        matrices = (self.down.matrix[:, units:] @ inner[units:].flatten(1)).view(-1, *inner.shape[1:])
+        matrices[:units] += inner[:units]  # the unit columns need no multiplication
+        del inner
+        for left, right in norm_terms:
+            matrices.addcmul_(left[:, positions, None], right[positions], value=-1)
+        by_position = cotangents.transpose(0, 1)
+        if self.skip is None:
+            by_position += by_position.to(self.dtype) @ matrices.transpose(0, 1)
+        else:
+            matrices += self.skip[:, None]
+            by_position[:] = by_position @ matrices.transpose(0, 1)
+
+    def _form_inner(self, positions: slice) -> Tensor:
+        """Return each position's A, as [hidden, position, width]."""
+        slopes = self.slopes[positions].transpose(0, 1).to(self.dtype)
+        return slopes @ self.gate_and_up.matrix.unflatten(0, (-1, 2))
+
+    def _inner_probe(self, positions: slice) -> Tensor:
+        """Return the probe of the norm before the MLP as the hidden units see it, as [position, hidden]."""
+        assert self.gate_and_up.norm
+        slopes = self.slopes[positions]
+        return (slopes * self.gate_and_up.norm.probe[positions].view_as(slopes)).sum(2)
+
+    def _norm_terms(self) -> list[tuple[Tensor, Tensor]]:
+        """Return a pair for each norm, which takes left right' off a position's K.
+
+        `left` is [width, position] and `right` is [position, width].
+        """
+        before = self.gate_and_up.norm
+        after = self.down.norm
+        terms = []
+        if after:
+            right = (self.slopes * after.direction[:, :, None]).flatten(1) @ self.gate_and_up.matrix.float()
+            terms.append((after.probe, right))
+        if before:
+            probe = self._inner_probe(slice(None))
+            left = probe @ self.down.matrix.T.float()
+            if after:
+                left -= after.probe * (after.direction * probe).sum(1, keepdim=True)
+            terms.append((left, before.direction))
+        return [(left.T.to(self.dtype), right.to(self.dtype)) for left, right in terms]
+
+
+def _with_derivative(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return an elementwise function's values and derivatives."""
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        values = function(x)
+        (derivatives,) = torch.autograd.grad(values.sum(), x)
+    return values.detach(), derivatives

@@ -62,16 +62,18 @@ class Basis:
 
 @dataclass(frozen=True)
 class NormTerms:
-    """What a norm adds to a Projection. All three vary by position."""
+    """What a norm adds to a Projection. Both vary by position."""
 
-    scale: Tensor  # [position, 1]
     probe: Tensor  # [position, input size]
     direction: Tensor  # [position, output size]
 
 
 @dataclass(frozen=True)
 class Projection:
-    """The map g -> scale (g matrix - (g . probe) direction), or g -> g matrix if there is no norm."""
+    """The map g -> g matrix - (g . probe) direction, or g -> g matrix if there is no norm.
+
+    The norm also scales each position. The caller puts that factor into a small table, which saves a pass over g.
+    """
 
     matrix: Tensor
     norm: NormTerms | None = None
@@ -86,7 +88,7 @@ class Projection:
         probe = basis.adapt((unit * norm.weight).T).T
         direction = unit @ weight / len(weight)
         matrix = basis.adapt(norm.weight[:, None] * weight)
-        return cls(matrix.to(dtype), NormTerms(norm.scale[:, 0], probe, direction))
+        return cls(matrix.to(dtype), NormTerms(probe, direction))
 
     @classmethod
     def out_of_branch(cls, weight: Tensor, norm: NormTrace | None, basis: Basis, dtype: torch.dtype) -> Self:
@@ -97,17 +99,28 @@ class Projection:
         weight = weight * norm.weight
         probe = unit @ weight.T
         direction = basis.enter(unit) / unit.shape[1]
-        return cls(basis.enter(weight).to(dtype), NormTerms(norm.scale[:, 0], probe, direction))
+        return cls(basis.enter(weight).to(dtype), NormTerms(probe, direction))
 
     def __call__(self, cotangent: Tensor, positions: slice = slice(None)) -> Tensor:
-        """Apply the map to [position, row, size]. `positions` says which of the scored positions these are."""
+        """Apply the map to [row, position, size]. `positions` says which of the scored positions these are."""
         cotangent = cotangent.to(self.matrix.dtype).contiguous()
         result = cotangent @ self.matrix
-        if self.norm:
-            along_probe = self.norm.probe[positions, None].to(cotangent.dtype) @ cotangent.mT
-            result.addcmul_(along_probe.mT, self.norm.direction[positions, None], value=-1)
-            result.mul_(self.norm.scale[positions, None])
+        self._take_off_norm_term(result, cotangent, positions)
         return result
+
+    def add_to(self, total: Tensor, cotangent: Tensor, positions: slice = slice(None)) -> None:
+        """Apply the map to a contiguous cotangent, and add the result to `total`."""
+        if total.dtype == cotangent.dtype and total.is_contiguous():
+            total.flatten(0, 1).addmm_(cotangent.flatten(0, 1), self.matrix)
+        else:
+            total += cotangent @ self.matrix
+        self._take_off_norm_term(total, cotangent, positions)
+
+    def _take_off_norm_term(self, result: Tensor, cotangent: Tensor, positions: slice) -> None:
+        if self.norm:
+            probe = self.norm.probe[positions, None].to(cotangent.dtype)
+            along_probe = (probe @ cotangent.permute(1, 2, 0)).permute(2, 0, 1)  # [row, position, 1]
+            result.addcmul_(along_probe.to(result.dtype), self.norm.direction[positions].to(result.dtype), value=-1)
 
 
 def _pivot_order(matrix: Tensor) -> list[int]:
