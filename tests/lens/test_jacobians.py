@@ -25,6 +25,12 @@ QWEN3_4B = {"num_hidden_layers": 36, "hidden_size": 2560, "intermediate_size": 9
 QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936, "tie_word_embeddings": True}
 
 
+@pytest.fixture
+def by_matrices(monkeypatch):
+    """Make the estimator form the MLP's matrices, as it does for a model of real size."""
+    monkeypatch.setattr(memory, "CPU_FORMING_COST", 0)
+
+
 def check_progress(fraction):
     assert 0 <= fraction <= 1
 
@@ -92,7 +98,7 @@ def test_the_widest_and_narrowest_windows_and_a_lower_target(start, layers):
     )
 
 
-def test_a_down_projection_of_low_rank_gets_the_standard_basis():
+def test_a_down_projection_of_low_rank_gets_the_standard_basis(by_matrices):
     decoder = Decoder(make_model("llama"))
     decoder.blocks[2].mlp.down_proj.weight[:, 3:] = 0
     decoder.blocks[3].mlp.down_proj.weight.zero_()
@@ -113,6 +119,11 @@ def test_each_precision_is_as_close_as_its_rounding_allows(family, device):
         estimator = Estimator(Decoder(model), LAYERS, AMPLE_BUDGET)
         assert worst_distance(estimator(WINDOW, check_progress), expected) < tolerance
         assert (estimator.fast_path is not None) == (family in FAST)
+        for method in MlpMethod if estimator.fast_path else []:
+            on_gpu = device == "cuda"
+            tiling = memory.make_tiling(sizes(estimator.decoder, WINDOW), 24, on_gpu=on_gpu, mlp_method=method)
+            actual = estimator.fast_path.jacobians(WINDOW, range(24), tiling, check_progress)
+            assert worst_distance(actual, expected) < tolerance
 
 
 def test_a_block_that_computes_something_else_is_left_to_autograd(notices):
@@ -124,7 +135,7 @@ def test_a_block_that_computes_something_else_is_left_to_autograd(notices):
     assert "so autograd is used" in notices()
 
 
-def test_a_basis_that_loses_too_much_is_dropped_before_the_fast_path_is():
+def test_a_basis_that_loses_too_much_is_dropped_before_the_fast_path_is(by_matrices):
     decoder = Decoder(make_model("llama"))
     estimator = Estimator(decoder, LAYERS, AMPLE_BUDGET)
     estimator.fast_path.bases[2].inverse.mul_(1.001)
@@ -194,7 +205,7 @@ class PeakMemory(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("family", "budget"), [("qwen3", 9e6), ("qwen3", 15e6), ("olmo2", 15e6), ("gpt2", 15e6)])
-def test_the_tensors_stay_within_the_budget(family, budget):
+def test_the_tensors_stay_within_the_budget(family, budget, by_matrices):
     shape = {"hidden_size": 64}
     if family in FAST:
         shape["intermediate_size"] = 200
@@ -205,8 +216,10 @@ def test_the_tensors_stay_within_the_budget(family, budget):
     assert budget / 3 < peak.bytes <= budget
 
 
-@pytest.mark.parametrize(("dtype", "sweeps"), [(torch.bfloat16, 1), (torch.float32, 2)])
-def test_qwen3_4b_with_a_window_of_1024_fits_a_48_gb_gpu(dtype, sweeps):
+@pytest.mark.parametrize(
+    ("dtype", "sweeps", "method"), [(torch.bfloat16, 1, MlpMethod.MATRICES), (torch.float32, 2, MlpMethod.INNER)]
+)
+def test_qwen3_4b_with_a_window_of_1024_fits_a_48_gb_gpu(dtype, sweeps, method):
     with torch.device("meta"):
         decoder = Decoder(transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**QWEN3_4B)).to(dtype))
     weights = sum(weight.nbytes for weight in decoder.model.parameters())
@@ -215,7 +228,7 @@ def test_qwen3_4b_with_a_window_of_1024_fits_a_48_gb_gpu(dtype, sweeps):
     tiling = memory.tiling_for_budget(sizes(decoder, window), budget, on_gpu=True)
     assert weights / dtype.itemsize == pytest.approx(4.02e9, rel=0.002)
     assert tiling.rows * sweeps == 2560
-    assert tiling.mlp_method is not MlpMethod.ROWS
+    assert tiling.mlp_method is method
     assert tiling.peak_bytes <= budget
 
 
