@@ -1,11 +1,12 @@
 """Tables of plain text. They are not made with rich, whose import would slow the start of `rankwise status`."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rankwise.core.console import printable
-from rankwise.store.sweep import CHOICE_KEYS
+
+FORMULA_STARTS = ("=", "+", "-", "@")
+CSV_ENCODING = "utf-8-sig"  # Excel misreads UTF-8 without the byte order mark
 
 Row = dict[str, str]  # the cells of one row, by their column's heading
 
@@ -42,10 +43,11 @@ def format_cell(value: Any, formatter: Callable[[Any], str]) -> str:
     return formatter(value)
 
 
-def format_setting(value: Any, key: str = "") -> str:
-    """Write a setting's value as it is typed on the command line. The baseline of a choice is written as none."""
-    if value is None:
-        return "none" if key in CHOICE_KEYS else ""
-    if isinstance(value, str):
+def escape_cell(value: Any) -> Any:
+    """Put a quote before text that a spreadsheet would otherwise run as a formula."""
+    if not isinstance(value, str):
         return value
-    return json.dumps(value, ensure_ascii=False)
+    text = printable(value)
+    if text.lstrip().startswith(FORMULA_STARTS):
+        return f"'{text}"
+    return text
