@@ -1,4 +1,4 @@
-"""Show the state of a run, a sweep, a lens fit or tokenizing, or of all jobs under a folder."""
+"""Show the state of a run, a sweep, a lens fit or tokenizing, or of all jobs under some folders."""
 
 import json
 import math
@@ -14,6 +14,7 @@ from rankwise import api
 from rankwise.core import files
 from rankwise.errors import UserError
 from rankwise.jobs.states import ACTIVE
+from rankwise.store.folder import JobFolder
 from rankwise.store.sweep import SweepFolder
 
 # The state of a folder of jobs is the first of these that one of its jobs has.
@@ -26,7 +27,7 @@ StatusReader = Callable[[], list[api.Status]]
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "folder", nargs="?", default=".", metavar="DIR", help="a job's folder, or a folder of jobs (default: .)"
+        "folder", nargs="*", default=["."], metavar="DIR", help="a job's folder, or a folder of jobs (default: .)"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--csv", metavar="FILE", help="write a sweep's trials to FILE (- for standard output)")
@@ -38,52 +39,57 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if args.json and args.follow:
         raise UserError("--json prints once, and --follow keeps printing. Give only one of them.")
-    if args.csv or SweepFolder(files.user_path(args.folder)).is_job():
-        _show_sweep(args)
+    folders = [files.user_path(folder) for folder in args.folder]
+    if args.csv and len(folders) > 1:
+        raise UserError("--csv takes one sweep. For a table of several runs or sweeps, use `rankwise compare --csv`.")
+    if args.csv or (len(folders) == 1 and SweepFolder(folders[0]).is_job()):
+        _show_sweep(folders[0], args)
     else:
-        _show_jobs(args)
+        _show_jobs(folders, args)
 
 
-def _show_jobs(args: Namespace) -> None:
+def _show_jobs(folders: list[Path], args: Namespace) -> None:
+    from rankwise.jobs.status import statuses_of
     from rankwise.report.terminal import format_runs
 
-    read = _make_reader(args.folder)
-    runs = read() if args.follow else api.status(args.folder)
+    read = _make_reader(folders)
+    runs = read() if args.follow else statuses_of(_find_jobs(folders))
     if not runs:
         raise UserError(
-            f"There is no run in {args.folder}, or up to three folders below it. Give the folder that holds your runs."
+            f"There is no run in {' or '.join(map(str, folders))}, or up to three folders below it. "
+            "Give the folder that holds your runs."
         )
     if args.json:
-        print(json.dumps(_to_json(files.user_path(args.folder), runs)))
+        print(json.dumps(_to_json(folders, runs)))
         return
     if args.follow:
         runs = _follow(read, runs)
     print(format_runs(runs) + _format_obstacles(runs))
 
 
-def _show_sweep(args: Namespace) -> None:
+def _show_sweep(folder: Path, args: Namespace) -> None:
     from rankwise.report.sweep import format_ranking, ranking_csv
+    from rankwise.report.tables import CSV_ENCODING
 
     if args.follow:
-        read = _make_reader(args.folder)
+        read = _make_reader([folder])
         _follow(read, read())
-    ranking = api.ranking(args.folder)
+    ranking = api.ranking(folder)
     if args.csv == "-":
         print(ranking_csv(ranking), end="")
         return
     if args.csv:
-        # Excel misreads UTF-8 without the byte order mark.
-        files.write_atomic(Path(args.csv), ranking_csv(ranking).encode("utf-8-sig"))
+        files.write_atomic(Path(args.csv), ranking_csv(ranking).encode(CSV_ENCODING))
     if args.json:
         print(json.dumps(asdict(ranking) | {"step": None, "job_id": None}, default=str))
     else:
         print(format_ranking(ranking) + _format_obstacles(ranking.trials))
 
 
-def _to_json(folder: Path, runs: list[api.Status]) -> dict[str, Any]:
+def _to_json(folders: list[Path], runs: list[api.Status]) -> dict[str, Any]:
     """Return the status of the folder's own job, or else a summary with a list of the jobs below it."""
     rows = [asdict(run) | {"path": str(run.path)} for run in runs]
-    if runs[0].path == folder:
+    if [runs[0].path] == folders:
         return rows[0]
     state = min((run.state for run in runs), key=STATE_PRIORITY.index)
     return {"state": state, "step": None, "job_id": None, "runs": rows}
@@ -128,10 +134,17 @@ def _format_obstacles(runs: Sequence[api.Status]) -> str:
     return "".join(f"\n{run.obstacle}" for run in first_with_reason.values())
 
 
-def _make_reader(folder: str) -> StatusReader:
+def _make_reader(folders: list[Path]) -> StatusReader:
     """Return a function that can be called again and again for the jobs' statuses, and seldom asks Slurm."""
     from rankwise.jobs.poller import QueuePoller
-    from rankwise.jobs.status import jobs_in
 
     poller = QueuePoller()
-    return lambda: poller.statuses(jobs_in(files.user_path(folder)))
+    return lambda: poller.statuses(_find_jobs(folders))
+
+
+def _find_jobs(folders: list[Path]) -> list[JobFolder]:
+    """List the jobs in these folders. One that is found twice is listed once."""
+    from rankwise.jobs.status import jobs_in
+
+    jobs = {job.path.resolve(): job for folder in folders for job in jobs_in(folder)}
+    return list(jobs.values())

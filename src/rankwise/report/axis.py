@@ -125,6 +125,11 @@ def for_steps(last_step: float) -> Axis:
     return Axis(0, max(last_step, MAX_TICKS))
 
 
+def for_amount(total: float) -> Axis:
+    """Return an axis from 0 to an amount of any size."""
+    return Axis(0, max(total, MIN_MAGNITUDE))
+
+
 def for_seconds(length: float) -> Axis:
     """Return an axis from 0 to `length` seconds, labelled in a unit that suits its length."""
     labelled_length = max(length, MAX_TICKS)  # so that no tick is a fraction of a second

@@ -1,6 +1,6 @@
 """Turning curves into the shapes that the page's template draws. Positions are percentages, from the top left."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -18,10 +18,21 @@ MAX_CURVES_WITH_TOOLTIPS = 2
 COLOURS = 10  # style.css has the classes c0 to c9
 
 
+class Measure(NamedTuple):
+    """What a chart's x axis counts."""
+
+    label: str
+    describe: Formatter  # a place on the axis, for a tooltip
+    make_axis: Callable[[float], Axis]  # from 0 up to this
+
+
+STEPS = Measure("step", "step {:,.0f}".format, axis.for_steps)
+
+
 @dataclass(frozen=True)
 class Curve:
     name: str
-    steps: Floats
+    steps: Floats  # or another measure of progress
     values: Floats
     colour: int = 0
     sets_scale: bool = True  # False lets the curve run off the chart
@@ -45,8 +56,9 @@ class Marker(NamedTuple):
     """A vertical line at the step where something happened."""
 
     left: float
-    kind: Literal["restart", "skip"]
+    kind: Literal["restart", "skip", "fork"]
     text: str
+    style: str = ""  # CSS classes
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,8 @@ class Chart:
     caption: str = ""
     tooltips: list[Tooltip] = field(default_factory=list)
     markers: list[Marker] = field(default_factory=list)
+    x_label: str = ""
+    y_label: str = ""
 
 
 def chart_over_steps(
@@ -77,20 +91,22 @@ def chart_over_steps(
     *,
     from_zero: bool = False,
     skip_start: bool = False,
+    measure: Measure = STEPS,
 ) -> Chart | None:
-    """Draw curves against the step. Return None if they have no finite value.
+    """Draw curves against the step, or another measure. Return None if they have no finite value.
 
     With `skip_start`, the first steps do not count for the scale, so they may run off the top.
     """
     curves = [curve for curve in curves if np.isfinite(curve.values).any()]
     if not curves:
         return None
-    x = axis.for_steps(last_step)
+    x = measure.make_axis(last_step)
     y = axis.for_values(_values_for_scale(curves, skip_start), formatter, from_zero=from_zero)
     max_points = min(MAX_CURVE_POINTS, MAX_CHART_POINTS // len(curves))
-    chart = Chart(title, x, y, [draw_curve(curve, x, y, max_points) for curve in curves])
+    drawn = [draw_curve(curve, x, y, max_points, measure) for curve in curves]
+    chart = Chart(title, x, y, drawn, x_label=measure.label, y_label=title)
     if len(curves) <= MAX_CURVES_WITH_TOOLTIPS:
-        chart.tooltips = _make_tooltips(curves[0], x, y)
+        chart.tooltips = _make_tooltips(curves[0], x, y, measure)
     return chart
 
 
@@ -101,7 +117,7 @@ def style_for(colour: int) -> str:
     return f"c{colour % COLOURS} dashed"
 
 
-def draw_curve(curve: Curve, x: Axis, y: Axis, max_points: int = MAX_CURVE_POINTS) -> DrawnCurve:
+def draw_curve(curve: Curve, x: Axis, y: Axis, max_points: int = MAX_CURVE_POINTS, measure: Measure = STEPS) -> DrawnCurve:
     """Place a curve on two axes."""
 
     def from_top(values: Floats) -> Floats:
@@ -115,14 +131,14 @@ def draw_curve(curve: Curve, x: Axis, y: Axis, max_points: int = MAX_CURVE_POINT
     upper_edge = from_top(points.high)
     lower_edge = from_top(points.low)
     if not np.array_equal(upper_edge, lower_edge):
-        band = f"{_format_points(lefts, upper_edge)} {_format_points(lefts[::-1], lower_edge[::-1])}"
+        band = f"{format_points(lefts, upper_edge)} {_format_points(lefts[::-1], lower_edge[::-1])}"
 
     dots = []
     if len(lefts) <= MAX_DOTS:
         for left, top, step, value in zip(lefts, tops, points.x, points.mean, strict=True):
             if 0 <= top <= 100:
-                dots.append(Dot(float(left), float(top), f"{curve.name}, step {step:,.0f}: {y.format(value)}"))
-    return DrawnCurve(curve.name, style_for(curve.colour), _format_points(lefts, tops), band, dots)
+                dots.append(Dot(float(left), float(top), f"{curve.name}, {measure.describe(step)}: {y.format(value)}"))
+    return DrawnCurve(curve.name, style_for(curve.colour), format_points(lefts, tops), band, dots)
 
 
 def _values_for_scale(curves: list[Curve], skip_start: bool) -> Floats:
@@ -133,11 +149,12 @@ def _values_for_scale(curves: list[Curve], skip_start: bool) -> Floats:
     return np.concatenate([finite(curve.values) for curve in scaling_curves])
 
 
-def _format_points(lefts: Floats, tops: Floats) -> str:
+def format_points(lefts: Floats, tops: Floats) -> str:
+    """Write the points of an SVG polyline or polygon."""
     return " ".join(f"{left:g},{top:g}" for left, top in zip(lefts, tops, strict=True))
 
 
-def _make_tooltips(curve: Curve, x: Axis, y: Axis) -> list[Tooltip]:
+def _make_tooltips(curve: Curve, x: Axis, y: Axis, measure: Measure) -> list[Tooltip]:
     """Divide a dense curve into strips with a tooltip each. A curve with dots needs none."""
     if len(finite(curve.values)) <= MAX_DOTS:
         return []
@@ -146,7 +163,7 @@ def _make_tooltips(curve: Curve, x: Axis, y: Axis) -> list[Tooltip]:
     edges = np.concatenate([[0], (middles[1:] + middles[:-1]) / 2, x.positions(curve.steps[-1:])])
     tooltips = []
     for left, width, step, mean, low, high in zip(edges[:-1], np.diff(edges), *points, strict=True):
-        text = f"{curve.name}, near step {step:,.0f}: {y.format(mean)}"
+        text = f"{curve.name}, near {measure.describe(step)}: {y.format(mean)}"
         if low != high:
             text += f" ({y.format(low)} to {y.format(high)})"
         tooltips.append(Tooltip(round(left, 2), round(width, 2), text))

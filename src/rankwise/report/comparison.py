@@ -15,7 +15,7 @@ from rankwise.sweep.ranking import rank, rank_runs
 from rankwise.sweep.results import Ranking, Trial
 
 MAX_RUNS = 1000
-FOLDER_HINT = "Give the --out folder of train or sweep."
+FOLDER_HINT = "Give the --out folder of train, sweep or watch."
 
 
 def find_runs(folders: Sequence[Path]) -> list[Status]:

@@ -13,31 +13,28 @@ from markupsafe import Markup
 
 from rankwise import __version__
 from rankwise.core import files, redact
-from rankwise.core.console import format_clock, printable
+from rankwise.core.console import format_clock, format_count, printable
 from rankwise.doctor.logs.read import ESCAPES
 from rankwise.errors import UserError
 from rankwise.jobs.states import ACTIVE, Status
-from rankwise.jobs.status import statuses
 from rankwise.report import axis, heatmaps
-from rankwise.report.compare_page import describe_ranking, rank_runs
+from rankwise.report.compare_page import describe_ranking
+from rankwise.report.comparison import compare, find_runs, is_one_sweep
 from rankwise.report.run_page import describe_run
-from rankwise.report.tables import format_setting
+from rankwise.report.sweep import format_gpu_hours
+from rankwise.report.tables import used_headings
 from rankwise.report.terminal import format_state
 from rankwise.report.timeline import Activity
-from rankwise.store.run import RunFolder
-from rankwise.store.sweep import SweepManifest
-from rankwise.sweep.ranking import rank
+from rankwise.sweep.values import format_setting
 from rankwise.verdict import CauseId
 
 DEFAULT_NAME = "report.html"
-MAX_RUNS = 1000
 MAX_TEXT_LENGTH = 2000
-FOLDER_HINT = "Give the --out folder of train, sweep or watch."
 
 
 def write_report(folders: Sequence[Path], out: Path | None) -> Path:
     """Write one page about all the runs in these folders, and return its path."""
-    runs = _find_runs(folders)
+    runs = find_runs(folders)
     out = _choose_path(folders, out)
     files.check_page(out, "--out")
     page = _render_page(folders, runs)
@@ -47,30 +44,6 @@ def write_report(folders: Sequence[Path], out: Path | None) -> Path:
     except OSError as error:
         raise UserError(f"The report cannot be written to {out}: {error.strerror}. Give another --out.") from None
     return out
-
-
-def _find_runs(folders: Sequence[Path]) -> list[Status]:
-    """Return the status of each run in these folders. A run that is found twice is listed once."""
-    if not folders:
-        raise UserError("The list of runs is empty. Give one or more.")
-    runs = {}
-    for folder in folders:
-        for run in _find_runs_in(folder):
-            runs[run.path.resolve()] = run
-    if len(runs) > MAX_RUNS:
-        raise UserError(f"There are {len(runs):,} runs, but a report takes at most {MAX_RUNS:,}. Give fewer folders.")
-    return list(runs.values())
-
-
-def _find_runs_in(folder: Path) -> list[Status]:
-    if folder.is_file():
-        raise UserError(f"{folder} is a file, not a folder. To diagnose a log, use `rankwise doctor`.")
-    if not folder.is_dir():
-        raise UserError(f"There is no folder {folder}. {FOLDER_HINT}")
-    runs = [status for status in statuses(folder) if RunFolder(status.path).is_job()]
-    if not runs:
-        raise UserError(f"There is no run in {folder}, or up to three folders below it. {FOLDER_HINT}")
-    return runs
 
 
 def _choose_path(folders: Sequence[Path], out: Path | None) -> Path:
@@ -86,11 +59,9 @@ def _render_page(folders: Sequence[Path], runs: list[Status]) -> str:
     title = f"{len(runs)} runs"
     if len(folders) == 1:
         title = folders[0].resolve().name
-        if SweepManifest.read(folders[0]):
-            return _render("runs.html", title, describe_ranking(rank(folders[0])))
-    if len(runs) == 1:
+    if len(runs) == 1 and not is_one_sweep(folders):
         return _render("run.html", runs[0].path.resolve().name, describe_run(runs[0]))
-    return _render("runs.html", title, describe_ranking(rank_runs(runs)))
+    return _render("runs.html", title, describe_ranking(compare(folders, runs)))
 
 
 class _Sanitizer:
@@ -130,6 +101,9 @@ def _render(template: str, title: str, variables: dict[str, Any]) -> str:
         "loss": axis.format_loss,
         "setting": format_setting,
         "state": format_state,
+        "briefly": format_count,
+        "gpu_hours": format_gpu_hours,
+        "used_headings": used_headings,
     }
     environment.globals |= {"ACTIVE": ACTIVE, "Activity": Activity, "CauseId": CauseId}
     return environment.get_template(template).render(

@@ -43,7 +43,12 @@ def to_columns(rows: Iterable[dict[str, Any]], keys: Sequence[str]) -> Columns:
 
 def read_metrics(path: Path, keys: Sequence[str] = METRICS) -> Columns:
     """Read a metrics.jsonl, with one row for each step, in the order of the steps."""
-    columns = to_columns(files.read_jsonl(path), keys)
+    return to_ordered_columns(files.read_jsonl(path), keys)
+
+
+def to_ordered_columns(rows: Iterable[dict[str, Any]], keys: Sequence[str]) -> Columns:
+    """Collect rows of metrics, with one row for each step, in the order of the steps."""
+    columns = to_columns(rows, keys)
     steps, order = np.unique(columns["step"], return_index=True)
     order = order[np.isfinite(steps)]
     return {key: values[order] for key, values in columns.items()}

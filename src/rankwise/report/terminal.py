@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from rankwise.core.console import format_bytes, format_clock, format_duration, printable
-from rankwise.jobs.states import Status, Trial
+from rankwise.jobs.states import Status
 from rankwise.report.sparkline import sparkline
 from rankwise.report.tables import Row, format_cell, format_table
 from rankwise.store.run import RunFolder
+from rankwise.sweep.results import Trial
 
 MAX_RANKS = 32
 MAX_ENDINGS = 4
