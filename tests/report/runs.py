@@ -9,7 +9,7 @@ import orjson
 
 from rankwise.config import Config
 from rankwise.core import files
-from rankwise.recipe import to_toml
+from rankwise.recipe import to_toml, validate
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
 
@@ -56,6 +56,23 @@ def empty_run(path, **sections):
     )
     files.write_json(run.manifest_file, manifest.model_dump())
     run.config_file.write_text(to_toml(config))
+    return run
+
+
+def short_run(path, loss, settings, **stored):
+    """Write a short run on two GPUs that ends with this validation loss. `stored` changes its run.json."""
+    config = validate({"data.path": "/tokens", "train.steps": 60} | settings)
+    run = empty_run(path, **config.model_dump())
+    fingerprints = {"id": str(path), "train_data": "train", "val_data": "val", "tokenizer": "bytes"}
+    files.write_json(run.manifest_file, run.manifest().model_dump() | fingerprints | stored)
+    note(run, "start", 0, step=0, layout={"ranks": 2})
+    note(run, "end", 60, state="finished", step=config.steps)
+    rows = []
+    for step in (1, config.steps // 2, config.steps):
+        losses = dict.fromkeys(("loss", "val_loss"), loss + 1 - step / config.steps)
+        rows.append({"step": step, "tokens": step * config.tokens_per_step, "tokens_per_s": 1000, **losses})
+    rows[-1]["val_loss"] = loss
+    write_rows(run.metrics_file, rows)
     return run
 
 

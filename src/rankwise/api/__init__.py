@@ -9,6 +9,7 @@ Each function imports what it needs only when it is called, so that the command 
 
 from rankwise.api import lens
 from rankwise.api._code import new
+from rankwise.api._compare import compare
 from rankwise.api._data import (
     ChatCounts,
     Inspected,
@@ -39,10 +40,11 @@ from rankwise.api._models import chat, evaluate, export, generate
 from rankwise.api._settings import Queueing, Submitted, Watching
 from rankwise.api._sites import check_site, init_site
 from rankwise.errors import JobFailed, UserError
-from rankwise.jobs.states import Candidate, Ranking, Status, Trial
+from rankwise.jobs.states import Status
 from rankwise.plan.results import Plan, Scale
 from rankwise.sitecheck.findings import SiteChecked, SiteFinding
 from rankwise.store.scores import Evaluated, Score
+from rankwise.sweep.results import Candidate, Ladder, LadderPoint, Ranking, Trial
 from rankwise.verdict import Verdict
 
 __all__ = [
@@ -51,6 +53,8 @@ __all__ = [
     "Evaluated",
     "Inspected",
     "JobFailed",
+    "Ladder",
+    "LadderPoint",
     "Plan",
     "Queueing",
     "Ranking",
@@ -70,6 +74,7 @@ __all__ = [
     "Watching",
     "chat",
     "check_site",
+    "compare",
     "doctor",
     "evaluate",
     "export",

@@ -117,7 +117,9 @@ def style_for(colour: int) -> str:
     return f"c{colour % COLOURS} dashed"
 
 
-def draw_curve(curve: Curve, x: Axis, y: Axis, max_points: int = MAX_CURVE_POINTS, measure: Measure = STEPS) -> DrawnCurve:
+def draw_curve(
+    curve: Curve, x: Axis, y: Axis, max_points: int = MAX_CURVE_POINTS, measure: Measure = STEPS
+) -> DrawnCurve:
     """Place a curve on two axes."""
 
     def from_top(values: Floats) -> Floats:

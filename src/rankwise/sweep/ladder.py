@@ -2,11 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from rankwise.model.shape import resolve_shape
-from rankwise.store.run_manifest import RunManifest
 from rankwise.sweep.entrants import SeedGroup
-from rankwise.sweep.fairness import DECISIVE, Condition
-from rankwise.sweep.results import Ladder, LadderPoint
+from rankwise.sweep.fairness import Condition
+from rankwise.sweep.results import Ladder
 
 
 def is_ladder(groups: list[SeedGroup]) -> bool:

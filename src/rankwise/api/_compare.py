@@ -1,0 +1,26 @@
+"""The public function that compares runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rankwise.api._settings import as_list, optional_path
+from rankwise.core.files import user_path
+from rankwise.sweep.results import Ranking
+
+
+def compare(runs: str | Path | Sequence[str | Path], *, csv: str | Path | None = None) -> Ranking:
+    """Rank any runs and sweeps by their validation loss. None of their code is executed.
+
+    `csv` names a file that gets all their curves, with the settings in which they differ.
+    """
+    from rankwise.report.comparison import compare, find_runs
+    from rankwise.report.curve_table import check_csv_path, save_curves
+
+    folders = [user_path(run) for run in as_list(runs)]
+    table = optional_path(csv)
+    if table:
+        check_csv_path(table)
+    ranking = compare(folders, find_runs(folders))
+    if table:
+        save_curves(ranking, table)
+    return ranking
