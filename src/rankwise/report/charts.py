@@ -133,7 +133,7 @@ def draw_curve(
     upper_edge = from_top(points.high)
     lower_edge = from_top(points.low)
     if not np.array_equal(upper_edge, lower_edge):
-        band = f"{format_points(lefts, upper_edge)} {_format_points(lefts[::-1], lower_edge[::-1])}"
+        band = f"{format_points(lefts, upper_edge)} {format_points(lefts[::-1], lower_edge[::-1])}"
 
     dots = []
     if len(lefts) <= MAX_DOTS:
