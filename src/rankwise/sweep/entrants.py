@@ -118,7 +118,7 @@ def _set_apart(entrants: list[Entrant]) -> list[Entrant]:
         sweep = each.trial.path.absolute().parent
         if each.facts.manifest and SweepFolder(sweep).is_job():
             peers[sweep, each.facts.manifest.first_steps].append(each.trial)
-    longer = set()
+    longer: set[str] = set()
     for trials in peers.values():
         shortest = min((trial.steps or 0 for trial in trials if trial.state == "finished"), default=math.inf)
         longer.update(trial.name for trial in trials if (trial.steps or 0) > shortest)
