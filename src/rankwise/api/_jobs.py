@@ -17,8 +17,9 @@ from rankwise.api._settings import (
 )
 from rankwise.core.files import user_path
 from rankwise.errors import UserError
-from rankwise.jobs.states import Ranking, Status
+from rankwise.jobs.states import Status, plain_status
 from rankwise.plan.results import Plan
+from rankwise.sweep.results import Ranking
 from rankwise.verdict import Verdict
 
 
@@ -230,14 +231,18 @@ def status(folder: str | Path = ".") -> list[Status]:
 
 
 def wait(run: str | Path) -> Status:
-    """Wait until a run, a lens fit or tokenizing is neither queued nor running, and return its status.
+    """Wait until a run, a sweep, a lens fit or tokenizing is neither queued nor running, and return its status.
 
-    A run's Slurm log is copied to stderr meanwhile. To wait for a sweep, use `ranking(folder, wait=True)`.
+    A run's Slurm log is copied to stderr meanwhile. A sweep's status has only its state.
     """
     from rankwise.jobs.wait import wait_for_job
     from rankwise.store.kinds import open_job
+    from rankwise.store.sweep import SweepFolder
 
-    return wait_for_job(open_job(user_path(run)))
+    job = open_job(user_path(run))
+    if isinstance(job, SweepFolder):
+        return plain_status(job.path, "sweep", ranking(job.path, wait=True).state, "")
+    return wait_for_job(job)
 
 
 def stop(run: str | Path, *, wait: bool = True) -> bool:

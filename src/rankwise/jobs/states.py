@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 State = Literal["queued", "running", "finished", "stopped", "failed"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
@@ -31,7 +31,7 @@ class Reason(StrEnum):
 @dataclass(frozen=True, kw_only=True)
 class Status:
     path: Path
-    kind: str = "run"  # or "lens", or "tokens"
+    kind: str = "run"  # or "lens", "tokens" or "sweep"
     state: State
     job_id: str | None
     reason: str  # why a job waits, the cause of its failure, or the suspected cause of a hang
@@ -43,32 +43,6 @@ class Status:
     job_seconds_left: int | None  # until Slurm's time limit
     attempts: list[str]  # how each ended: a cause, or finished, stopped, killed; or running
     obstacle: str = ""  # why a queued job will not start until somebody acts, and what to do
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trial(Status):
-    name: str
-    values: dict[str, Any]  # of the swept keys
-
-
-@dataclass(frozen=True, kw_only=True)
-class Candidate:
-    """The trials that differ only in their seed."""
-
-    values: dict[str, Any]
-    trials: list[str]  # the best first
-    finished: int
-    mean: float | None  # of the finished ones' last validation loss
-    spread: float | None  # its standard deviation
-
-
-@dataclass(frozen=True, kw_only=True)
-class Ranking:
-    state: State
-    trials: list[Trial]  # the best first
-    candidates: list[Candidate]  # the best first
-    best: str | None  # the best trial of the best candidate, once one has finished
-    warnings: list[str]
 
 
 def plain_status(path: Path, kind: str, state: State, reason: str) -> Status:
