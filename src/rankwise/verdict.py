@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from rankwise.core import redact
+
 
 class CauseId(StrEnum):
     """The causes that a verdict can name. Each has a row in doctor/causes. The values are public and stored."""
@@ -78,6 +80,11 @@ class Verdict:
     evidence: list[str] = field(default_factory=list)
     symptoms: str = ""  # why the other errors in the log are not the cause
     suspects: list[CauseId] = field(default_factory=list)  # for `unknown`, the likeliest causes first
+
+    def __post_init__(self) -> None:
+        """Hide secrets. A verdict quotes logs and exceptions, and it is stored, printed and passed on."""
+        for name in ("summary", "fix", "evidence", "symptoms"):
+            object.__setattr__(self, name, redact.without_in(getattr(self, name)))
 
 
 def parse_verdict(stored: Mapping[str, Any] | None) -> Verdict | None:

@@ -6,12 +6,12 @@ It sets `TAKES_COMMAND = True` if the user's own command follows after `--`.
 
 import atexit
 import gc
-import io
 import os
 import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace, _SubParsersAction
 from collections.abc import Sequence
 from types import ModuleType
+from typing import NoReturn
 
 from rankwise import __version__
 from rankwise.cli import (
@@ -36,7 +36,8 @@ from rankwise.cli import (
     train,
     watch,
 )
-from rankwise.core.console import be_verbose
+from rankwise.core import redact, terminal
+from rankwise.core.console import be_verbose, format_traceback, safe_to_show
 from rankwise.core.exit_status import run_main
 from rankwise.jobs import roles
 
@@ -63,12 +64,21 @@ COMMANDS: dict[str, ModuleType] = {
 }
 
 
+class _Parser(ArgumentParser):
+    """A parser whose errors, which quote the user's words, are safe to show."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(safe_to_show(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv`, by default the program's arguments, and return its exit status."""
     if argv is None:  # this process is ours, and not that of a program that calls us
         _collect_garbage_seldom()
+        sys.excepthook = lambda kind, error, traceback: print(format_traceback(error), file=sys.stderr)
         argv = sys.argv[1:]
     words = list(argv)
+    redact.remember(words)
     if words[:1] == [roles.COMMAND]:
         return run_main(lambda: job.main(words[1:]))
 
@@ -83,10 +93,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse_arguments(command, command_parsers[words[0]], words[1:])
     if vars(args).pop("verbose", False):
         be_verbose()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # The locale of a login node may lack characters that we print. Show "?" for them instead of failing.
-        sys.stdout.reconfigure(errors="replace")
-    return run_main(lambda: command.run(args))
+    with terminal.escaping_stdout():
+        return run_main(lambda: command.run(args))
 
 
 def _collect_garbage_seldom() -> None:
@@ -101,9 +109,7 @@ def _collect_garbage_seldom() -> None:
 
 def make_parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     """Build the program's parser. Return it, and the parser of each command by name."""
-    parser = ArgumentParser(
-        prog="rankwise", description="Pretrain language models without losing a run.", allow_abbrev=False
-    )
+    parser: ArgumentParser = _Parser(prog="rankwise", description="Pretrain language models without losing a run.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"rankwise {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():

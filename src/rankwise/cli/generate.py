@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from rankwise import api
 from rankwise.cli.options import add_model
 from rankwise.core.console import log
+from rankwise.core.terminal import raw_stdout
 from rankwise.errors import UserError, ignore
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def print_safely(text: str, end: str = "\n") -> None:
     """Print a model's text. A barely trained model writes any byte, so control characters are kept from a terminal."""
     if sys.stdout.isatty():
         text = CONTROL_CHARACTERS.sub("\ufffd", text)
-    print(text, end=end, flush=True)
+    print(text, end=end, file=raw_stdout(), flush=True)
 
 
 def _print_answer(chat: "Chat", message: str) -> None:

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from rankwise import api
 from rankwise.cli.options import add_dtype
 from rankwise.core.console import plural
+from rankwise.core.terminal import raw_stdout
 from rankwise.report.tables import align_columns
 
 MAX_SAMPLE_IDS = 40
@@ -34,7 +35,7 @@ def run(args: Namespace) -> None:
     if data.sample_stretches:
         print(f"\nChat {args.chat or 1}:")
         for stretch in data.sample_stretches:
-            print(_describe_stretch(stretch))
+            print(_describe_stretch(stretch), file=raw_stdout())
 
 
 def describe_chats(chats: api.ChatCounts, train_tokens: int) -> dict[str, str]:

@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from rankwise import api
 from rankwise.cli.options import SITE_HELP
+from rankwise.core import redact
 from rankwise.core.console import log, printable
 from rankwise.core.exit_status import FAILED, INTERRUPTED, REFUSED
 from rankwise.errors import UserError
@@ -56,7 +57,7 @@ def _show(args: Namespace) -> None:
 
     if not args.site:
         raise UserError(f"`site show` takes one SITE. Give a file, or {' or '.join(packaged_sites())}.")
-    print(load_site(args.site).to_toml(), end="")
+    print(redact.without(load_site(args.site).to_toml()), end="")
 
 
 def _init(args: Namespace) -> None:

@@ -4,15 +4,40 @@ import logging
 import os
 import sys
 import time
+import traceback
 from contextlib import suppress
 from typing import Self
 
+from rankwise.core import redact, terminal
 from rankwise.errors import ignore
 
 log = logging.getLogger("rankwise")
 
 VERBOSE = "RANKWISE_VERBOSE"
 SECONDS_BETWEEN_LINES = 10
+
+
+def safe_to_show(text: str) -> str:
+    """Hide the secrets in a message, and escape the characters that would steer a terminal."""
+    return terminal.escape(redact.without(text))
+
+
+def _make_record_safe(record: logging.LogRecord) -> bool:
+    """Clean a notice before any handler gets it, also a log file or the handler of a program that calls us."""
+    record.msg = safe_to_show(record.getMessage())
+    if record.exc_info:
+        record.msg += f"\n{format_traceback(record.exc_info[1])}"
+    record.args = ()
+    record.exc_info = None
+    return True
+
+
+log.addFilter(_make_record_safe)
+
+
+def format_traceback(error: BaseException | None) -> str:
+    """Write an exception as Python does, but safe to show."""
+    return safe_to_show("".join(traceback.format_exception(error)).rstrip("\n"))
 
 
 class _Stderr(logging.Handler):
@@ -85,7 +110,7 @@ class Progress:
 
     def update(self, done: int, text: str, *, keep: bool = False) -> None:
         """Show `text`. With `keep` it stays on the screen, and is never thinned out of a log."""
-        self._bar.update(self._task, completed=done, description=text)
+        self._bar.update(self._task, completed=done, description=safe_to_show(text))
         if keep or (self._bar.disable and time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES):
             log.info(text)
             self._last_line = time.monotonic()

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from rankwise.core.console import log, show_notices, signed
+from rankwise.core.console import log, safe_to_show, show_notices, signed
 from rankwise.core.files import explain
 from rankwise.errors import JobFailed, JobStopped, UserError, ignore
 
@@ -37,5 +37,5 @@ def run_main(work: Callable[[], int | None]) -> int:
 def _report(message: str, status: int) -> int:
     log.debug("The command ends with this exception.", exc_info=True)
     with ignore(OSError):
-        print(signed(message), file=sys.stderr)
+        print(signed(safe_to_show(message)), file=sys.stderr)
     return status

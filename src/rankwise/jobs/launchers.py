@@ -122,11 +122,12 @@ def fill_in_node_flags(words: Sequence[str], variables: Mapping[str, str]) -> li
 
 def refuse_secrets(script: str) -> None:
     """Refuse a job script with a secret in it. It is stored in the job's folder and by Slurm, where others can read."""
-    secrets = redact.surely_in(script)
+    secrets = redact.find(script)
     if secrets:
         raise UserError(
-            f"The job script would contain a secret ({secrets[0]}). Remove it from the command or the site file, and "
-            "export it in your shell instead: the job inherits your environment."
+            f"The job script would contain a secret ({secrets[0].name}). Remove it from the command or the site file, "
+            "and export it in your shell instead: the job inherits your environment. "
+            "If it is no secret, move that command to a shell script of your own."
         )
 
 

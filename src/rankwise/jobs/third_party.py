@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from rankwise import __version__
+from rankwise.core import redact
 from rankwise.core.console import log, signed
 from rankwise.core.exit_status import FAILED
 from rankwise.core.processes import handle_signals, host_name, terminate_with_parent
@@ -46,6 +47,7 @@ def watch(command: Sequence[str], run: RunFolder, options: WatchOptions) -> tupl
 
     There is no verdict if the command finished, or if it was running normally when it was ended from outside.
     """
+    redact.remember(command)
     check_program(command)
     _check_folder(run)
     with Watcher(run, options) as watcher:

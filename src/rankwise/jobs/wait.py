@@ -5,8 +5,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from rankwise.core.console import Progress, log
+from rankwise.core.console import Progress, log, safe_to_show
 from rankwise.core.files import LogFollower
+from rankwise.doctor.logs.read import ESCAPES
 from rankwise.doctor.slurm_job import diagnose_obstacle
 from rankwise.errors import JobFailed, UserError
 from rankwise.jobs.array_status import may_be_queued
@@ -77,11 +78,17 @@ def _wait_for_single_job(folder: SingleJobFolder) -> Status:
         if status.job_id and status.job_id not in followers:
             followers[status.job_id] = LogFollower(folder.slurm_log(status.job_id))
         for follower in followers.values():
-            print(follower.read_new(), end="", file=sys.stderr, flush=True)
+            print(_as_plain_text(follower.read_new()), end="", file=sys.stderr, flush=True)
         if has_ended:
             break
         obstacles.check([status.job_id or ""])
     return status
+
+
+def _as_plain_text(output: str) -> str:
+    """Return a job's output without colours and secrets, and with only the last drawing of each progress bar."""
+    lines = ESCAPES.sub("", output).split("\n")
+    return safe_to_show("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
 
 
 def _wait_for_last_lines(folder: SingleJobFolder) -> None:

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, ClassVar
 
+from rankwise.core import redact
 from rankwise.verdict import CauseId, Verdict, parse_verdict
 
 
@@ -43,6 +44,8 @@ class Event:
             value = getattr(self, each.name)
             if value is not None or each.name == "job_id":
                 row[each.name] = value
+        if "message" in row:
+            row["message"] = redact.without(row["message"])
         return row
 
 

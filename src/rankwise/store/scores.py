@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from rankwise.core import files
+from rankwise.core import files, redact
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class ScoresFile:
 
     def add_failure(self, step: int, error: str) -> None:
         """Record that the checkpoint of this step could not be scored."""
-        text = error.encode(errors="replace").decode()  # a path in the message may not be UTF-8
+        text = redact.without(error).encode(errors="replace").decode()  # a path in the message may not be UTF-8
         files.append_jsonl(self.path, {"step": step, "time": time.time(), "error": text})
 
     def rows(self) -> Iterator[dict[str, Any]]:

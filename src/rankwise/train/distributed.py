@@ -60,7 +60,11 @@ def join(address: str = "env://", listener: int | None = None, stall_after: floa
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     timeout = _collective_timeout(stall_after)
     _allow_more_open_files()
-    if "://" in address:
+    if address.startswith("file://"):  # torch would read a # or a ? in the path as a part of a URL
+        file_store: Any = dist.FileStore(os.fsencode(address.removeprefix("file://")), size)  # type: ignore[attr-defined, arg-type]
+        file_store.set_timeout(timeout)
+        dist.init_process_group(device.backend(), store=file_store, rank=rank, world_size=size, timeout=timeout)
+    elif "://" in address:
         dist.init_process_group(device.backend(), address, rank=rank, world_size=size, timeout=timeout)
     else:
         host, _, port = address.rpartition(":")

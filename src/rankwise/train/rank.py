@@ -13,7 +13,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -21,8 +20,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from rankwise.core import files
-from rankwise.core.console import log, show_notices
+from rankwise.core import files, redact
+from rankwise.core.console import format_traceback, log, show_notices
 from rankwise.core.exit_status import REFUSED
 from rankwise.core.processes import STOP_SIGNALS, has_slurm_driver
 from rankwise.errors import JobFailed, UserError, fault, ignore
@@ -60,9 +59,9 @@ def _main(launcher: Connection) -> None:
     except UserError as error:
         result = RankFailure(time.time(), "", verdict_of(error))
     except JobFailed as error:
-        result = RankFailure(time.time(), traceback.format_exc(), error.verdict)
-    except Exception:
-        result = RankFailure(time.time(), traceback.format_exc(), None)
+        result = RankFailure(time.time(), format_traceback(error), error.verdict)
+    except Exception as error:
+        result = RankFailure(time.time(), format_traceback(error), None)
         with ignore(OSError):
             print(result.traceback)
     with ignore(OSError):
@@ -181,6 +180,7 @@ def _train_under_torchrun(plan: TrainPlan, world: "Communicator", signals: StopS
 
 
 def _train(plan: TrainPlan, world: "Communicator", signals: StopSignals) -> Outcome:
+    redact.remember([f"{key}={value}" for key, value in plan.config.flat().items()])
     with importing():
         from rankwise.train.loop import train
 

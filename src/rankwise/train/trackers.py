@@ -2,11 +2,14 @@
 
 import os
 import queue
+import shlex
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rankwise.core import redact
 from rankwise.core.console import log
 from rankwise.errors import first_line, ignore
 from rankwise.store import sweep
@@ -101,9 +104,10 @@ def _start_wandb_or_go_offline(plan: TrainPlan) -> Any:
     except (wandb.errors.CommError, wandb.errors.UsageError) as error:
         wandb.teardown()  # or its service would say that the run's id is in use
         run = _start_wandb(plan, mode="offline")  # a mistake in the settings is raised again here
+        folder = shlex.quote(str(plan.run.path))
         log.warning(
             f"W&B records this run offline, because it could not connect: {first_line(error).rstrip('.')}. "
-            f"To upload the run, use `wandb sync {plan.run.path}/wandb/offline-run-*` on a machine with internet."
+            f"To upload the run, use `wandb sync {folder}/wandb/offline-run-*` on a machine with internet."
         )
         return run
 
@@ -114,7 +118,9 @@ def _start_wandb(plan: TrainPlan, **options: Any) -> Any:
     entity, _, project = str(plan.config.log.wandb).rpartition("/")
     folder = plan.run.path.resolve()
     is_trial = (folder.parent / sweep.FILE).is_file()
-    settings = wandb.Settings(console="off", silent=True)
+    config = plan.run.manifest().config  # with the user's paths, and not those of the run's copies
+    has_secret = bool(redact.find(repr(sys.argv)))  # W&B's metadata include the command line
+    settings = wandb.Settings(console="off", silent=True, x_disable_meta=has_secret)
     if "WANDB_INIT_TIMEOUT" not in os.environ:
         settings.init_timeout = WANDB_CONNECT_SECONDS
     return wandb.init(
@@ -125,7 +131,7 @@ def _start_wandb(plan: TrainPlan, **options: Any) -> Any:
         name=folder.name,
         group=folder.parent.name if is_trial else None,
         dir=plan.run.path,
-        config=plan.run.manifest().config.model_dump(),  # with the user's paths, and not those of the run's copies
+        config=redact.without_in(config.model_dump()),
         allow_val_change=True,
         settings=settings,
         **options,

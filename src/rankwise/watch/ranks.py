@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
+from rankwise.core import redact
 from rankwise.watch.probe.collectives import Collective
 
 
@@ -88,6 +89,8 @@ class RankState:
         frames = stored.get("error_stack") or rank.stack
         rank.stack = [Frame(*frame) for frame in frames]
         rank.loaders = [LoaderCounts(*counts) for counts in rank.loaders]
+        rank.error = redact.without_in(rank.error)
+        rank.handling = redact.without_in(rank.handling)
         return rank
 
     @property

@@ -1,4 +1,4 @@
-"""Passing on the output of a job byte for byte, while keeping a copy that can be diagnosed."""
+"""Passing on the output of a job byte for byte, while keeping a copy without secrets that can be diagnosed."""
 
 import math
 import os
@@ -9,6 +9,7 @@ import time
 import tty
 from pathlib import Path
 
+from rankwise.core import redact
 from rankwise.doctor.logs.diagnose import LogFile
 from rankwise.errors import ignore
 
@@ -31,6 +32,7 @@ class LogCopy:
 
     def add(self, lines: bytes) -> None:
         """Append complete lines. If the disk is full they are lost, and the job continues."""
+        lines = redact.without(lines.decode(errors="surrogateescape")).encode(errors="surrogateescape")
         with self._lock, ignore(OSError):
             with self._path.open("ab") as file:
                 file.write(lines)
