@@ -109,7 +109,9 @@ def _collect_garbage_seldom() -> None:
 
 def make_parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     """Build the program's parser. Return it, and the parser of each command by name."""
-    parser: ArgumentParser = _Parser(prog="rankwise", description="Pretrain language models without losing a run.", allow_abbrev=False)
+    parser: ArgumentParser = _Parser(
+        prog="rankwise", description="Pretrain language models without losing a run.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"rankwise {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
