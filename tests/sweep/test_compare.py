@@ -16,7 +16,7 @@ from rankwise.store.sweep import SweepManifest
 from tests.report.runs import note, short_run, write_rows
 from tests.tiny import rankwise
 
-LOSSES = {0.003: (3.21, 3.17, 3.30), 0.006: (2.86, 2.80, 2.93), 0.012: (2.87, 2.76, 2.97)}
+LOSSES = {0.003: (3.21, 3.17, 3.32), 0.006: (2.86, 2.80, 2.93), 0.012: (2.87, 2.76, 2.97)}
 
 
 def make_sweep(folder, key="optim.lr", losses=LOSSES):
@@ -47,7 +47,7 @@ def test_the_best_is_a_setting_and_the_others_have_scipys_paired_interval(tmp_pa
     for command in ("status", "compare"):
         text = shown(capsys, command, tmp_path)
         assert "Best: optim.lr=0.006\nThe lead over optim.lr=0.012 may be chance" in text
-        assert "+0.3136 to +0.4130" in text
+        assert "{:+.4f} to {:+.4f}".format(*others[-1].interval) in text
 
 
 def test_only_seeds_that_both_have_finished_are_paired_and_a_copy_is_no_new_seed(tmp_path):

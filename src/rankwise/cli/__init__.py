@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from rankwise import __version__
 from rankwise.cli import (
+    compare,
     completion,
     demo,
     doctor,
@@ -51,6 +52,7 @@ COMMANDS: dict[str, ModuleType] = {
     "sweep": sweep,
     "status": status,
     "stop": stop,
+    "compare": compare,
     "report": report,
     "generate": generate,
     "eval": eval,

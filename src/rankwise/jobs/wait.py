@@ -9,7 +9,7 @@ from rankwise.core.console import Progress, log, safe_to_show
 from rankwise.core.files import LogFollower
 from rankwise.doctor.logs.read import ESCAPES
 from rankwise.doctor.slurm_job import diagnose_obstacle
-from rankwise.errors import JobFailed, UserError
+from rankwise.errors import JobFailed
 from rankwise.jobs.array_status import may_be_queued
 from rankwise.jobs.poller import QueuePoller
 from rankwise.jobs.states import ACTIVE, Status
@@ -30,8 +30,7 @@ def wait_for_job(folder: JobFolder) -> Status:
     """Wait for a job, and return its last status. Raise JobFailed if Slurm will never start it."""
     if isinstance(folder, SingleJobFolder):
         return _wait_for_single_job(folder)
-    if not isinstance(folder, ArrayFolder):
-        raise UserError(f"{folder.path} is a sweep, which has a status for each trial. Use ranking(wait=True).")
+    assert isinstance(folder, ArrayFolder)  # a sweep has `wait_for_trials`
     poller = QueuePoller()
     _wait_for_array(folder, poller)
     return poller.statuses([folder])[0]

@@ -18,7 +18,7 @@ MAX_CURVES_WITH_TOOLTIPS = 2
 COLOURS = 10  # style.css has the classes c0 to c9
 
 
-class Measure(NamedTuple):
+class ProgressMeasure(NamedTuple):
     """What a chart's x axis counts."""
 
     label: str
@@ -26,7 +26,7 @@ class Measure(NamedTuple):
     make_axis: Callable[[float], Axis]  # from 0 up to this
 
 
-STEPS = Measure("step", "step {:,.0f}".format, axis.for_steps)
+STEPS = ProgressMeasure("step", "step {:,.0f}".format, axis.for_steps)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def chart_over_steps(
     *,
     from_zero: bool = False,
     skip_start: bool = False,
-    measure: Measure = STEPS,
+    measure: ProgressMeasure = STEPS,
 ) -> Chart | None:
     """Draw curves against the step, or another measure. Return None if they have no finite value.
 
@@ -118,7 +118,7 @@ def style_for(colour: int) -> str:
 
 
 def draw_curve(
-    curve: Curve, x: Axis, y: Axis, max_points: int = MAX_CURVE_POINTS, measure: Measure = STEPS
+    curve: Curve, x: Axis, y: Axis, max_points: int = MAX_CURVE_POINTS, measure: ProgressMeasure = STEPS
 ) -> DrawnCurve:
     """Place a curve on two axes."""
 
@@ -156,7 +156,7 @@ def format_points(lefts: Floats, tops: Floats) -> str:
     return " ".join(f"{left:g},{top:g}" for left, top in zip(lefts, tops, strict=True))
 
 
-def _make_tooltips(curve: Curve, x: Axis, y: Axis, measure: Measure) -> list[Tooltip]:
+def _make_tooltips(curve: Curve, x: Axis, y: Axis, measure: ProgressMeasure) -> list[Tooltip]:
     """Divide a dense curve into strips with a tooltip each. A curve with dots needs none."""
     if len(finite(curve.values)) <= MAX_DOTS:
         return []

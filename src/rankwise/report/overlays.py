@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.report import axis
-from rankwise.report.charts import STEPS, Chart, Curve, Marker, Measure, chart_over_steps, style_for
+from rankwise.report.charts import STEPS, Chart, Curve, Marker, ProgressMeasure, chart_over_steps, style_for
 from rankwise.report.series import MAX_FIGURES, Columns, list_figures, to_ordered_columns
 from rankwise.store.fork import Fork
 from rankwise.store.progress import GPU_HOURS, read_progress
@@ -19,8 +19,8 @@ OTHER_TITLES = {"grad_norm": "Gradient norm", "lr": "Learning rate", "tokens_per
 CHARTED_FROM_ZERO = ("lr", "tokens_per_s")
 MEASURES = {
     "step": STEPS,
-    "tokens": Measure("tokens", lambda tokens: f"{axis.format_number(tokens)} tokens", axis.for_steps),
-    GPU_HOURS: Measure("GPU hours", lambda hours: f"{hours:.3g} GPU hours", axis.for_amount),
+    "tokens": ProgressMeasure("tokens", lambda tokens: f"{axis.format_number(tokens)} tokens", axis.for_steps),
+    GPU_HOURS: ProgressMeasure("GPU hours", lambda hours: f"{hours:.3g} GPU hours", axis.for_amount),
 }
 
 
