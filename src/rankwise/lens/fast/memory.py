@@ -122,6 +122,7 @@ def make_tiling(sizes: Sizes, rows: int, *, on_gpu: bool, mlp_method: MlpMethod)
         tile, attention_rows = _attention_on_cpu(sizes)
         mlp_bytes = CPU_MLP_BYTES
     attention_rows = min(attention_rows, rows)
+    mlp_bytes = min(mlp_bytes, sizes.block_bytes() // 2)  # a small model may have a small budget
     bytes_per_position = sizes.mlp_bytes_per_position(rows, mlp_method)
     mlp_positions = min(max(1, mlp_bytes // bytes_per_position), sizes.scored)
 

@@ -51,7 +51,7 @@ class MlpBackward:
         self.skip: Tensor | None = None
         if above.order is not None or below.order is not None:
             identity = torch.eye(gate_and_up.shape[1], device=gate_and_up.device)
-            self.skip = above.adapt(below.enter(identity))
+            self.skip = above.adapt(below.enter(identity)).contiguous()
 
     def backward(self, cotangents: Tensor, method: MlpMethod, positions_at_once: int) -> Iterator[float]:
         """Take the cotangents through the MLP, in place. Yield the fraction that is done."""
@@ -84,17 +84,22 @@ class MlpBackward:
 
     def _by_matrices(self, cotangents: Tensor, positions: slice, norm_terms: list[tuple[Tensor, Tensor]]) -> None:
         units = self.unit_columns
+        (left, right), *other_terms = norm_terms
+        if self.skip is None:
+            matrices = left[:, positions, None] * right[positions]  # [width, position, width]
+        else:
+            matrices = torch.addcmul(self.skip[:, None], left[:, positions, None], right[positions])
+        for left, right in other_terms:
+            matrices.addcmul_(left[:, positions, None], right[positions])
         inner = self._form_inner(positions)
-        matrices = (self.down.matrix[:, units:] @ inner[units:].flatten(1)).view(-1, *inner.shape[1:])
+        matrices.view(len(matrices), -1).addmm_(self.down.matrix[:, units:], inner[units:].flatten(1))
         matrices[:units] += inner[:units]  # the unit columns need no multiplication
         del inner
-        for left, right in norm_terms:
-            matrices.addcmul_(left[:, positions, None], right[positions], value=-1)
+
         by_position = cotangents.transpose(0, 1)
         if self.skip is None:
             by_position += by_position.to(self.dtype) @ matrices.transpose(0, 1)
         else:
-            matrices += self.skip[:, None]
             by_position[:] = by_position @ matrices.transpose(0, 1)
 
     def _form_inner(self, positions: slice) -> Tensor:
@@ -109,7 +114,7 @@ class MlpBackward:
         return (slopes * self.gate_and_up.norm.probe[positions].view_as(slopes)).sum(2)
 
     def _norm_terms(self) -> list[tuple[Tensor, Tensor]]:
-        """Return a pair for each norm, which takes left right' off a position's K.
+        """Return a pair for each norm, which adds left right' to a position's K.
 
         `left` is [width, position] and `right` is [position, width].
         """
@@ -125,7 +130,7 @@ class MlpBackward:
             if after:
                 left -= after.probe * (after.direction * probe).sum(1, keepdim=True)
             terms.append((left, before.direction))
-        return [(left.T.to(self.dtype), right.to(self.dtype)) for left, right in terms]
+        return [(-left.T.contiguous().to(self.dtype), right.to(self.dtype)) for left, right in terms]
 
 
 def _with_derivative(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
