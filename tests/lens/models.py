@@ -37,6 +37,8 @@ QUIRKS = {
     "gpt_neox": {"intermediate_size": 40},
     "opt": {"ffn_dim": 40, "word_embed_proj_dim": 16},
 }
+QWEN3_4B = {"num_hidden_layers": 36, "hidden_size": 2560, "intermediate_size": 9728, "head_dim": 128}
+QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936, "tie_word_embeddings": True}
 TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}>{{ message.content }}<|endoftext|>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"

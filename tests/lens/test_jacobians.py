@@ -16,13 +16,11 @@ from rankwise.lens.fast.attention import AttentionTile
 from rankwise.lens.fast.mlp import MlpMethod
 from rankwise.lens.source import ModelSource
 from rankwise.lens.window import Layers, ScoredWindow
-from tests.lens.models import FAST, GENERAL, brute_force_jacobian, distance, make_model
+from tests.lens.models import FAST, GENERAL, QWEN3_4B, brute_force_jacobian, distance, make_model
 
 WINDOW = ScoredWindow(torch.randint(256, (23,), generator=torch.Generator().manual_seed(0)).tolist(), 5)
 LAYERS = Layers([0, 2], 3)
 AMPLE_BUDGET = 2**32
-QWEN3_4B = {"num_hidden_layers": 36, "hidden_size": 2560, "intermediate_size": 9728, "head_dim": 128}
-QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936, "tie_word_embeddings": True}
 
 
 @pytest.fixture
