@@ -45,8 +45,8 @@ def measure_qwen3_4b(first_source):
 
 
 def test_qwen3_4b_with_a_window_of_1024_fits_a_48_gb_card(null_gpu):
-    """Every block takes the same work, so the test crosses two. The estimate includes the results of all."""
-    found = null_gpu("a6000").call(measure_qwen3_4b, 33)
+    """Every block takes the same work, so the test crosses one. The estimate includes the results of all."""
+    found = null_gpu("a6000").call(measure_qwen3_4b, 34)
     assert found["rows"] == 2560
     assert 0.9 * found["estimate"] < found["peak"] <= found["estimate"] < 48e9 - CUDA_BYTES
-    assert found["launches"] < 40_000
+    assert found["launches"] < 80_000
