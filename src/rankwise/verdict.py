@@ -54,6 +54,7 @@ class CauseId(StrEnum):
     LAUNCHER_MISSING = "launcher-missing"
     COMPILE_CACHE = "compile-cache"
     CHECKPOINT_MISMATCH = "checkpoint-mismatch"
+    BAD_INPUT = "bad-input"
     USER_EXCEPTION = "user-exception"
     UNKNOWN = "unknown"
     HEALTHY = "healthy"
@@ -84,20 +85,32 @@ class Verdict:
     def __post_init__(self) -> None:
         """Hide secrets. A verdict quotes logs and exceptions, and it is stored, printed and passed on."""
         for name in ("summary", "fix", "evidence", "symptoms"):
-            object.__setattr__(self, name, redact.without_in(getattr(self, name)))
+            object.__setattr__(self, name, _storable(redact.without_in(getattr(self, name))))
+
+
+def _storable(text: Any) -> Any:
+    """Write the bytes of a file name that is not UTF-8 as their codes. Strict JSON cannot hold them."""
+    if isinstance(text, list):
+        return [_storable(line) for line in text]
+    return text.encode(errors="backslashreplace").decode()
 
 
 def parse_verdict(stored: Mapping[str, Any] | None) -> Verdict | None:
-    """Build a verdict from its stored JSON form. Keys that only a later version knows are ignored."""
-    if not stored:
+    """Build a verdict from its stored JSON form. Damaged values, and keys of a later version, are ignored."""
+    if not stored or not isinstance(stored, Mapping):
         return None
+
+    def read(key: str, kind: type, default: Any) -> Any:
+        value = stored.get(key)
+        return value if isinstance(value, kind) else default
+
     return Verdict(
-        cause=CauseId.parse(stored.get("cause")),
-        summary=stored.get("summary", ""),
-        fix=stored.get("fix", ""),
-        rank=stored.get("rank"),
-        host=stored.get("host"),
-        evidence=stored.get("evidence", []),
-        symptoms=stored.get("symptoms", ""),
-        suspects=[CauseId.parse(name) for name in stored.get("suspects", [])],
+        cause=CauseId.parse(read("cause", str, "")),
+        summary=read("summary", str, ""),
+        fix=read("fix", str, ""),
+        rank=read("rank", int, None),
+        host=read("host", str, None),
+        evidence=[line for line in read("evidence", list, []) if isinstance(line, str)],
+        symptoms=read("symptoms", str, ""),
+        suspects=[CauseId.parse(name) for name in read("suspects", list, []) if isinstance(name, str)],
     )

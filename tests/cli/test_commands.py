@@ -142,7 +142,8 @@ def test_the_demo_runs_offline_from_a_wheel_and_a_git_url_installs_the_same(tmp_
     recipe = installed / "rankwise/recipes/tiny.toml"
     recipe.write_text(recipe.read_text().replace("width = 128", "width = 64\nhidden = 128"))
     out = rankwise("demo", program=[installed / "bin/rankwise"], cwd=tmp_path, env=env).out
-    assert "SIGKILL" in out
+    assert "Cause: rank-stalled, rank 1" in out
+    assert "stopped by a signal" in out
     assert re.search(r"Recovery: the next attempt resumed from step \d+", out)
     assert "Sample: The function " in out
     assert "layer 0 predicts" in out
@@ -152,4 +153,4 @@ def test_the_demo_runs_offline_from_a_wheel_and_a_git_url_installs_the_same(tmp_
     assert RunFolder(run).history().attempts[0].verdict.rank == 1
     assert metrics(run)[0]["loss"] > 5
     assert metrics(run)[-1]["loss"] < 2.4
-    assert "SIGKILL" in (run.parent / "report.html").read_text()
+    assert "rank-stalled" in (run.parent / "report.html").read_text()

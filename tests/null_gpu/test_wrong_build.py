@@ -45,7 +45,7 @@ def verdict_of_a_rank():
 @pytest.mark.parametrize(("machine", "cause"), MACHINES.values(), ids=MACHINES)
 def test_a_rank_on_another_node_does_not_blame_that_node(null_gpu, machine, cause):
     verdict = null_gpu(**machine).call(verdict_of_a_rank)
-    assert (verdict["cause"], verdict["host"]) == ("user-exception", None)
+    assert (verdict["cause"], verdict["host"]) == ("gpu-build-mismatch", None)
     assert cause in verdict["summary"]
 
 

@@ -42,7 +42,16 @@ def test_a_signal_reaches_the_command(number, tmp_path, start):
     code = f"import signal, sys, time; signal.signal({number}, lambda *_: sys.exit(3)); print('up'); time.sleep(99)"
     command = start(*watch_words(tmp_path, python(code)))
     command.until(lambda: command.out).process.send_signal(number)
-    command.finish(3)
+    assert "Cause:" not in command.finish(3).err
+    assert api.status(tmp_path)[0].state == "stopped"
+
+
+def test_a_real_fault_after_the_time_warning_is_still_named(tmp_path, start):
+    fail = "def fail(*_): raise OSError(28, 'No space left on device')"
+    code = f"import signal, time\n{fail}\nsignal.signal(signal.SIGUSR1, fail); print('up'); time.sleep(99)"
+    command = start(*watch_words(tmp_path, python(code)))
+    command.until(lambda: command.out).process.send_signal(signal.SIGUSR1)
+    assert "Cause: disk-full" in command.finish(1).err
 
 
 @pytest.mark.slow

@@ -20,8 +20,9 @@ from rankwise.store.run import RunFolder
 
 PROMPT = "The function "
 LENS_PROMPT = "The value of an expressi"
-RANK_TO_KILL = 1
-KILL_STEP = 130  # some steps after the first checkpoint, so that some work is lost
+RANK_TO_FREEZE = 1
+STALL_SECONDS = 8  # a real job waits much longer before it counts as hung
+FREEZE_STEP = 130  # some steps after the first checkpoint, so that some work is lost
 POLL_SECONDS = 0.1
 METRICS_TAIL_BYTES = 2**10
 
@@ -43,14 +44,15 @@ def run(args: Namespace) -> None:
     _write_python_help(text)
     api.tokenize(text, tokenizer="bytes", out=tokens, val_fraction=0.05)
 
-    log.info(f"\n2. Training the tiny recipe on 2 CPU ranks. Near step {KILL_STEP}, the demo will kill one of them.")
-    with _kill_a_rank_during(run):
-        trained = api.train("tiny", {"data.path": tokens, "train.device": "cpu"}, out=run.path, ranks=2)
+    log.info(f"\n2. Training the tiny recipe on 2 CPU ranks. Near step {FREEZE_STEP}, the demo will make one hang.")
+    settings = {"data.path": tokens, "train.device": "cpu"}
+    with _freeze_a_rank_during(run):
+        trained = api.train("tiny", settings, out=run.path, ranks=2, watching=api.Watching(stall_after=STALL_SECONDS))
     if trained.state == "stopped":
         print(f"Stopped at step {trained.step}. Run the same command to resume.")
         return
 
-    log.info("\n3. The diagnosis and the recovery. The diagnosis was made without knowing who sent the signal.")
+    log.info("\n3. The diagnosis and the recovery. The diagnosis was made without knowing what the demo did.")
     _print_attempts(run)
 
     log.info("\n4. Sampling from the model.")
@@ -97,37 +99,40 @@ def _fit_and_show_lens(run: RunFolder, text: Path, folder: Path, page: Path) -> 
 
 
 @contextmanager
-def _kill_a_rank_during(run: RunFolder) -> Iterator[None]:
-    """Kill one rank during the block, unless an earlier start of the demo has already done so."""
+def _freeze_a_rank_during(run: RunFolder) -> Iterator[None]:
+    """Freeze one rank during the block, unless an earlier start of the demo has already done so."""
     done = threading.Event()
     has_failed_before = any(attempt.verdict for attempt in run.history().attempts)
     if not has_failed_before:
-        threading.Thread(target=_wait_and_kill, args=(run, done), daemon=True).start()
+        threading.Thread(target=_wait_and_freeze, args=(run, done), daemon=True).start()
     try:
         yield
     finally:
         done.set()
 
 
-def _wait_and_kill(run: RunFolder, done: threading.Event) -> None:
-    """Kill one rank when the run has a checkpoint and has reached KILL_STEP."""
+def _wait_and_freeze(run: RunFolder, done: threading.Event) -> None:
+    """Freeze one rank when the run has a checkpoint and has reached FREEZE_STEP."""
     while not done.wait(POLL_SECONDS):
         rows = files.tail_jsonl(run.metrics_file, METRICS_TAIL_BYTES)
         if not rows:
             continue
         step = rows[-1]["step"]
-        if step < KILL_STEP or not run.checkpoints.steps():
+        if step < FREEZE_STEP or not run.checkpoints.steps():
             continue
-        if _kill_rank(step):
+        if _freeze_rank(step):
             return
 
 
-def _kill_rank(step: int) -> bool:
-    """Kill the process of RANK_TO_KILL. Return False if it was not found."""
+def _freeze_rank(step: int) -> bool:
+    """Stop the process of RANK_TO_FREEZE. Return False if it was not found."""
     for child in psutil.Process().children():
         with ignore(psutil.Error):
-            if child.environ().get("RANK") == str(RANK_TO_KILL):
-                log.info(f"\n>>> On purpose, the demo now kills rank {RANK_TO_KILL} with SIGKILL, after step {step}.")
-                child.kill()
+            if child.environ().get("RANK") == str(RANK_TO_FREEZE):
+                log.info(
+                    f"\n>>> On purpose, the demo now freezes rank {RANK_TO_FREEZE} with SIGSTOP, after step {step}. "
+                    f"rankwise will notice the hang in about {STALL_SECONDS} seconds."
+                )
+                child.suspend()
                 return True
     return False

@@ -1,12 +1,13 @@
 """The flags and the output that all commands with --site share."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 
 from rankwise import api
 from rankwise.cli.options import SITE_HELP
 from rankwise.core.console import log
-from rankwise.core.exit_status import FAILED, INTERRUPTED
+from rankwise.core.exit_status import FAILED, INTERRUPTED, note_work_began
 from rankwise.errors import UserError
 
 
@@ -46,6 +47,7 @@ def follow_submission(
         return 0
 
     if jobs:
+        note_work_began()
         print(f"{out}: queued as {jobs}", flush=True)
         if not args.wait:
             log.info(hint)
@@ -53,7 +55,7 @@ def follow_submission(
     try:
         return print_result()
     except KeyboardInterrupt:
-        log.info(f"\nThe job is still queued or running. To end it, run `rankwise stop {out}`.")
+        log.info(f"\nThe job is still queued or running. To end it, run `rankwise stop {shlex.quote(str(out))}`.")
         return INTERRUPTED
 
 

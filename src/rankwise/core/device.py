@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from rankwise.core import gpus, torch_build
 from rankwise.core.console import log
 from rankwise.errors import UserError, first_line, ignore
+from rankwise.verdict import CauseId
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
@@ -99,7 +100,7 @@ def check_build(cpu_option: str, local_rank: int = 0) -> None:
     else:
         problem = _describe_old_driver()
     if problem:
-        raise UserError(f"{problem}. To compute on the CPU instead, give {cpu_option}.")
+        raise UserError(f"{problem}. To compute on the CPU instead, give {cpu_option}.", cause=CauseId.GPU_BUILD_MISMATCH)
 
 
 def _describe_missing_kernels(index: int) -> str | None:

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +16,8 @@ import orjson
 from rankwise.core.text_files import detect_encoding
 from rankwise.errors import UserError, ignore
 
+MAX_DEPTH = 100  # of lists and tables inside each other; much deeper ones overflow Python's stack
+TOO_DEEP = f"its values are nested more than {MAX_DEPTH} levels deep"
 MIN_PIECE_BYTES = 1024  # of a sample: two of the longest readings, so that it holds a whole one
 
 
@@ -71,9 +73,25 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_atomic(path, json.dumps(content, indent=2) + "\n")
 
 
+def parse_nested(parse: Callable[[Any], Any], text: str | bytes) -> Any:
+    """Parse JSON or TOML with this function. Raise ValueError if the result is nested too deeply to work with."""
+    try:
+        content = parse(text)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    level = [content]
+    for _ in range(MAX_DEPTH + 1):
+        tables = [value.values() for value in level if isinstance(value, dict)]
+        lists = [value for value in level if isinstance(value, list)]
+        level = [item for container in (*tables, *lists) for item in container]
+        if not level:
+            return content
+    raise ValueError(TOO_DEEP)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_nested(json.loads, path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
     if not isinstance(content, dict):
@@ -87,7 +105,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     Comments are often in a legacy encoding, so such bytes pass, as surrogates; the caller refuses them in a value.
     """
     raw = path.read_bytes()
-    return tomllib.loads(io.TextIOWrapper(io.BytesIO(raw), detect_encoding(raw), "surrogateescape").read())
+    text = io.TextIOWrapper(io.BytesIO(raw), detect_encoding(raw), "surrogateescape").read()
+    return parse_nested(tomllib.loads, text)
 
 
 def check_format(manifest: dict[str, Any], path: Path, newest: int) -> None:

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from rankwise.core.console import warn_signed
+from rankwise.core.exit_status import note_work_began
 from rankwise.doctor.job_folder import adapt_advice
 from rankwise.doctor.render import render
-from rankwise.errors import JobFailed
+from rankwise.errors import JobFailed, UserError
 from rankwise.jobs.hang_timer import HangTimer
 from rankwise.jobs.local import stopped
 from rankwise.jobs.task import StopAtReport, StopNow, Task, diagnose_error
@@ -62,6 +63,8 @@ def run_in_process(
             raise KeyboardInterrupt from None
         raise error from None
     except Exception as error:
+        if not isinstance(error, UserError):  # a broken record refuses the input, wherever in a file it is
+            note_work_began()
         folder.record_end(EndState.FAILED, adapt_advice(task.folder, diagnose_error(error)))
         raise
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from rankwise import __version__
 from rankwise.core import redact
 from rankwise.core.console import log, signed
-from rankwise.core.exit_status import FAILED
-from rankwise.core.processes import handle_signals, host_name, terminate_with_parent
+from rankwise.core.exit_status import FAILED, note_work_began
+from rankwise.core.processes import handle_signals, has_slurm_driver, host_name, terminate_with_parent
 from rankwise.doctor.render import render
 from rankwise.errors import UserError, ignore
 from rankwise.jobs.queued import ensure_not_queued
@@ -38,6 +38,8 @@ FORWARDED_SIGNALS = (*TERMINAL_SIGNALS, signal.SIGTERM, *USER_SIGNALS)
 SIGNAL_STATUS_BASE = 128  # a shell adds the number of the fatal signal to this
 SAVE_SECONDS = 300  # a job that is being stopped gets this long to save its work
 POLLS_PER_STOP_CHECK = 4
+# How a program may seem to end once it has saved on the warning.
+ENDINGS_AFTER_WARNING = (CauseId.UNKNOWN, CauseId.CANCELLED, CauseId.HEALTHY)
 STDOUT = 1
 STDERR = 2
 
@@ -57,6 +59,8 @@ def watch(command: Sequence[str], run: RunFolder, options: WatchOptions) -> tupl
             _record_start(command, run, log_name)
         job = _WatchedCommand(command, run, watcher, log_copy)
         status, decided = job.run()
+        if status != 0 and job.recent_warning and not decided and _is_orderly_end(log_copy):
+            job.stop_signals.append(job.recent_warning)
         verdict = _conclude(watcher, log_copy, status, decided, was_signalled=bool(job.stop_signals))
 
     if verdict and (watcher.is_reporter or not env.in_step()):  # the tasks of an srun step share one log
@@ -93,6 +97,14 @@ def _check_folder(run: RunFolder) -> None:
     if run.is_training_run():
         raise UserError(f"{run.path} is a training run. Give watch another folder for --out.")
     ensure_not_queued(run)
+
+
+def _is_orderly_end(log_copy: LogCopy) -> bool:
+    """Tell whether a program that exited on a warning shows no fault of its own. Many exit with 1 after saving."""
+    found = read_logs(log_copy.sources())
+    if found is None or found.cause in ENDINGS_AFTER_WARNING:
+        return True
+    return found.cause is CauseId.USER_EXCEPTION and has_slurm_driver()  # which takes that for the time limit too
 
 
 def _conclude(
@@ -145,8 +157,17 @@ class _WatchedCommand:
             self._tees.append(Tee(STDERR, log_copy))
         self._process: subprocess.Popen[bytes] | None = None
         self._unsent_signals: list[int] = []
+        self._warning: int | None = None  # the last user signal that the job has handled itself
+        self._warned_at = 0.0
         self._has_checked_for_hang = False
         self._hang: Verdict | None = None  # set if the job had already stalled when the first stop signal came
+
+    @property
+    def recent_warning(self) -> int | None:
+        """The warning on which the job may have saved and exited. Only a driver is sure to send it near the end."""
+        if has_slurm_driver() or time.monotonic() - self._warned_at < SAVE_SECONDS:
+            return self._warning
+        return None
 
     def run(self) -> tuple[int, Verdict | None]:
         """Return the exit status as a shell gives it, and the verdict if the watcher ended the job or found it hung."""
@@ -188,6 +209,7 @@ class _WatchedCommand:
             for tee in self._tees:
                 tee.start()
                 stack.callback(tee.finish)
+        note_work_began()
         self._process = process
         self._watcher.process_tree.adopt(process.pid)
         self._forward_signals()
@@ -249,6 +271,8 @@ class _WatchedCommand:
             listeners = self._find_listeners(number, pid)
             if listeners:
                 self._watcher.process_tree.send(listeners, number)
+                self._warning = number
+                self._warned_at = time.monotonic()
                 return
         if number in TERMINAL_SIGNALS:
             os.killpg(pid, number)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from rankwise.core import files
+from rankwise.core.validation import fits, has_declared_types
 from rankwise.errors import UserError, ignore
 from rankwise.store.events import EndState
 from rankwise.store.single_job import is_copy
@@ -70,12 +71,13 @@ class ArrayFolder(TaskOwner):
             stored = files.read_manifest(self.attempt_file, FORMAT)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        try:
+        with ignore(KeyError, TypeError, ValueError):
             ending = EndState(stored["ending"]) if stored["ending"] else None
             verdict = parse_verdict(stored["verdict"])
-            return ArrayAttempt(stored[self.total_key], stored["shards"], stored["log_starts"], ending, verdict)
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise UserError(f"{self.attempt_file} is damaged. Remove it; no saved work is lost by that.") from None
+            attempt = ArrayAttempt(stored[self.total_key], stored["shards"], stored["log_starts"], ending, verdict)
+            if has_declared_types(attempt):
+                return attempt
+        raise UserError(f"{self.attempt_file} is damaged. Remove it; no saved work is lost by that.")
 
     def record_start(self, total: int, shards: list[int]) -> None:
         """Forget the earlier start's tasks and Slurm jobs, and record how the work is shared this time."""
@@ -125,6 +127,8 @@ class ArrayFolder(TaskOwner):
             stored = files.read_manifest(self.jobs_file, FORMAT)
         except (FileNotFoundError, NotADirectoryError):
             return []
+        if not fits(stored.get("jobs", []), list[str]) or not fits(stored.get("folder", ""), str):
+            raise UserError(f"{self.jobs_file} is damaged. Check with squeue that its jobs have ended, and remove it.")
         if "folder" in stored and is_copy(self.jobs_file.parent, stored["folder"]):
             return []
         return stored.get("jobs", [])

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any, ClassVar
 
 from rankwise.core import redact
+from rankwise.core.validation import has_declared_types
 from rankwise.verdict import CauseId, Verdict, parse_verdict
 
 
@@ -45,7 +46,7 @@ class Event:
             if value is not None or each.name == "job_id":
                 row[each.name] = value
         if "message" in row:
-            row["message"] = redact.without(row["message"])
+            row["message"] = redact.without(row["message"]).encode(errors="backslashreplace").decode()
         return row
 
 
@@ -180,6 +181,8 @@ def parse_event(row: dict[str, Any]) -> Event | None:
         values = {name: row[name] for name in FIELD_NAMES[kind] & row.keys()}
         for name in FIELD_PARSERS.keys() & values.keys():
             values[name] = FIELD_PARSERS[name](values[name])
-        return kind(**values)
+        event = kind(**values)
+        datetime.fromisoformat(event.time)
     except (AttributeError, KeyError, TypeError, ValueError):
         return None
+    return event if has_declared_types(event) else None

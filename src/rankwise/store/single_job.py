@@ -96,7 +96,7 @@ class SingleJobFolder(JobFolder):
         """Return the failure that the last attempt's watchers agreed on. They may be killed before they record it."""
         with ignore(OSError, ValueError, TypeError, AttributeError):
             newest = max(self.live.iterdir(), key=lambda folder: folder.stat().st_mtime)
-            found = parse_verdict(json.loads((newest / "verdict").read_bytes()))
+            found = parse_verdict(files.parse_nested(json.loads, (newest / "verdict").read_bytes()))
             if found and found.cause is not CauseId.HEALTHY:
                 return found
         return None
@@ -111,8 +111,8 @@ def is_copy(folder: Path, original: str) -> bool:
 
 def is_watching(post: Path) -> bool:
     """Tell whether the watcher that rewrites this file in `.live` is still there."""
-    with ignore(OSError, ValueError, KeyError):
-        node = json.loads(post.read_bytes())
+    with ignore(OSError, ValueError, KeyError, TypeError):
+        node = files.parse_nested(json.loads, post.read_bytes())
         if node["ended"]:
             return False
         if node["machine"] == socket.gethostname() and not psutil.pid_exists(node["pid"]):

@@ -3,7 +3,6 @@
 This module imports torch only inside functions, so that the signal handlers are set before that slow import.
 """
 
-import errno
 import faulthandler
 import gc
 import importlib
@@ -20,25 +19,24 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from rankwise.core import files, redact
+from rankwise.core import redact
 from rankwise.core.console import format_traceback, log, show_notices
-from rankwise.core.exit_status import REFUSED
+from rankwise.core.exit_status import REFUSED, note_work_began
 from rankwise.core.processes import STOP_SIGNALS, has_slurm_driver
+from rankwise.doctor.foreseen import diagnose_file_error
 from rankwise.errors import JobFailed, UserError, fault, ignore
 from rankwise.jobs.supervisor import StopSignals
 from rankwise.slurm import caches
 from rankwise.train import network
 from rankwise.train.checksums import ChecksumRequest
-from rankwise.train.job import DISK_FULL_ERRNOS, Outcome, RankArgs, RankFailure, TrainPlan, TrainRequest, node_fault
+from rankwise.train.job import Outcome, RankArgs, RankFailure, TrainPlan, TrainRequest, node_fault
 from rankwise.train.prepare import prepare
 from rankwise.train.supervise import record_end, verdict_of
-from rankwise.verdict import CauseId
 
 if TYPE_CHECKING:
     from rankwise.train.distributed import Communicator
 
 TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-FILE_SYSTEM_ERRNOS = (errno.ESTALE, errno.EBUSY, errno.EIO)
 
 
 # A rank that our own launcher has started.
@@ -56,10 +54,8 @@ def _main(launcher: Connection) -> None:
     result: Outcome | RankFailure
     try:
         result = _join_and_train(arguments, signals)
-    except UserError as error:
+    except (UserError, JobFailed) as error:
         result = RankFailure(time.time(), "", verdict_of(error))
-    except JobFailed as error:
-        result = RankFailure(time.time(), format_traceback(error), error.verdict)
     except Exception as error:
         result = RankFailure(time.time(), format_traceback(error), None)
         with ignore(OSError):
@@ -180,6 +176,7 @@ def _train_under_torchrun(plan: TrainPlan, world: "Communicator", signals: StopS
 
 
 def _train(plan: TrainPlan, world: "Communicator", signals: StopSignals) -> Outcome:
+    note_work_began()
     redact.remember([f"{key}={value}" for key, value in plan.config.flat().items()])
     with importing():
         from rankwise.train.loop import train
@@ -194,16 +191,8 @@ def _train(plan: TrainPlan, world: "Communicator", signals: StopSignals) -> Outc
     try:
         return train(plan, world, lambda: bool(signals))
     except OSError as error:
-        summary = f"Rank {world.rank} failed on {files.explain(error)}."
-        raise fault(_cause_of(error), summary, "Check the disk and the quota.", rank=world.rank) from error
-
-
-def _cause_of(error: OSError) -> CauseId:
-    if error.errno in DISK_FULL_ERRNOS:
-        return CauseId.DISK_FULL
-    if error.errno in FILE_SYSTEM_ERRNOS:
-        return CauseId.FILE_SYSTEM_ERROR
-    return CauseId.UNKNOWN
+        found = diagnose_file_error(error, f"Rank {world.rank}")
+        raise fault(found.cause, found.summary, found.fix, rank=world.rank) from error
 
 
 class _QuietFileHandler(logging.FileHandler):

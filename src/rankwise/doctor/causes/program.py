@@ -50,6 +50,12 @@ ROWS = {
         ),
         recovery=Recovery.STOP,
     ),
+    CauseId.BAD_INPUT: Cause(
+        summary="rankwise found that it cannot use one of the job's settings or files, or its data.",
+        fix="Correct this, then run the same command to resume.",
+        # It has no patterns, because only rankwise's own jobs give it. See doctor/foreseen.py.
+        recovery=Recovery.STOP,
+    ),
     CauseId.USER_EXCEPTION: Cause(
         summary="The program raised an exception.",
         fix="Fix the error in this traceback.",
