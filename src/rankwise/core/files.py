@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import sys
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,7 @@ from rankwise.errors import UserError, ignore
 
 MAX_DEPTH = 100  # of lists and tables inside each other; much deeper ones overflow Python's stack
 TOO_DEEP = f"its values are nested more than {MAX_DEPTH} levels deep"
+DEEP_TOML_KEY = re.compile(rf"""^[ \t\[]*(?:[\w"'-]+[ \t]*\.[ \t]*){{{MAX_DEPTH}}}""", re.MULTILINE)
 MIN_PIECE_BYTES = 1024  # of a sample: two of the longest readings, so that it holds a whole one
 
 
@@ -106,6 +108,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     """
     raw = path.read_bytes()
     text = io.TextIOWrapper(io.BytesIO(raw), detect_encoding(raw), "surrogateescape").read()
+    if DEEP_TOML_KEY.search(text):  # tomllib's memory grows with the square of a key's length
+        raise ValueError(TOO_DEEP)
     return parse_nested(tomllib.loads, text)
 
 

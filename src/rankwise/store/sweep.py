@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rankwise.core import files
+from rankwise.core.validation import has_declared_types
 from rankwise.errors import UserError
 from rankwise.store.folder import JobFolder
 from rankwise.store.run import RunFolder
@@ -41,7 +42,10 @@ class SweepManifest:
         trials = content.get("trials")
         if not isinstance(trials, dict) or not all(map(_is_folder_name, trials)):
             raise UserError(f"{folder / FILE} has no proper list of trials. Restore it from a copy.")
-        return cls(**{each.name: content[each.name] for each in fields(cls) if each.name in content})
+        manifest = cls(**{each.name: content[each.name] for each in fields(cls) if each.name in content})
+        if not has_declared_types(manifest):
+            raise UserError(f"{folder / FILE} is damaged. Restore it from a copy.")
+        return manifest
 
     def swept_keys(self) -> list[str]:
         return list(next(iter(self.trials.values()), {}))
