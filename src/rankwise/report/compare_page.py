@@ -19,7 +19,7 @@ from rankwise.store.run import RunFolder
 from rankwise.sweep.choices import is_within
 from rankwise.sweep.facts import is_incidental, read_facts
 from rankwise.sweep.results import Ranking, Trial
-from rankwise.sweep.values import FORK, SIZE, format_setting, is_plain_number
+from rankwise.sweep.values import FORK, format_setting, is_plain_number
 from rankwise.verdict import Verdict
 
 MAX_CURVES = 2 * COLOURS  # each colour once solid, and once dashed
@@ -42,8 +42,7 @@ def describe_ranking(ranking: Ranking) -> dict[str, Any]:
     last_step = max((trial.step or 1 for trial in drawn), default=1)
     scores = {trial.name: read_scores(RunFolder(trial.path)) for trial in trials}
     task_metrics = sorted({metric for history in scores.values() for metric in history.points})
-    charted_keys = [key for key in swept_keys if not is_incidental(key) and not (ranking.ladder and key == SIZE)]
-    setting_charts = [_chart_against_setting(key, ranking) for key in charted_keys[:MAX_SETTING_CHARTS]]
+    setting_charts = [_chart_against_setting(key, ranking) for key in _choose_charted_keys(ranking)]
     overlays = Overlays(drawn)
     return {
         "ranking": ranking,
@@ -63,6 +62,13 @@ def describe_ranking(ranking: Ranking) -> dict[str, Any]:
         "scores": scores,
         "settings": _shared_settings(trials, swept_keys),
     }
+
+
+def _choose_charted_keys(ranking: Ranking) -> list[str]:
+    """Choose the settings against which the final loss is drawn. If no run can be the best, that would mislead."""
+    if ranking.best is None:
+        return []
+    return [key for key in ranking.candidates[0].values if not is_incidental(key)][:MAX_SETTING_CHARTS]
 
 
 def _shared_settings(trials: list[Trial], swept_keys: list[str]) -> dict[str, dict[str, Any]]:
