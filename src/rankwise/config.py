@@ -68,7 +68,7 @@ def _check_architecture(value: Any) -> Any:
 def split_list(text: str) -> list[str]:
     """Split a list that is written as a,b or [a,b] or ["a", "b"]. An item can hold a comma only within quotes."""
     if text.startswith("[") and text.endswith("]"):
-        with ignore(tomllib.TOMLDecodeError):
+        with ignore(tomllib.TOMLDecodeError, RecursionError):
             return [str(item) for item in tomllib.loads(f"items = {text}")["items"]]
         text = text[1:-1]
     return [item.strip() for item in text.split(",") if item.strip()]

@@ -50,7 +50,7 @@ def fault(cause: CauseId, summary: str, fix: str, *, rank: int | None = None) ->
     return JobFailed(f"{summary} {fix}".strip(), Verdict(cause, summary, fix, rank))
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Return the first line of a library's message, to quote it in one of ours."""
     return str(error).strip().partition("\n")[0]
 

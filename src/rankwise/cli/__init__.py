@@ -38,8 +38,8 @@ from rankwise.cli import (
     watch,
 )
 from rankwise.core import redact, terminal
-from rankwise.core.console import be_verbose, format_traceback, safe_to_show
-from rankwise.core.exit_status import run_main
+from rankwise.core.console import be_verbose, safe_to_show
+from rankwise.core.exit_status import report_crash, run_main
 from rankwise.jobs import roles
 
 COMMANDS: dict[str, ModuleType] = {
@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv`, by default the program's arguments, and return its exit status."""
     if argv is None:  # this process is ours, and not that of a program that calls us
         _collect_garbage_seldom()
-        sys.excepthook = lambda kind, error, traceback: print(format_traceback(error), file=sys.stderr)
+        sys.excepthook = lambda kind, error, traceback: report_crash(error)
         argv = sys.argv[1:]
     words = list(argv)
     redact.remember(words)

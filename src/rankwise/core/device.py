@@ -100,7 +100,9 @@ def check_build(cpu_option: str, local_rank: int = 0) -> None:
     else:
         problem = _describe_old_driver()
     if problem:
-        raise UserError(f"{problem}. To compute on the CPU instead, give {cpu_option}.", cause=CauseId.GPU_BUILD_MISMATCH)
+        raise UserError(
+            f"{problem}. To compute on the CPU instead, give {cpu_option}.", cause=CauseId.GPU_BUILD_MISMATCH
+        )
 
 
 def _describe_missing_kernels(index: int) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rankwise.core import redact
 from rankwise.store.run import RunFolder
 from rankwise.sweep.choices import applies
 
@@ -14,7 +15,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     run = RunFolder(path)
     if not run.is_training_run():
         return {}
-    settings = run.manifest().config.flat()
+    settings = redact.without_in(run.manifest().config.flat())
     return {key: value for key, value in settings.items() if applies(key, settings)}
 
 

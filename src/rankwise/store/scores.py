@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 from rankwise.core import files, redact
+from rankwise.core.validation import fits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,12 @@ class Evaluated:
     scores: tuple[Score, ...] = ()
 
 
+def _is_score(row: dict[str, Any]) -> bool:
+    """Tell whether a row has the values of a score. A number that is not finite was stored as null."""
+    numbers = dict[str, float | None]
+    return fits(row.get("task"), str) and fits(row["metrics"], dict) and fits(row.get("stderr", {}), numbers)
+
+
 class ScoresFile:
     """A run's scores.jsonl. An "entry" is one item of --tasks or eval.tasks, and may stand for several tasks."""
 
@@ -53,7 +60,7 @@ class ScoresFile:
     def rows(self) -> Iterator[dict[str, Any]]:
         """Yield the scores and the failures, in the order in which they were written."""
         for row in files.read_jsonl(self.path):
-            if isinstance(row.get("step"), int):
+            if isinstance(row.get("step"), int) and ("metrics" not in row or _is_score(row)):
                 yield row
 
     def missing(self, steps: Iterable[int], entries: Sequence[str]) -> list[tuple[int, str]]:
