@@ -3,6 +3,7 @@
 import errno
 
 from rankwise.core.files import explain
+from rankwise.doctor.causes import CAUSES
 from rankwise.errors import JobFailed, UserError
 from rankwise.verdict import CauseId, Verdict
 
@@ -26,11 +27,11 @@ FILE_FIXES = {
 }
 
 
-def diagnose_own_error(error: UserError | JobFailed) -> Verdict:
-    """Return the verdict for one of our own errors. Its fix may be empty, because our messages give the fix."""
+def diagnose_own_error(error: UserError | JobFailed, fix: str = CAUSES[CauseId.BAD_INPUT].fix) -> Verdict:
+    """Return the verdict for one of our own errors. Its message says what to correct, so `fix` says how to go on."""
     if isinstance(error, JobFailed):
-        return error.verdict or Verdict(CauseId.BAD_INPUT, str(error), fix="")
-    return Verdict(error.cause or CauseId.BAD_INPUT, str(error), fix="")
+        return error.verdict or Verdict(CauseId.BAD_INPUT, str(error), fix)
+    return Verdict(error.cause or CauseId.BAD_INPUT, str(error), fix)
 
 
 def diagnose_file_error(error: OSError, subject: str = "The job") -> Verdict:

@@ -23,7 +23,7 @@ from rankwise.core import redact
 from rankwise.core.console import format_traceback, log, show_notices
 from rankwise.core.exit_status import REFUSED, note_work_began
 from rankwise.core.processes import STOP_SIGNALS, has_slurm_driver
-from rankwise.doctor.foreseen import diagnose_file_error
+from rankwise.doctor.foreseen import diagnose_file_error, diagnose_own_error
 from rankwise.errors import JobFailed, UserError, fault, ignore
 from rankwise.jobs.supervisor import StopSignals
 from rankwise.slurm import caches
@@ -31,7 +31,7 @@ from rankwise.train import network
 from rankwise.train.checksums import ChecksumRequest
 from rankwise.train.job import Outcome, RankArgs, RankFailure, TrainPlan, TrainRequest, node_fault
 from rankwise.train.prepare import prepare
-from rankwise.train.supervise import record_end, verdict_of
+from rankwise.train.supervise import record_end
 
 if TYPE_CHECKING:
     from rankwise.train.distributed import Communicator
@@ -55,7 +55,7 @@ def _main(launcher: Connection) -> None:
     try:
         result = _join_and_train(arguments, signals)
     except (UserError, JobFailed) as error:
-        result = RankFailure(time.time(), "", verdict_of(error))
+        result = RankFailure(time.time(), "", diagnose_own_error(error))
     except Exception as error:
         result = RankFailure(time.time(), format_traceback(error), None)
         with ignore(OSError):
