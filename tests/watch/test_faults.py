@@ -52,6 +52,7 @@ def test_a_rank_that_is_stopped_by_a_signal_is_named(tmp_path):
     assert found.cause == "rank-stalled"
     assert found.rank == 1
     assert "stopped by a signal" in "\n".join(found.evidence)
+    assert "what stopped the process" in found.fix
 
 
 def test_a_job_that_dies_of_its_own_timeout_is_judged_by_its_state_before(tmp_path):

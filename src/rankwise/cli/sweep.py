@@ -1,5 +1,6 @@
 """Train once for each combination of some settings, locally or as a Slurm job array."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
 
 from rankwise import api
@@ -58,7 +59,7 @@ def run(args: Namespace) -> int:
         out=args.out,
         scripts=[array.script for array in arrays],
         jobs=f"job array {job_ids}" if job_ids else None,
-        hint=f"`rankwise status {args.out}` ranks the trials.",
+        hint=f"`rankwise status {shlex.quote(args.out)}` ranks the trials.",
         print_result=lambda: _print_ranking(args),
     )
 

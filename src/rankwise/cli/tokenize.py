@@ -75,7 +75,7 @@ def run(args: Namespace) -> int:
         out=args.out,
         scripts=[submitted.script],
         jobs=name_job(submitted),
-        hint=f"`rankwise status {args.out}` shows the progress.",
+        hint=f"`rankwise status {shlex.quote(args.out)}` shows the progress.",
         print_result=lambda: _print_counts(args.out, api.wait_for_tokens(args.out)),
     )
 

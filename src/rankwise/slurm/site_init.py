@@ -4,6 +4,7 @@ Slurm shows its partitions, nodes and limits, but not the rules of a site's subm
 `sbatch --test-only`. If that refuses it, we try small changes: first one at a time, and then several together.
 """
 
+import shlex
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -47,7 +48,7 @@ def write_draft(out: Path, partition: str | None = None, account: str | None = N
     if choices is None:
         raise UserError(
             f"{notes[0]}\nThe draft is in {out}. The cluster's guide says what a job needs, such as an account or a "
-            f"constraint. Add that to the file, and run `rankwise site check {out}`."
+            f"constraint. Add that to the file, and run `rankwise site check {shlex.quote(str(out))}`."
         )
     for note in notes:
         log.info(note)

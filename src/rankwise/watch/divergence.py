@@ -5,18 +5,22 @@ ranks that are busy with something else, or have ended.
 """
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.logs.diagnose import diagnose_text
 from rankwise.verdict import CauseId, Verdict
 from rankwise.watch import calls, stacks
 from rankwise.watch.evidence import blame, describe_ranks, group_ranks, name_ranks
-from rankwise.watch.ranks import LoaderCounts, RankState, Stack, sort_by_rank
+from rankwise.watch.ranks import FreezeReason, LoaderCounts, RankState, Stack, sort_by_rank
 
 MAX_LOADERS_SHOWN = 3
 MAX_BATCHES_READ_AHEAD = 2  # by a trainer that prefetches, such as Lightning
 
 Group = list[RankState]  # ranks that wait in the same collective at the same line
+STOPPED_FIX = (
+    "Find out what stopped the process, such as a debugger or `kill -STOP`. Then resume from the last checkpoint."
+)
 
 
 def explain_divergence(waiting: list[RankState], absent: list[RankState]) -> Verdict | None:
@@ -124,6 +128,10 @@ def _explain_absence(waiting: list[RankState], absent: list[RankState], largest:
             return blame(CauseId.UNEVEN_BATCHES, rank, summary, evidence)
 
     busy = [rank for rank in absent if not rank.gone and rank.status is None]
+    stopped = [rank for rank in busy if rank.frozen == FreezeReason.STOPPED]
+    if stopped:
+        summary = f"A signal such as SIGSTOP froze {name_ranks(stopped)}, and {waiting_names} waited for it."
+        return replace(blame(CauseId.RANK_STALLED, stopped[0], summary, evidence), fix=STOPPED_FIX)
     if busy:
         location = stacks.format_location(busy[0].stack)
         summary = f"{waiting_names.capitalize()} waited for {name_ranks(busy)}, at {location}."
