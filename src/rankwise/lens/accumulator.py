@@ -13,6 +13,7 @@ from torch import Tensor
 from rankwise.core.units import format_ranges
 from rankwise.errors import UserError
 from rankwise.lens.prompts import Prompt
+from rankwise.lens.token_text import format_words
 
 Matrices = dict[int, Tensor]  # by source layer
 
@@ -59,7 +60,12 @@ class Origin(BaseModel):
 
     model: FitInput | None = None
     corpora: list[FitInput] = []
-    settings: dict[str, Any] = {}  # the keys are those of SETTINGS
+    settings: dict[str, Any] = {}  # the keys are those of SETTINGS, and "tokens" for a fit with --tokens
+
+    @property
+    def tokens(self) -> dict[int, str]:
+        """The text of each token of --tokens by its id, in the order of the rows. It is empty for a full lens."""
+        return dict(self.settings.get("tokens", []))
 
     def find_mismatch(self, other: "Origin") -> OriginMismatch | None:
         """Return the first difference that forbids adding the two sums."""
@@ -69,6 +75,8 @@ class Origin(BaseModel):
             is_known = key in self.settings and key in other.settings
             if is_known and self.settings[key] != other.settings[key]:
                 return OriginMismatch(self._describe_setting(key), other._describe_setting(key))
+        if self.settings and other.settings and self.tokens.keys() != other.tokens.keys():
+            return OriginMismatch(self._describe_tokens(), other._describe_tokens())
         return None
 
     def combine(self, other: "Origin") -> "Origin":
@@ -77,6 +85,11 @@ class Origin(BaseModel):
         return Origin(
             model=self.model or other.model, corpora=list(corpora.values()), settings=other.settings | self.settings
         )
+
+    def _describe_tokens(self) -> str:
+        if not self.tokens:
+            return "all tokens"
+        return f"--tokens {format_words(self.tokens.values())}"
 
     def _describe_setting(self, key: str) -> str:
         value = self.settings[key]
@@ -109,7 +122,7 @@ class JacobianSums:
         return Counter(prompt.dtype for prompt in self.prompts.values() if prompt.dtype)
 
     def add_prompt(self, prompt: Prompt, jacobians: Tensor) -> None:
-        """Add a prompt's Jacobians [source layer, width, width], or reject the prompt if they are not finite."""
+        """Add a prompt's Jacobians [source layer, row, width], or reject the prompt if they are not finite."""
         matrices = dict(zip(self.origin.settings["source_layers"], jacobians, strict=True))
         if prompt.half:
             was_added = self._try_to_add(matrices, 1, half=matrices, half_count=1)

@@ -2,19 +2,18 @@
 
 The prompt is copied once for each row in a batch. Copy b gets a one-hot cotangent for its row at every scored position,
 so one backward pass gives a batch of rows of every layer's matrix, and width / batch passes give them all.
+With a token's row of the output matrix as the cotangent, the result is that token's lens vector.
 """
-
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from rankwise.lens.decoder import Decoder
+from rankwise.lens.decoder import Decoder, Rows
 from rankwise.lens.window import Layers, OnProgress, ScoredWindow
 
 
 def jacobians(
-    decoder: Decoder, window: ScoredWindow, layers: Layers, rows: Sequence[int], batch: int, on_progress: OnProgress
+    decoder: Decoder, window: ScoredWindow, layers: Layers, rows: Rows, batch: int, on_progress: OnProgress
 ) -> Tensor:
     """Return these rows of the Jacobians, as [source layer, row, width] in fp32. Compute `batch` rows at a time."""
     batch = min(batch, len(rows))
@@ -24,10 +23,10 @@ def jacobians(
     scored = slice(window.start, -1)
     result = torch.empty(len(sources), len(rows), decoder.width, device=decoder.device)
     for first in range(0, len(rows), batch):
-        batch_rows = list(rows[first : first + batch])
+        batch_rows = decoder.cotangents(rows[first : first + batch])
         copies = len(batch_rows)
         cotangent = torch.zeros_like(target)
-        cotangent[list(range(copies)), scored, batch_rows] = 1
+        cotangent[:copies, scored] = batch_rows[:, None]
         gradients = torch.autograd.grad(target, sources, cotangent, retain_graph=True)
         for matrix, gradient in zip(result, gradients, strict=True):
             matrix[first : first + batch] = gradient[:copies, scored].mean(1, dtype=torch.float32)

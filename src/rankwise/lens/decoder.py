@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,6 +10,10 @@ from torch import Tensor, nn
 
 from rankwise.core.device import attention_for_any_length
 from rankwise.errors import UserError
+from rankwise.model.inherited import as_list
+
+# Which rows of a Jacobian J to compute: their numbers, or a matrix M [row, width] to get the rows of M J.
+Rows = Sequence[int] | Tensor
 
 
 class _LastLayerReached(BaseException):
@@ -25,6 +29,19 @@ class Decoder:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.blocks = _find_blocks(model, self.config.num_hidden_layers)
+
+    @cached_property
+    def head(self) -> Tensor:
+        """The output matrix W_U, as [token, width]. It may have spare rows."""
+        weight = getattr(self.model.get_output_embeddings(), "weight", None)
+        if weight is None or weight.shape[1] != self.width:
+            raise no_head_error(self.width)
+        return weight
+
+    @property
+    def stops(self) -> list[int]:
+        """The token ids that end a text."""
+        return as_list(self.model.generation_config.eos_token_id)
 
     @attention_for_any_length()
     def residuals(self, tokens: Tensor, layers: Iterable[int], *, traced: bool = False) -> dict[int, Tensor]:
@@ -82,6 +99,13 @@ class Decoder:
         )
         return sampled[0].tolist()
 
+    @torch.no_grad()
+    @attention_for_any_length()
+    def step(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """Return the next token's logits [batch, vocabulary], and a cache of all tokens so far if the model has one."""
+        output = self.model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        return output.logits[:, -1], output.get("past_key_values")
+
     def run(self, tokens: Tensor) -> Tensor:
         """Return the logits for tokens [batch, position]."""
         return self.model(tokens.to(self.device), use_cache=False).logits
@@ -94,9 +118,24 @@ class Decoder:
         """Return what the next block gets, which must be computed from the result of `residual_at_tokens`."""
         return output
 
+    def cotangents(self, rows: Rows) -> Tensor:
+        """Return the cotangent [row, width] that gives each of these rows, in fp32."""
+        if isinstance(rows, Tensor):
+            return rows
+        numbers = torch.tensor(list(rows), device=self.device)
+        return (numbers[:, None] == torch.arange(self.width, device=self.device)).float()
+
     def batch(self, tokens: Sequence[int], copies: int = 1) -> Tensor:
         """Return the tokens as a tensor [copy, position] on the model's device."""
         return torch.tensor([list(tokens)], device=self.device).expand(copies, -1)
+
+
+def no_head_error(width: int) -> UserError:
+    """Build the error for a model in which a token has no lens vector."""
+    return UserError(
+        f"A token's lens vector needs the output matrix, and this model has no single one of the shape [vocabulary, "
+        f"{width}]. Use `lens show` and `lens eval`, which work without it, on a lens that is fitted without --tokens."
+    )
 
 
 def residual_of(output: Any) -> Any:

@@ -3,6 +3,8 @@
 The fast path is used if it supports the model and has agreed with autograd. Otherwise autograd is used.
 """
 
+from collections.abc import Sequence
+
 import psutil
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from rankwise.core import device as devices
 from rankwise.core.console import format_bytes, log
 from rankwise.errors import UserError
 from rankwise.lens import autograd
-from rankwise.lens.decoder import Decoder
+from rankwise.lens.decoder import Decoder, Rows
 from rankwise.lens.fast import backward, memory
 from rankwise.lens.own_decoder import OwnDecoder
 from rankwise.lens.window import Layers, OnProgress, ScoredWindow, ignore_progress
@@ -28,21 +30,30 @@ MAX_CPU_COPIES = 16  # with more copies of the prompt, autograd only gets slower
 
 
 class Estimator:
-    def __init__(self, decoder: Decoder, layers: Layers, budget: int, dim_batch: int | None = None) -> None:
-        """Prepare for a model. `budget` is the bytes that may be used beside the weights. `dim_batch` overrides it."""
+    def __init__(
+        self, decoder: Decoder, layers: Layers, budget: int, dim_batch: int | None = None, tokens: Sequence[int] = ()
+    ) -> None:
+        """Prepare for a model. `budget` is the bytes that may be used beside the weights. `dim_batch` overrides it.
+
+        With `tokens`, the rows that are computed are these tokens' lens vectors, and not those of the Jacobians.
+        """
         self.decoder = decoder
         self.layers = layers
         self.budget = budget
         self.dim_batch = dim_batch
+        self._rows: Rows = range(decoder.width)
+        if tokens:
+            self._rows = decoder.head[list(tokens)].float()
+        self._has_all_rows = not tokens
         self.fast_path: backward.BackwardPass | None = None
         if not isinstance(decoder, OwnDecoder) and backward.supports(decoder.model.config):
-            self.fast_path = backward.BackwardPass(decoder, layers)
+            self.fast_path = backward.BackwardPass(decoder, layers, few_rows=bool(tokens))
         self._on_gpu = decoder.device.type == "cuda"
         self._is_checked = False
         self._has_warned_of_memory = False
 
     def __call__(self, window: ScoredWindow, on_progress: OnProgress) -> Tensor:
-        """Return the Jacobians as [source layer, width, width], in fp32 and on the CPU."""
+        """Return the Jacobians as [source layer, row, width], in fp32 and on the CPU."""
         while True:
             rows = 0
             try:
@@ -84,7 +95,7 @@ class Estimator:
         self._is_checked = True
         if error <= tolerance:
             log.info(f"The fast path agrees with autograd to {error:.0e} on {CHECK_ROWS} rows.")
-            if self.dim_batch and not by_matrices:
+            if self.dim_batch and self._has_all_rows and not by_matrices:
                 log.info(f"Without --dim-batch {self.dim_batch}, the fast path would be about twice as fast.")
         else:
             log.warning(f"The fast path differs from autograd by {error:.0e} on this model, so autograd is used.")
@@ -103,35 +114,34 @@ class Estimator:
     def _rows_at_once(self, window: ScoredWindow) -> int:
         """Return how many rows of the Jacobians to compute together."""
         if self.dim_batch:
-            return min(self.dim_batch, self.decoder.width)
+            return min(self.dim_batch, len(self._rows))
         if self.fast_path:
             return self._rows_for_fast_path(window)
         return self._rows_for_autograd(window)
 
     def _rows_for_fast_path(self, window: ScoredWindow) -> int:
-        width = self.decoder.width
+        wanted = len(self._rows)
         tiling = memory.tiling_for_budget(self._sizes(window), self.budget, on_gpu=self._on_gpu)
-        is_slow = tiling.rows < width and not tiling.by_matrices
+        is_slow = tiling.rows < wanted and not tiling.by_matrices
         if is_slow and not self._has_warned_of_memory:
             self._has_warned_of_memory = True
             log.warning(
-                f"{format_bytes(max(0, self.budget))} of memory holds only {tiling.rows} of {width} rows for a "
+                f"{format_bytes(max(0, self.budget))} of memory holds only {tiling.rows} of {wanted} rows for a "
                 f"prompt of {len(window.tokens)} tokens, which is slow. A shorter window would help."
             )
-        return tiling.rows
+        return min(tiling.rows, wanted)
 
     def _rows_for_autograd(self, window: ScoredWindow) -> int:
-        width = self.decoder.width
-        result_bytes = memory.FP32 * len(self.layers.sources) * width**2
+        wanted = len(self._rows)
+        result_bytes = memory.FP32 * len(self.layers.sources) * wanted * self.decoder.width
         rows_that_fit = (self.budget - result_bytes) // autograd.bytes_per_row(self.decoder, window, self.layers)
-        max_rows = width if self._on_gpu else MAX_CPU_COPIES
+        max_rows = wanted if self._on_gpu else min(wanted, MAX_CPU_COPIES)
         return max(1, min(rows_that_fit, max_rows))
 
     def _compute(self, window: ScoredWindow, rows_at_once: int, on_progress: OnProgress) -> Tensor:
-        all_rows = range(self.decoder.width)
         if self.fast_path:
-            return self.fast_path.jacobians(window, all_rows, self._tiling(window, rows_at_once), on_progress)
-        return autograd.jacobians(self.decoder, window, self.layers, all_rows, rows_at_once, on_progress)
+            return self.fast_path.jacobians(window, self._rows, self._tiling(window, rows_at_once), on_progress)
+        return autograd.jacobians(self.decoder, window, self.layers, self._rows, rows_at_once, on_progress)
 
     def _tiling(self, window: ScoredWindow, rows: int) -> memory.Tiling:
         return memory.tiling_for_rows(self._sizes(window), rows, on_gpu=self._on_gpu)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rankwise.core import device
-from rankwise.core.console import Progress, format_duration
+from rankwise.core.console import Progress, format_duration, plural
 from rankwise.errors import UserError
 from rankwise.jobs import queued
 from rankwise.jobs.in_process import run_in_process
@@ -66,16 +66,18 @@ def _count_ranks(options: Options) -> int:
 
 @contextmanager
 def _progress(plan: FitPlan) -> Iterator[Callable[[float], None]]:
-    """Yield a function that shows how many prompts are done."""
-    total = sum(map(len, plan.shards))
+    """Yield a function that shows how many prompts are done. It takes the number that this start has done."""
+    planned = sum(map(len, plan.shards))
+    done_earlier = plan.prompts - planned
     started = time.monotonic()
-    with Progress(100 * total) as progress:
+    with Progress(100 * plan.prompts, 100 * done_earlier) as progress:
 
         def show(done: float) -> None:
-            text = f"{done:,.1f} of {total:,} prompts"
+            all_done = done_earlier + done
+            text = f"{int(all_done):,} of {plural(plan.prompts, 'prompt')} done ({int(100 * all_done / plan.prompts)}%)"
             if done:
-                seconds_left = (time.monotonic() - started) * (total / done - 1)
+                seconds_left = (time.monotonic() - started) * (planned / done - 1)
                 text += f", about {format_duration(seconds_left)} left"
-            progress.update(int(100 * done), text)
+            progress.update(int(100 * all_done), text)
 
         yield show

@@ -76,3 +76,21 @@ class Scores:
     unscored: list[str]  # the intermediates that are not a single token
     jacobian: dict[int, float]  # pass@k, by k
     logit: dict[int, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NextToken:
+    """A candidate for the token after the prompt."""
+
+    token: str
+    id: int
+    logprob: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Continuation:
+    """What the model writes after the prompt."""
+
+    text: str  # with the likeliest token at each step
+    top: list[NextToken]
+    logits: "Tensor" = field(repr=False, compare=False)  # [vocabulary], of the next token

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from rankwise.core.device import attention_for_any_length
 from rankwise.errors import UserError
-from rankwise.lens.decoder import Decoder, count_parameters, residual_of, with_residual
+from rankwise.lens.decoder import Decoder, count_parameters, no_head_error, residual_of, with_residual
 from rankwise.model.custom.inference import OwnModel
 from rankwise.model.custom.structure import find_blocks
 
@@ -43,6 +44,28 @@ class OwnDecoder(Decoder):
         self.dtype = dtype
         self.blocks = nn.ModuleList(model.module.get_submodule(path) for path in config.block_paths)
 
+    @cached_property
+    def head(self) -> Tensor:
+        """The one matrix of the right shape that the logits depend on after the last block."""
+        matrices = [weight for weight in self.model.parameters() if weight.shape[1:] == (self.width,)]
+        candidates = [weight for weight in matrices if len(weight) >= self.config.vocab_size]
+        with ExitStack() as undo, torch.enable_grad(), attention_for_any_length():
+            for weight in candidates:
+                weight.requires_grad_()
+                undo.callback(weight.requires_grad_, False)
+            logits = self._unembed_sequence(torch.ones(1, self.width, device=self.device))
+            if not logits.requires_grad:
+                raise no_head_error(self.width)
+            gradients = torch.autograd.grad(logits[0, 0], candidates, allow_unused=True)
+        used = [weight for weight, gradient in zip(candidates, gradients, strict=True) if gradient is not None]
+        if len(used) != 1:
+            raise no_head_error(self.width)
+        return used[0]
+
+    @property
+    def stops(self) -> list[int]:
+        return self.model.stops
+
     @torch.no_grad()
     @attention_for_any_length()
     def unembed(self, residuals: Tensor) -> Tensor:
@@ -64,6 +87,11 @@ class OwnDecoder(Decoder):
             if tokens[-1] in self.model.stops:
                 break
         return tokens
+
+    @torch.no_grad()
+    @attention_for_any_length()
+    def step(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        return self.run(tokens)[:, -1], None
 
     def run(self, tokens: Tensor) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):

@@ -21,7 +21,8 @@ from rankwise.lens.options import Options, parse_layers
 from rankwise.lens.outcomes import Reading
 from rankwise.lens.prompts import apply_chat_template
 from rankwise.lens.source import ModelSource, pick_dtype
-from rankwise.lens.token_text import token_text
+from rankwise.lens.token_text import format_words, token_text
+from rankwise.lens.words import find_token
 from rankwise.model.load import pick_device
 
 # These stand in for settings that a file of the reference library does not have.
@@ -39,7 +40,10 @@ class Residuals:
 
 
 class Lens:
-    """A lens with its model loaded. `matrices` has J for each fitted layer, in fp32."""
+    """A lens with its model loaded. `matrices` has J for each fitted layer, in fp32.
+
+    After a fit with --tokens, a layer's matrix has only those tokens' lens vectors as its rows.
+    """
 
     def __init__(self, path: Path, model: str, options: Options, *, any_model: bool) -> None:
         sums = _load_sums(path)
@@ -53,12 +57,14 @@ class Lens:
         self.last_layer = len(self.decoder.blocks) - 1
         self.tokenizer = self._source.tokenizer
         self.token_text = cache(partial(token_text, self.tokenizer))
-        tokenizer_vocab = max(self.tokenizer.get_vocab().values()) + 1
-        self.vocab = min(tokenizer_vocab, self.decoder.config.vocab_size)  # the model may have spare rows
+        self.vocab = self._source.vocab
+        self.context = self._source.context
+        self.stops = {*self.decoder.stops, self.tokenizer.eos_token_id}
 
         self.matrices = {layer: (total / sums.count).to(device) for layer, total in sums.total.items()}
         self.prompts = sums.count
         self.fitted_positions = _fitted_positions(sums)
+        self._fitted_tokens = sums.origin.tokens
 
     def __repr__(self) -> str:
         return f"Lens({self.name}, layers {format_ranges(self.matrices)}, {self.prompts} prompts)"
@@ -71,7 +77,7 @@ class Lens:
         else:
             text = self._chat_text(prompt)
         tokens = self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
-        context = self._source.context
+        context = self.context
         if not 0 < len(tokens) <= context:
             raise UserError(f"The prompt {text!r:.60} has {len(tokens):,} tokens. {self.name} takes 1 to {context:,}.")
         self._source.check_tokens(tokens)
@@ -87,14 +93,44 @@ class Lens:
                 raise UserError(f"The lens has no layer {layer}. Choose among {format_ranges(self.matrices)}.")
         return layers
 
-    def residuals(self, tokens: list[int], layers: list[int]) -> Residuals:
-        """Run the model on a prompt, and apply the lens to the outputs of these layers."""
-        outputs = self.decoder.residuals(self.decoder.batch(tokens), {*layers, self.last_layer})
-        plain = torch.cat([outputs[layer] for layer in layers]).float()
+    def find_token(self, word: str, flag: str) -> int:
+        """Return the token of a word, and check that the lens has a vector for it. `flag` is for messages."""
+        token = find_token(self.tokenizer, word, self.vocab, flag)
+        if self._fitted_tokens and token not in self._fitted_tokens:
+            raise UserError(
+                f"{flag} is {self.token_text(token)!r}, but the lens was fitted only for "
+                f"{format_words(self._fitted_tokens.values())}. Give one of those, or fit a lens with other --tokens."
+            )
+        return token
+
+    def vectors(self, tokens: list[int], layer: int) -> Tensor:
+        """Return the lens vectors [token, width] of these tokens at a layer."""
+        if self._fitted_tokens:
+            row_tokens = list(self._fitted_tokens)
+            return self.matrices[layer][[row_tokens.index(token) for token in tokens]]
+        return self.decoder.head[tokens].float() @ self.matrices[layer]
+
+    def check_full(self) -> None:
+        """Refuse a lens that was fitted with --tokens, for work that needs the whole vocabulary."""
+        if self._fitted_tokens:
+            raise UserError(
+                f"The lens was fitted only for {format_words(self._fitted_tokens.values())}. It can steer, swap and "
+                "ablate those. To read layers, draw a page or decompose, fit a lens without --tokens."
+            )
+
+    def diverged(self) -> UserError:
+        """Build the error for a model whose numbers are not finite."""
+        return UserError(f"{self.name} gives numbers that are not finite: it has diverged. Use other weights.")
+
+    def residuals(self, tokens: list[int], layers: list[int], copies: int = 1) -> Residuals:
+        """Run the model on a prompt, and apply the lens to the outputs of these layers. The last copy is read."""
+        self.check_full()
+        outputs = self.decoder.residuals(self.decoder.batch(tokens, copies), {*layers, self.last_layer})
+        plain = torch.stack([outputs[layer][-1] for layer in layers]).float()
         if not plain.isfinite().all():
-            raise UserError(f"{self.name} gives numbers that are not finite: it has diverged. Use other weights.")
+            raise self.diverged()
         jacobian = torch.stack([rows @ self.matrices[layer].T for layer, rows in zip(layers, plain, strict=True)])
-        return Residuals(jacobian, plain, final=outputs[self.last_layer][0].float())
+        return Residuals(jacobian, plain, final=outputs[self.last_layer][-1].float())
 
     def logits(self, residuals: Tensor) -> Tensor:
         """Return the logits for residuals [..., width], on the CPU."""

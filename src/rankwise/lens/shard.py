@@ -66,7 +66,8 @@ class _ShardFitter:
             log.warning(f"This fit has prompts computed in {min(other_dtypes)}, and resumes in {self._dtype}.")
         self._decoder = source.load(device, self._dtype)
         layers = Layers(plan.origin.settings["source_layers"], plan.origin.settings["target_layer"])
-        self._estimator = Estimator(self._decoder, layers, find_budget(device, sharers), plan.dim_batch)
+        tokens = list(plan.origin.tokens)
+        self._estimator = Estimator(self._decoder, layers, find_budget(device, sharers), plan.dim_batch, tokens)
 
     def run(self) -> None:
         """Add the prompts, and save the finished ones however that ends."""

@@ -37,6 +37,11 @@ class ModelSource:
         self.tokenizer = self._found.hf_tokenizer()
 
     @cached_property
+    def vocab(self) -> int:
+        """The number of token ids that both the tokenizer and the model know. The model may have spare rows."""
+        return min(max(self.tokenizer.get_vocab().values()) + 1, self.config.vocab_size)
+
+    @cached_property
     def fingerprint(self) -> str:
         """A hash of what the model computes. Making it reads all the weights."""
         with explain_load_errors(self.name):

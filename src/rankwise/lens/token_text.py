@@ -1,9 +1,11 @@
 """Showing single tokens as text."""
 
+from collections.abc import Collection
 from typing import Any
 
 INVALID = "\ufffd"  # what a decoder writes for part of a character
 MAX_TOKENS_PER_CHARACTER = 8
+MAX_WORDS_SHOWN = 12
 
 # A byte-level tokenizer writes a printable byte as that character, and the other bytes, in order, as the characters
 # from 256 up. The tokenizers library cannot undo that for part of a character: its decoder gives INVALID.
@@ -26,6 +28,14 @@ def token_text(tokenizer: Any, token: int) -> str:
     if INVALID in text and is_byte_level:
         return bytes(BYTE_OF_CHARACTER[character] for character in piece).decode(errors="backslashreplace")
     return piece
+
+
+def format_words(words: Collection[str]) -> str:
+    """List tokens' texts for a message, each in quotes."""
+    text = ", ".join(map(repr, list(words)[:MAX_WORDS_SHOWN]))
+    if len(words) > MAX_WORDS_SHOWN:
+        text += f" and {len(words) - MAX_WORDS_SHOWN:,} more"
+    return text
 
 
 def prompt_labels(tokenizer: Any, tokens: list[int]) -> list[str]:

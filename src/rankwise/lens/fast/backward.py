@@ -5,13 +5,13 @@ reaches a layer, the mean of that matrix over the positions gives those rows of 
 pass is repeated when the sweep gets there, which costs as much as one row.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rankwise.lens.decoder import Decoder
+from rankwise.lens.decoder import Decoder, Rows
 from rankwise.lens.fast.attention import AttentionBackward
 from rankwise.lens.fast.forward import BlockTrace, NormPlace, Rotary, run_block
 from rankwise.lens.fast.memory import Tiling
@@ -34,17 +34,18 @@ def supports(config: Any) -> bool:
 
 
 class BackwardPass:
-    def __init__(self, decoder: Decoder, layers: Layers) -> None:
+    def __init__(self, decoder: Decoder, layers: Layers, *, few_rows: bool = False) -> None:
         self.decoder = decoder
         self.layers = layers
         self.crossed_layers = range(layers.target, layers.sources[0], -1)
         self.bases: dict[int, Basis] = {}
-        if decoder.dtype == torch.float32:  # bf16 has no digits to spare for a change of basis
+        # bf16 has no digits to spare for a change of basis, and for few rows it costs more than it saves.
+        if decoder.dtype == torch.float32 and not few_rows:
             for layer in self.crossed_layers:
                 self.bases[layer] = Basis.from_down_projection(_down_projection_with_norm(decoder.blocks[layer]))
 
     @torch.no_grad()
-    def jacobians(self, window: ScoredWindow, rows: Sequence[int], tiling: Tiling, on_progress: OnProgress) -> Tensor:
+    def jacobians(self, window: ScoredWindow, rows: Rows, tiling: Tiling, on_progress: OnProgress) -> Tensor:
         """Return these rows of the Jacobians, as [source layer, row, width] in fp32."""
         width = self.decoder.width
         device = self.decoder.device
@@ -53,10 +54,10 @@ class BackwardPass:
         result = torch.empty(len(sources), len(rows), width, device=device)
         buffer = torch.empty(window.scored, min(tiling.rows, len(rows)), width, device=device)
         for first in range(0, len(rows), tiling.rows):
-            sweep_rows = list(rows[first : first + tiling.rows])
+            sweep_rows = self.decoder.cotangents(rows[first : first + tiling.rows])
             count = len(sweep_rows)
             cotangents = buffer[:, :count]
-            cotangents[:] = self._basis(self.layers.target, tiling).enter(torch.eye(width, device=device)[sweep_rows])
+            cotangents[:] = self._basis(self.layers.target, tiling).enter(sweep_rows)
             for blocks_done, layer in enumerate(self.crossed_layers):
                 for fraction in self._cross_block(layer, inputs[layer], rotary, window.start, cotangents, tiling):
                     sweep_fraction = (blocks_done + fraction) / len(self.crossed_layers)
