@@ -7,7 +7,7 @@ from rich.cells import cell_len
 
 from rankwise.api import UserError, lens
 from rankwise.cli import main
-from rankwise.cli.lens import format_grid
+from rankwise.cli.lens.read import format_grid
 from rankwise.lens.evaluate import EvalItem, ReadPosition, tokens_for_words, tokens_up_to_readout
 from tests.lens.fits import write_reference_lens
 

@@ -16,14 +16,27 @@ from rankwise.core.files import user_path
 from rankwise.data.chat import Turns, Unusable, reasoning_key, turns_of
 from rankwise.errors import UserError
 from rankwise.lens.options import Options
-from rankwise.lens.outcomes import Fitted, Grid, Queued, Reading, Scores
+from rankwise.lens.outcomes import (
+    Continuation,
+    Decomposition,
+    Fitted,
+    Grid,
+    Intervention,
+    NextToken,
+    Part,
+    Queued,
+    Reading,
+    Scores,
+)
 
 if TYPE_CHECKING:
+    from rankwise.lens.intervene import Request
     from rankwise.lens.readout import Lens
 
 __all__ = [
-    "Fitted", "Grid", "Options", "Queued", "Reading", "Scores",
-    "apply", "evaluate", "fit", "load", "merge", "show", "submit", "wait",
+    "Continuation", "Decomposition", "Fitted", "Grid", "Intervention", "NextToken", "Options", "Part", "Queued",
+    "Reading", "Scores",
+    "ablate", "apply", "decompose", "evaluate", "fit", "load", "merge", "show", "steer", "submit", "swap", "wait",
 ]  # fmt: skip
 
 Paths = str | Path | Sequence[str | Path]
@@ -31,6 +44,9 @@ Prompt = str | Sequence[Mapping[str, str]]  # text, or messages for the chat tem
 LayerList = str | Sequence[int] | None
 
 DEFAULT_K = (1, 5, 10, 100)
+DEFAULT_STRENGTH = 0.3  # of steering
+DEFAULT_MAX_TOKENS = 20
+DEFAULT_PARTS = 10
 
 
 def fit(model: str | Path, data: Paths, output_dir: str | Path, options: Options | None = None) -> Fitted:
@@ -81,15 +97,16 @@ def load(
     any_model: bool = False,
     trust_code: bool = False,
 ) -> "Lens":
-    """Load a fit's folder, a lens or a checkpoint together with its model, for `apply`, `show` and `evaluate`.
+    """Load a fit's folder, a lens, a checkpoint or a hub name together with its model, for the functions below.
 
     The only public attribute of the result is `matrices`, which maps a layer to J.
     """
     options = Options(device=device, dtype=dtype, tokenizer=tokenizer, trust_code=trust_code)
 
+    from rankwise.lens.published import find_lens
     from rankwise.lens.readout import Lens
 
-    return Lens(user_path(path), str(model), options, any_model=any_model)
+    return Lens(find_lens(path, str(model)), str(model), options, any_model=any_model)
 
 
 def apply(
@@ -126,6 +143,83 @@ def evaluate(
     from rankwise.lens.evaluate import evaluate
 
     return evaluate(lens, user_path(data), lens.pick_layers(layers), k, position)
+
+
+def steer(
+    lens: "Lens",
+    prompt: Prompt,
+    token: str,
+    *,
+    strength: float = DEFAULT_STRENGTH,
+    layers: LayerList = None,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    seed: int = 0,
+    html: str | Path | None = None,
+) -> Intervention:
+    """Add a token's lens vector at each position. `strength` is in units of the residual's typical norm."""
+    from rankwise.lens.intervene import steer
+
+    return steer(_request(lens, prompt, layers, max_tokens, seed, html), token, strength)
+
+
+def swap(
+    lens: "Lens",
+    prompt: Prompt,
+    from_token: str,
+    to_token: str,
+    *,
+    strength: float = 1,
+    layers: LayerList = None,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    seed: int = 0,
+    html: str | Path | None = None,
+) -> Intervention:
+    """Exchange the residual's coordinates along two tokens' lens vectors, at each position."""
+    from rankwise.lens.intervene import swap
+
+    return swap(_request(lens, prompt, layers, max_tokens, seed, html), from_token, to_token, strength)
+
+
+def ablate(
+    lens: "Lens",
+    prompt: Prompt,
+    token: str | Sequence[str],
+    *,
+    strength: float = 1,
+    layers: LayerList = None,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    seed: int = 0,
+    html: str | Path | None = None,
+) -> Intervention:
+    """Project the lens vectors of one or more tokens out of the residual, at each position."""
+    from rankwise.lens.intervene import ablate
+
+    return ablate(_request(lens, prompt, layers, max_tokens, seed, html), token, strength)
+
+
+def decompose(
+    lens: "Lens",
+    prompt: Prompt,
+    *,
+    k: int = DEFAULT_PARTS,
+    layers: LayerList = None,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    seed: int = 0,
+    html: str | Path | None = None,
+) -> Decomposition:
+    """Write the residual at the prompt's last position as a sum of at most `k` lens vectors, with positive weights."""
+    from rankwise.lens.intervene import decompose
+
+    return decompose(_request(lens, prompt, layers, max_tokens, seed, html), k)
+
+
+def _request(
+    lens: "Lens", prompt: Prompt, layers: LayerList, max_tokens: int, seed: int, html: str | Path | None
+) -> "Request":
+    from rankwise.lens.intervene import Request
+
+    page = None if html is None else user_path(html)
+    return Request(lens, lens.encode(_parse_prompt(prompt)), layers, max_tokens, seed, page)
 
 
 def _paths(given: Paths) -> list[Path]:

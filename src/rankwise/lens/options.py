@@ -54,7 +54,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, minimum in MIN_VALUES.items():
-            _check_integer(name, getattr(self, name), minimum)
+            check_integer(name, getattr(self, name), minimum)
         if self.corpus_format not in FORMATS:
             raise UserError(f"--corpus-format {self.corpus_format} is unknown. {suggest(self.corpus_format, FORMATS)}")
         if self.until_error is not None and not 0 < self.until_error < 1:
@@ -128,7 +128,8 @@ def _count_from_start(layer: int, blocks: int) -> int:
     return layer
 
 
-def _check_integer(name: str, value: object, minimum: int) -> None:
+def check_integer(name: str, value: object, minimum: int) -> None:
+    """Refuse a value of the flag for the field `name` unless it is None or a whole number in range."""
     if value is None:
         return
     if not isinstance(value, int) or not minimum <= value < 2**31:

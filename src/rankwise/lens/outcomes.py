@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rankwise.core.console import plural
+from rankwise.lens.notebook import Displayable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,7 +59,7 @@ class Reading:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Grid:
+class Grid(Displayable):
     """The likeliest token at each position of a prompt."""
 
     tokens: list[str]  # of the prompt
@@ -93,4 +94,35 @@ class Continuation:
 
     text: str  # with the likeliest token at each step
     top: list[NextToken]
+    named: list[NextToken]  # the tokens that the intervention names, however unlikely they are
     logits: "Tensor" = field(repr=False, compare=False)  # [vocabulary], of the next token
+
+
+@dataclass(frozen=True, kw_only=True)
+class Intervention(Displayable):
+    """The model's output without a change, with it, and with a random change of the same size."""
+
+    description: str
+    layers: list[int]  # that were changed
+    before: Continuation
+    after: Continuation
+    control: Continuation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """One token's part in a decomposition."""
+
+    token: str
+    id: int
+    weight: float  # the factor of the token's lens vector
+    size: float  # the norm of that product, as a fraction of the residual's norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decomposition(Intervention):
+    """The residual at the end of a prompt as a sum of lens vectors, by layer. `after` is the output without them."""
+
+    parts: dict[int, list[Part]]
+    explained: dict[int, float]  # the fraction of the residual's squared norm
+    control_explained: dict[int, float]  # the same for a random vector

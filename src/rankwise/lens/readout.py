@@ -64,6 +64,7 @@ class Lens:
         self.matrices = {layer: (total / sums.count).to(device) for layer, total in sums.total.items()}
         self.prompts = sums.count
         self.fitted_positions = _fitted_positions(sums)
+        self.is_full = not sums.origin.tokens
         self._fitted_tokens = sums.origin.tokens
 
     def __repr__(self) -> str:
@@ -117,6 +118,18 @@ class Lens:
                 f"The lens was fitted only for {format_words(self._fitted_tokens.values())}. It can steer, swap and "
                 "ablate those. To read layers, draw a page or decompose, fit a lens without --tokens."
             )
+
+    def explain_unfitted(self) -> str:
+        """Say what it means that a position is not fitted."""
+        positions = self.fitted_positions
+        if positions.stop < self.context - 1:
+            span = f"{positions.start} to {positions.stop - 1}"
+        else:
+            span = f"from {positions.start} on"
+        return (
+            f"The lens is a mean over the positions {span}, so it is less reliable at any other position. "
+            "The flags --skip-first and --max-seq-len of `lens fit` set that range."
+        )
 
     def diverged(self) -> UserError:
         """Build the error for a model whose numbers are not finite."""

@@ -7,6 +7,7 @@ norm along a random direction. So all three results are rounded alike, and with 
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from typing import Any
@@ -33,15 +34,23 @@ class Arm(StrEnum):
     CONTROL = "control"
 
 
-class Trial:
+@dataclass(frozen=True)
+class TrialPlan:
     """A prompt, and the change to make at each of some layers."""
 
-    def __init__(self, lens: Lens, tokens: list[int], changes: Mapping[int, Change], seed: int) -> None:
+    prompt: list[int]
+    changes: Mapping[int, Change]
+    named_tokens: list[int]  # that the user has asked about
+    seed: int  # of the control's direction
+
+
+class Trial:
+    def __init__(self, lens: Lens, plan: TrialPlan) -> None:
         self.lens = lens
-        self.tokens = tokens
-        self.changes = changes
+        self.tokens = plan.prompt
+        self._plan = plan
         self._decoder = lens.decoder
-        self._random = random_direction(self._decoder.width, seed).to(self._decoder.device)
+        self._random = random_direction(self._decoder.width, plan.seed).to(self._decoder.device)
 
     def continuation(self, arm: Arm, max_tokens: int) -> Continuation:
         """Continue the prompt with the likeliest token each time."""
@@ -56,7 +65,14 @@ class Trial:
             if token in self.lens.stops:
                 break
             new_tokens.append(token)
-        return Continuation(text=self._decode(new_tokens), top=self._top(first_logits), logits=first_logits)
+
+        top_tokens = first_logits.topk(min(TOP_TOKENS, self.lens.vocab)).indices.tolist()
+        return Continuation(
+            text=self._decode(new_tokens),
+            top=self._describe(top_tokens, first_logits),
+            named=self._describe(self._plan.named_tokens, first_logits),
+            logits=first_logits,
+        )
 
     def residuals(self, arm: Arm, layers: list[int]) -> Residuals:
         """Return the prompt's residual stream in one of the runs."""
@@ -79,7 +95,7 @@ class Trial:
     @contextmanager
     def _changing(self, arm: Arm, prompt_length: int) -> Iterator[None]:
         with ExitStack() as hooks:
-            for layer, change in self.changes.items():
+            for layer, change in self._plan.changes.items():
                 hook = partial(self._change_output, arm, change, prompt_length)
                 hooks.enter_context(self._decoder.blocks[layer].register_forward_hook(hook))
             yield
@@ -102,11 +118,10 @@ class Trial:
         decode = partial(self.lens.tokenizer.decode, clean_up_tokenization_spaces=False)
         return decode(self.tokens + new_tokens).removeprefix(decode(self.tokens))
 
-    def _top(self, logits: Tensor) -> list[NextToken]:
-        best = logits.log_softmax(0).topk(min(TOP_TOKENS, len(logits)))
+    def _describe(self, tokens: list[int], logits: Tensor) -> list[NextToken]:
+        logprobs = logits.log_softmax(0)
         return [
-            NextToken(token=self.lens.token_text(token), id=token, logprob=logprob)
-            for token, logprob in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+            NextToken(token=self.lens.token_text(token), id=token, logprob=float(logprobs[token])) for token in tokens
         ]
 
     def _not_finite_error(self, arm: Arm) -> UserError:
