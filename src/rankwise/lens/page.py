@@ -29,7 +29,7 @@ MAX_LOGITS_AT_ONCE = 2**26
 
 @dataclass(frozen=True)
 class Cells:
-    """The cells of a page. For each run, the rows are the Jacobian lens and the logit lens, each ending with the output."""
+    """The cells of a page. Each run has the rows of the Jacobian lens, the output, the logit lens and the output."""
 
     residuals: Tensor  # [position, row, width]
     top_tokens: Tensor  # [position, row, rank]

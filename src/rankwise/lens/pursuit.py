@@ -1,7 +1,7 @@
 """Writing a vector as a sum of a few lens vectors, with weights that are not negative.
 
 This is orthogonal matching pursuit. Each step takes the lens vector that points most along what is still unexplained,
-and then fits all weights again. The lens vectors of the whole vocabulary could take gigabytes, so they are never stored.
+and then fits all weights again. The vectors of all tokens could take gigabytes, so they are never stored.
 """
 
 from dataclasses import dataclass
