@@ -3,13 +3,15 @@
 The reference's algorithm is written out here: the prompt is copied 8 times, and each of width / 8 backward passes gives
 8 rows. Whenever rankwise has done another fraction of its work, the reference does the same fraction of its own, so
 that both run under the same load. They also share the model, the allocator's settings and the number of threads.
+
+With --tokens, the comparison is between rankwise's full fit and its fit of only those tokens' vectors.
 """
 
 import argparse
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -19,13 +21,16 @@ from torch import Tensor
 from rankwise.core import device as devices
 from rankwise.lens.decoder import Decoder
 from rankwise.lens.estimator import Estimator, find_budget
+from rankwise.lens.options import split_words
 from rankwise.lens.source import ModelSource
-from rankwise.lens.window import Layers, ScoredWindow
+from rankwise.lens.window import Layers, ScoredWindow, ignore_progress
+from rankwise.lens.words import find_token
 
 COPIES = 8
 ATTENTION_TRIAL_SECONDS = 5
 MIN_ATTENTION_TRIALS = 2
 CORPUS_LINES = 100
+TOKEN_FIT_REPEATS = 3
 
 
 def reference_passes(decoder: Decoder, window: ScoredWindow, layers: Layers) -> Iterator[Tensor | None]:
@@ -71,14 +76,13 @@ def fastest_attention(decoder: Decoder, window: ScoredWindow) -> str:
     return min(best_seconds, key=best_seconds.get)
 
 
-def start_estimator(decoder: Decoder, window: ScoredWindow, layers: Layers) -> Estimator:
+def start_estimator(decoder: Decoder, window: ScoredWindow, layers: Layers, tokens: Sequence[int] = ()) -> Estimator:
     """Do the work that rankwise does once for each fit, and print its time."""
     before = read_clocks(decoder.device)
-    estimator = Estimator(decoder, layers, find_budget(decoder.device, sharers=2))
+    estimator = Estimator(decoder, layers, find_budget(decoder.device, sharers=2), tokens=tokens)
     estimator.check_fast_path(window)
     wall_seconds, _ = read_clocks(decoder.device) - before
     print(f"rankwise's start-up, once a fit: {wall_seconds:.1f} s")
-    assert estimator.fast_path, "the fast path does not support this model"
     return estimator
 
 
@@ -88,6 +92,7 @@ def compare(decoder: Decoder, window: ScoredWindow, layers: Layers, timed_passes
     attention = fastest_attention(decoder, window)
     decoder.model.set_attn_implementation(attention)
     estimator = start_estimator(decoder, window, layers)
+    assert estimator.fast_path, "the fast path does not support this model"
 
     before = read_clocks(device)
     passes = reference_passes(decoder, window, layers)
@@ -107,20 +112,41 @@ def compare(decoder: Decoder, window: ScoredWindow, layers: Layers, timed_passes
     rankwise_time = read_clocks(device) - before - backward_time
     reference_time = forward_time + backward_time * (decoder.width / COPIES / timed_passes)
 
-    print(f"{len(window.tokens)} tokens, {window.scored} scored, {layers.target} blocks, on {devices.name(device)}")
-    print(f"{'':26}{'wall, s':>10}{'CPU, s':>10}")
-    table = {
-        f"reference ({attention})": reference_time,
-        "rankwise": rankwise_time,
-        "ratio": reference_time / rankwise_time,
-    }
-    for name, (wall, cpu) in table.items():
-        print(f"{name:26}{wall:10.2f}{cpu:10.2f}")
+    print_times(decoder, window, layers, {f"reference ({attention})": reference_time, "rankwise": rankwise_time})
 
     expected = torch.cat(reference_rows, 1)
     row_count = expected.shape[1]
     errors = (jacobians[:, :row_count] - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))
     print(f"The worst layer differs by {errors.max():.1e} on {row_count} rows.")
+
+
+def compare_tokens(decoder: Decoder, window: ScoredWindow, layers: Layers, tokens: list[int]) -> None:
+    """Time the full fit once and the fit of `tokens` a few times, and print the difference between their vectors."""
+    results = []
+    times = {}
+    for name, chosen, repeats in [("all tokens", [], 1), (f"{len(tokens)} tokens", tokens, TOKEN_FIT_REPEATS)]:
+        estimator = start_estimator(decoder, window, layers, chosen)
+        before = read_clocks(decoder.device)
+        for _ in range(repeats):
+            result = estimator(window, ignore_progress)
+        times[name] = (read_clocks(decoder.device) - before) / repeats
+        results.append(result)
+    print_times(decoder, window, layers, times)
+
+    jacobians, vectors = results
+    expected = decoder.head[tokens].float().cpu() @ jacobians
+    errors = (vectors - expected).norm(dim=2) / expected.norm(dim=2)
+    print(f"The worst vector differs by {errors.max():.1e}.")
+
+
+def print_times(decoder: Decoder, window: ScoredWindow, layers: Layers, times: dict[str, Tensor]) -> None:
+    """Print two times for a prompt, and the first divided by the second."""
+    device_name = devices.name(decoder.device)
+    print(f"{len(window.tokens)} tokens, {window.scored} scored, {layers.target} blocks, on {device_name}")
+    print(f"{'':26}{'wall, s':>10}{'CPU, s':>10}")
+    slow, fast = times.values()
+    for name, (wall, cpu) in (times | {"ratio": slow / fast}).items():
+        print(f"{name:26}{wall:10.2f}{cpu:10.2f}")
 
 
 def main() -> None:
@@ -132,6 +158,7 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=111, help="scored tokens; one more follows them")
     parser.add_argument("--blocks", type=int, help="go back through only this many, from the bottom (default: all)")
     parser.add_argument("--passes", type=int, help="time only this many of the reference's equal passes, and scale")
+    parser.add_argument("--tokens", metavar="WORD,...", help="compare a fit of these tokens with the full fit")
     args = parser.parse_args()
 
     devices.tune_allocators()
@@ -141,8 +168,14 @@ def main() -> None:
         text = "\n".join(json.loads(line)["text"] for line in islice(lines, CORPUS_LINES))
     tokens = source.tokenizer(text, truncation=True, max_length=args.context + args.window + 1).input_ids
     target = args.blocks or len(decoder.blocks) - 1
-    timed_passes = args.passes or decoder.width // COPIES
-    compare(decoder, ScoredWindow(tokens, args.context), Layers(range(target), target), timed_passes)
+    window = ScoredWindow(tokens, args.context)
+    layers = Layers(range(target), target)
+    if args.tokens:
+        words = split_words(args.tokens, "--tokens")
+        chosen = [find_token(source.tokenizer, word, source.vocab, "--tokens") for word in words]
+        compare_tokens(decoder, window, layers, chosen)
+    else:
+        compare(decoder, window, layers, timed_passes=args.passes or decoder.width // COPIES)
 
 
 if __name__ == "__main__":

@@ -155,6 +155,7 @@ def test_a_text_ends_at_a_stop_token_and_at_the_end_of_the_context(loaded, monke
 
 def test_the_default_layers_are_fitted_ones(loaded, model, tmp_path):
     assert lens.steer(loaded, PROMPT, "a", max_tokens=0).layers == [2]
+    assert lens.swap(loaded, PROMPT, "a", "b", max_tokens=0).layers == [1, 2]
     torch.save({"J": {0: torch.eye(24)}, "n_prompts": 1}, tmp_path / "low.pt")
     assert lens.ablate(lens.load(tmp_path / "low.pt", model, device="cpu"), PROMPT, "a", max_tokens=0).layers == [0]
 
@@ -236,9 +237,9 @@ def test_vectors_without_a_direction_of_their_own_are_refused(model, tmp_path):
 @pytest.mark.hub
 def test_a_word_means_its_token_with_a_leading_space(published):
     tokenizer = transformers.AutoTokenizer.from_pretrained(published("openai-community/gpt2"))
-    for word, text in [("Paris", " Paris"), (" Paris", " Paris"), ("\n", "\n"), ("tion", "tion"), ("id:11", ",")]:
+    for word, text in [("Paris", " Paris"), (" Paris", " Paris"), ("\n", "\n"), ("ization", "ization"), ("id:11", ",")]:
         assert tokenizer.decode(find_token(tokenizer, word, len(tokenizer), "--token")) == text
-    for word in ("New York", " tion", "Paris "):
+    for word in ("New York", " ization", "Paris "):
         with pytest.raises(UserError, match="not one token"):
             find_token(tokenizer, word, len(tokenizer), "--token")
 

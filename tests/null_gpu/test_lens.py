@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import torch
 
 from rankwise import api
+from rankwise.errors import UserError
 from tests.null_gpu.commands import run_commands
 from tests.null_gpu.test_inference import CUDNN_ALLOWED, FEW_PROMPTS
 
@@ -35,10 +37,32 @@ def test_the_interventions_run_on_the_gpu(null_gpu, cpu_run, text, tmp_path):
     assert "a lens of 2 prompts" in results["fit"].out
 
 
-def test_a_folder_that_does_not_fit_gets_a_message(null_gpu, cpu_run, text, tmp_path):
+def load_on_two_gpus(folder):
+    """Return the devices of the weights as transformers hands them over, and what is said if the GPU is full."""
+    import transformers
+
+    from rankwise.lens.source import ModelSource
+
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    devices = set()
+
+    def load_and_watch(*args, **options):
+        model, report = load(*args, **options)
+        devices.update(str(weight.device) for weight in model.parameters())
+        return model, report
+
+    transformers.AutoModelForCausalLM.from_pretrained = load_and_watch
+    source = ModelSource(folder)
+    source.load(torch.device("cuda", 1), "fp32")
+    with pytest.raises(UserError) as refusal:
+        source.load(torch.device("cuda", 0), "fp32")
+    return sorted(devices), str(refusal.value)
+
+
+def test_the_weights_of_a_folder_go_straight_to_their_gpu(null_gpu, cpu_run, tmp_path):
     exported = api.export(cpu_run, out=tmp_path / "exported")
-    machine = null_gpu("t4")
+    machine = null_gpu("t4", gpus=2)
     machine.occupy(0, gib=15)
-    words = ["lens", "fit", "--model", exported, *FEW_PROMPTS, "--data", text, "--out", tmp_path / "lens"]
-    (result,) = run_commands(machine, {"fit": words}).values()
-    assert "does not fit on cuda" in result.err
+    devices, refusal = machine.call(load_on_two_gpus, str(exported))
+    assert devices == ["cuda:1"]
+    assert "does not fit on cuda:0" in refusal

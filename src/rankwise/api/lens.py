@@ -44,7 +44,7 @@ Prompt = str | Sequence[Mapping[str, str]]  # text, or messages for the chat tem
 LayerList = str | Sequence[int] | None
 
 DEFAULT_K = (1, 5, 10, 100)
-DEFAULT_STRENGTH = 0.3  # of steering
+DEFAULT_STRENGTH = 0.2  # of steering
 DEFAULT_MAX_TOKENS = 20
 DEFAULT_PARTS = 10
 

@@ -1,5 +1,6 @@
 """One view of every Hugging Face decoder: a list of blocks, their outputs, and whatever follows the last block."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
@@ -103,8 +104,13 @@ class Decoder:
     @attention_for_any_length()
     def step(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
         """Return the next token's logits [batch, vocabulary], and a cache of all tokens so far if the model has one."""
-        output = self.model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        return output.logits[:, -1], output.get("past_key_values")
+        parameters = inspect.signature(self.model.forward).parameters
+        cache_name = "cache" if "cache" in parameters else "past_key_values"  # renamed during transformers 5
+        arguments = {cache_name: cache}
+        if "logits_to_keep" in parameters:
+            arguments["logits_to_keep"] = 1
+        output = self.model(tokens, use_cache=True, **arguments)
+        return output.logits[:, -1], getattr(output, cache_name, None)
 
     def run(self, tokens: Tensor) -> Tensor:
         """Return the logits for tokens [batch, position]."""

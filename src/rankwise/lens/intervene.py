@@ -24,8 +24,8 @@ from rankwise.lens.token_text import format_words
 from rankwise.lens.trial import Arm, Trial, TrialPlan
 
 # The default layers, as fractions of the model's depth. Steering adds up over layers, so it takes only one.
-ONE_LAYER = (2 / 3, 2 / 3)
-MANY_LAYERS = (1 / 2, 4 / 5)
+ONE_LAYER = (0.8, 0.8)
+MANY_LAYERS = (0.25, 0.9)
 MAX_STRENGTH = 1000
 MAX_PARTS = 100
 MAX_COSINE = 0.9999  # of two vectors that can be swapped
@@ -189,5 +189,5 @@ def _list_parts(lens: Lens, fit: SparseFit, residual_norm: float) -> list[Part]:
 def _check_strength(strength: float) -> None:
     if not isinstance(strength, int | float) or math.isnan(strength) or abs(strength) > MAX_STRENGTH:
         raise UserError(
-            f"--strength {strength} should be a number from -{MAX_STRENGTH} to {MAX_STRENGTH}, such as 0.5."
+            f"--strength {strength} should be a number from -{MAX_STRENGTH} to {MAX_STRENGTH}, such as 0.2."
         )

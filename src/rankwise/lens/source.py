@@ -71,7 +71,7 @@ class ModelSource:
     def _build_decoder(self, device: torch.device, dtype: torch.dtype) -> Decoder:
         if self._own:
             return OwnDecoder(self._own.to(device), self.config, dtype)
-        return Decoder(self._found.build(dtype).to(device))
+        return Decoder(self._found.build_on(device, dtype))
 
     def _check_causal(self, decoder: Decoder) -> None:
         """Refuse a model such as BERT, which transformers also loads as a causal language model."""

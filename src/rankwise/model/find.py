@@ -51,6 +51,10 @@ class FoundModel(ABC):
         For a user's own class, return an `OwnModel`. That stays in its own dtype, which its code may rely on.
         """
 
+    def build_on(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """Return the result of `build`, on a device."""
+        return self.build(dtype).to(device)
+
 
 class RunModel(FoundModel):
     """A checkpoint of a rankwise run."""
@@ -153,6 +157,11 @@ class HfModel(FolderModel):
 
     def build(self, dtype: torch.dtype | None) -> Any:
         return load_folder(self.name, self.folder, self._full_config, dtype)
+
+    def build_on(self, device: torch.device, dtype: torch.dtype) -> Any:
+        if device.type == "cpu":
+            return self.build(dtype)
+        return load_folder(self.name, self.folder, self._full_config, dtype, gpu=device)
 
 
 class ExportedOwnModel(FolderModel):

@@ -12,8 +12,8 @@ from rankwise.cli.lens.cells import CELL_WIDTH, LABEL_WIDTH, escape, format_cell
 from rankwise.cli.lens.options import add_lens_arguments, add_prompt_arguments, join_layers, load_lens, read_prompt
 from rankwise.core.console import log
 
-ONE_LAYER = "the one at two thirds of the depth"
-MANY_LAYERS = "those from a half to four fifths of the depth"
+ONE_LAYER = "the one at 0.8 of the depth"
+MANY_LAYERS = "those from 0.25 to 0.9 of the depth"
 RUNS = ("before", "after", "control")
 TOKENS_SHOWN = 5
 PERCENT_WIDTH = 8

@@ -48,8 +48,13 @@ def load_pretrained(model: ModelConfig) -> Any:
     return load_folder(model.init_from, fetch_weights(model.init_from), read_config(model), dtype=None)
 
 
-def load_folder(name: str, folder: Path, config: Any, dtype: torch.dtype | None) -> Any:
-    """Load the model in a folder, and refuse it if a weight is missing or has another size. None keeps its dtype."""
+def load_folder(
+    name: str, folder: Path, config: Any, dtype: torch.dtype | None, gpu: torch.device | None = None
+) -> Any:
+    """Load the model in a folder, and refuse it if a weight is missing or has another size. None keeps its dtype.
+
+    With `gpu`, each weight goes straight there, and the host never holds the whole model.
+    """
     with explain_load_errors(name), quiet():
         loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
@@ -57,6 +62,7 @@ def load_folder(name: str, folder: Path, config: Any, dtype: torch.dtype | None)
             use_safetensors=True,
             trust_remote_code=False,
             dtype=dtype or "auto",
+            device_map=gpu,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **_attention_options(config),
@@ -93,7 +99,7 @@ def explain_load_errors(name: str) -> Iterator[None]:
     """Turn any error from reading a model's files into a UserError."""
     try:
         yield
-    except UserError:
+    except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # the errors of transformers, safetensors and tokenizers have no common base
         raise UserError(f"{name} did not load as a causal language model: {first_line(error)}") from None
