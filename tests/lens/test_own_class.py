@@ -78,6 +78,9 @@ def test_the_jacobian_and_the_readout_are_those_of_the_definition(style):
         model(torch.tensor([TOKENS])).logits[..., :VOCAB], module.final(last_output(first_output) * scale)
     )
 
+    assert decoder.head is module.final[1].weight
+    assert not any(weight.requires_grad for weight in module.parameters())
+
     torch.manual_seed(0)
     sampled = decoder.sample(TOKENS, 3, on_token=lambda: None)
     assert sampled[:-3] == TOKENS

@@ -63,6 +63,7 @@ def load_folder(
             trust_remote_code=False,
             dtype=dtype or "auto",
             device_map=gpu,
+            use_kernels=False,  # or, for a GPU, transformers would download kernels from the hub
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **_attention_options(config),
