@@ -1,12 +1,16 @@
 """The lens on a user's own class."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
 from rankwise.errors import UserError
+from rankwise.lens import changes
 from rankwise.lens.estimator import Estimator
 from rankwise.lens.own_decoder import OwnDecoder, find_config
+from rankwise.lens.trial import Arm, Trial, TrialPlan
 from rankwise.lens.window import Layers, ScoredWindow, ignore_progress
 from rankwise.model.custom.inference import OwnModel
 
@@ -85,6 +89,31 @@ def test_the_jacobian_and_the_readout_are_those_of_the_definition(style):
     sampled = decoder.sample(TOKENS, 3, on_token=lambda: None)
     assert sampled[:-3] == TOKENS
     assert max(sampled) < VOCAB
+
+
+@pytest.mark.parametrize("style", ["plain", "one length", "in place", "padded logits"])
+def test_steering_is_that_of_a_plain_hook_up_to_the_end_of_the_context(style):
+    model = wrap(style)
+    vector = torch.randn(WIDTH)
+
+    def steer(_block, _inputs, output):
+        norms = output.norm(dim=-1, keepdim=True)
+        norms[:, : len(TOKENS)] = norms[:, : len(TOKENS)].median()
+        return output + 0.5 * norms * vector / vector.norm()
+
+    tokens = list(TOKENS)
+    with model.module.layers[1].register_forward_hook(steer):
+        expected = model(torch.tensor([tokens])).logits[0, -1, :VOCAB]
+        while len(tokens) <= LENGTH:
+            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+
+    digits = SimpleNamespace(decode=lambda ids, **_: "".join(f"{token:x}" for token in ids))
+    decoder = OwnDecoder(model, find_config("run", model))
+    lens = SimpleNamespace(decoder=decoder, tokenizer=digits, token_text=str, vocab=VOCAB, context=LENGTH, stops=[])
+    plan = TrialPlan(TOKENS, {1: changes.steer(vector, 0.5)}, named_tokens=[], seed=0)
+    after = Trial(lens, plan).continuation(Arm.AFTER, max_tokens=100)
+    torch.testing.assert_close(after.logits, expected)
+    assert after.text == digits.decode(tokens[len(TOKENS) :])
 
 
 @pytest.mark.parametrize(
