@@ -81,7 +81,8 @@ def swap(request: Request, from_word: str, to_word: str, strength: float) -> Int
     by_layer = {}
     for layer in request.pick_layers(MANY_LAYERS):
         vectors = _vectors(lens, tokens, layer)
-        if torch.cosine_similarity(*vectors.cpu(), dim=0).abs() > MAX_COSINE:
+        one, other = vectors.cpu()
+        if torch.cosine_similarity(one, other, dim=0).abs() > MAX_COSINE:
             raise UserError(
                 f"{from_text!r} and {to_text!r} have the same direction at layer {layer}, so they cannot be swapped. "
                 "Give other tokens or other --layers."

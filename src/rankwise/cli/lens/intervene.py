@@ -17,6 +17,7 @@ MANY_LAYERS = "those from 0.25 to 0.9 of the depth"
 RUNS = ("before", "after", "control")
 TOKENS_SHOWN = 5
 PERCENT_WIDTH = 8
+SMALLEST_PLAIN_PERCENT = 0.01
 
 
 def add_steer_arguments(parser: ArgumentParser) -> None:
@@ -107,7 +108,7 @@ def _print_result(result: lens.Intervention, args: Namespace) -> None:
 
 
 def _format_intervention(result: lens.Intervention) -> str:
-    runs: list[lens.Continuation] = [getattr(result, name) for name in RUNS]
+    runs = [result.before, result.after, result.control]
     lines = [f"{result.description}.", "The control is a change of the same size in a random direction.", ""]
     for name, run in zip(RUNS, runs, strict=True):
         lines.append(f"{name:{LABEL_WIDTH}}{escape(run.text).strip()}")
@@ -125,7 +126,9 @@ def _format_row(label: str, cells: list[str]) -> str:
 
 
 def _format_token(token: lens.NextToken) -> str:
-    return f"{format_cell(token.token)}{math.exp(token.logprob):{PERCENT_WIDTH}.2%}"
+    percent = 100 * math.exp(token.logprob)
+    style = ".2f" if percent >= SMALLEST_PLAIN_PERCENT else ".0e"
+    return format_cell(token.token) + f"{percent:{style}}%".rjust(PERCENT_WIDTH)
 
 
 def _format_parts(result: lens.Decomposition, layer: int) -> str:
