@@ -9,7 +9,7 @@ USED_UNSEEN := $(USED_UNSEEN),generate_until,init_timeout,loglikelihood_rolling
 USED_UNSEEN := $(USED_UNSEEN),fill_uninitialized_memory,recompile_limit,post_processor,readable,readinto
 USED_UNSEEN := $(USED_UNSEEN),LAST,gradients,leaving,machine,model_logits,modified_ns,point_to_point
 USED_UNSEEN := $(USED_UNSEEN),exec_module,full_name,inplace,val_trained_tokens,visit_Call,visit_Import,visit_ImportFrom
-USED_UNSEEN := $(USED_UNSEEN),caption,filters,globals,picture,row_labels,style,x_label,y_label
+USED_UNSEEN := $(USED_UNSEEN),caption,filters,globals,picture,row_labels,style,x_label,y_label,_repr_html_
 
 .PHONY: demo test test-slurm test-torch test-null-gpu quick lint bench gpu-check gpu-wheels
 
