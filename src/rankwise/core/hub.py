@@ -4,7 +4,6 @@ The hub's client passes on the errors of its HTTP library, which differs between
 """
 
 import glob
-import os
 import re
 import shutil
 import sys
@@ -17,9 +16,9 @@ from rankwise.core.console import format_bytes, log
 from rankwise.core.files import user_path
 from rankwise.errors import UserError, first_line
 
-# The words by which the hub itself recognises a data set's test and validation splits.
-HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id|idation)?|dev|eval(uation)?)(?![a-z])", re.IGNORECASE)
 REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")  # such as main, step1000 or refs/pr/3
+
+SelectFiles = Callable[[list[str]], list[str]]  # it gets the names of all files, and returns those to download
 
 
 @dataclass(frozen=True)
@@ -90,12 +89,12 @@ def cache_folder() -> str:
     return str(constants.HF_HUB_CACHE)
 
 
-def fetch_dataset(url: str, is_data: Callable[[str], bool]) -> list[tuple[str, Path]]:
-    """Download hf://datasets/OWNER/NAME[@REVISION][/PATH or GLOB]. Returns each data file's URL and its local copy."""
+def fetch_dataset(url: str, select: SelectFiles) -> list[tuple[str, Path]]:
+    """Download hf://datasets/OWNER/NAME[@REVISION][/PATH or GLOB]. Returns each chosen file's URL and local copy."""
     if not url.startswith("hf://datasets/") or url.rstrip("/").count("/") < 4:
         raise UserError(f"{url} names no data set. Write hf://datasets/OWNER/NAME, and then a path or a glob if any.")
     try:
-        files = _list_data_files(url, is_data)
+        files = _list_data_files(url, select)
         _check_disk_space(url, files)
         patterns = [glob.escape(file.path) for file in files]
         folder = _download(files[0].repository, patterns, repo_type="dataset", revision=files[0].revision)
@@ -116,7 +115,7 @@ def _download(repository: str, patterns: list[str], **options: Any) -> Path:
     return Path(snapshot_download(repository, allow_patterns=patterns, **options))
 
 
-def _list_data_files(url: str, is_data: Callable[[str], bool]) -> list[_DatasetFile]:
+def _list_data_files(url: str, select: SelectFiles) -> list[_DatasetFile]:
     """List the files to read at a data set's URL, sorted by name."""
     from huggingface_hub import HfFileSystem
 
@@ -125,32 +124,16 @@ def _list_data_files(url: str, is_data: Callable[[str], bool]) -> list[_DatasetF
         entries = remote.glob(url, detail=True)
     else:
         entries = remote.find(url, detail=True)
-    names = [name for name in sorted(entries) if entries[name]["type"] == "file" and is_data(Path(name).name)]
+    names = select([name for name in sorted(entries) if entries[name]["type"] == "file"])
     if not names:
         raise UserError(f"{url} matches no data files. Check the path on the data set's page.")
-    # Beside Parquet there are often pictures, scripts, or the same data in another format.
-    parquet_names = [name for name in names if name.endswith(".parquet")]
 
     files = []
-    for name in _without_held_out(parquet_names or names, url):
+    for name in names:
         place = remote.resolve_path(name)
         size = entries[name]["size"]
         files.append(_DatasetFile(f"hf://{name}", size, place.repo_id, place.revision, place.path_in_repo))
     return files
-
-
-def _without_held_out(names: list[str], url: str) -> list[str]:
-    """Leave out test and validation files, unless there are no others."""
-    # Only the part in which the names differ counts, so that a word in the data set's own name does not.
-    shared = len(os.path.commonpath(names))
-    held_out = [name for name in names if HELD_OUT.search(name[shared:])]
-    if len(held_out) in (0, len(names)):
-        return names
-    listed = f"hf://{held_out[0]}"
-    if len(held_out) > 1:
-        listed += f" and {len(held_out) - 1:,} more"
-    log.warning(f"Files of {url} are skipped as test or validation data: {listed}. Name such files to read them.")
-    return sorted(set(names) - set(held_out))
 
 
 def _check_disk_space(url: str, files: list[_DatasetFile]) -> None:

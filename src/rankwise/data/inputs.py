@@ -5,24 +5,21 @@ import re
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path, PurePosixPath
 
 from rankwise.core import files, hub
 from rankwise.core.console import log
-from rankwise.data.readers.input_file import InputFile, NotText, identify
-from rankwise.errors import UserError, ignore
+from rankwise.data.local_files import select_files
+from rankwise.data.readers.input_file import InputFile, identify
+from rankwise.data.selection import Selection, find_held_out, is_data_name, list_names
+from rankwise.errors import UserError
+
+__all__ = ["STREAM_COPY_PREFIX", "expand", "find_sources", "is_stream", "list_names"]
 
 STDIN = "-"
 STREAM_COPY_PREFIX = "stream-"
-HIDDEN_PREFIXES = (".", "__MACOSX")
-OFFICE_LOCK_PREFIX = "~$"
-# Files that lie beside the data in a folder and only describe it.
-METADATA_NAME = re.compile(
-    r"(readme|licen[cs]e|copying)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|_success|_(common_)?metadata"
-    r"|thumbs\.db|desktop\.ini|.*\.(crc|md5|sha256|lock)",
-    re.IGNORECASE,
-)
 
 
 def expand(pattern: str | Path) -> list[Path]:
@@ -54,7 +51,8 @@ def find_sources(names: Sequence[str], out: Path, stream_folder: Path) -> list[I
     sources: list[InputFile] = []
     for number, name in enumerate(names):
         if name.startswith("hf://"):
-            sources += [identify(path, url) for url, path in hub.fetch_dataset(name, _has_data_name)]
+            downloads = hub.fetch_dataset(name, partial(_select_on_hub, name))
+            sources += [identify(path, url) for url, path in downloads]
         elif re.match(r"\w+://", name):
             raise UserError(f"{name} is a URL, but rankwise only downloads hf://datasets/... Download the file first.")
         elif is_stream(name):
@@ -64,15 +62,8 @@ def find_sources(names: Sequence[str], out: Path, stream_folder: Path) -> list[I
         else:
             sources += _find_in_folder_or_glob(name, out.resolve())
     _warn_of_repeats(sources)
+    _warn_of_held_out(sources)
     return sources
-
-
-def list_names(names: Sequence[str], limit: int) -> str:
-    """List the first names for a message, as in "a, b and 3 more"."""
-    listed = ", ".join(names[:limit])
-    if len(names) > limit:
-        listed += f" and {len(names) - limit:,} more"
-    return listed
 
 
 def _existing_part(path: Path) -> Path:
@@ -82,43 +73,37 @@ def _existing_part(path: Path) -> Path:
     return path
 
 
-def _has_data_name(name: str) -> bool:
-    if name.startswith((*HIDDEN_PREFIXES, OFFICE_LOCK_PREFIX)):
-        return False
-    return not METADATA_NAME.fullmatch(name)
+def _select_on_hub(url: str, names: list[str]) -> list[str]:
+    """Choose the files to download, and tell the user which ones are skipped."""
+    selection = Selection(filter(is_data_name, map(PurePosixPath, names)))
+    selection.keep_training_data([PurePosixPath()])
+    selection.leave_out_compressed_copies()
+    selection.report(url, prefix="hf://")
+    return [str(name) for name in selection.names]
 
 
 def _warn_of_repeats(sources: list[InputFile]) -> None:
-    counts = Counter(source.path.absolute() for source in sources)
+    counts = Counter(source.path.resolve() for source in sources)
     repeated = [path for path, count in counts.items() if count > 1]
     if repeated:
         log.warning(f"{repeated[0]} is named more than once, so its documents are repeated.")
 
 
+def _warn_of_held_out(sources: list[InputFile]) -> None:
+    """Warn of test data that the user has named. It is easily done with a glob that the shell expands."""
+    names = {PurePosixPath(source.path.absolute()): source.name for source in sources}
+    held_out = [names[path] for path in find_held_out(list(names))]
+    if held_out:
+        log.warning(
+            f"These files are named like test or validation data, but are read with the others: "
+            f"{list_names(held_out, 3)}. Leave them out if the model must not train on them."
+        )
+
+
 def _find_in_folder_or_glob(name: str, out: Path) -> list[InputFile]:
     """Return the files that hold text, and tell the user which ones were skipped."""
     matches = _expand_outside(name, out)
-    # A glob that matches only metadata, such as **/README.md, asks for exactly those files.
-    asked_for: set[Path] = set()
-    if not any(_has_data_name(match.name) for match in matches):
-        asked_for = set(matches)
-    paths: list[Path] = []
-    for match in matches:
-        paths += _walk(match, out)
-
-    sources = []
-    skipped = []
-    for path in dict.fromkeys(paths):  # without repeats, because ** matches both a folder and its files
-        source = None
-        if path in asked_for or _has_data_name(path.name):
-            with ignore(NotText):
-                source = identify(path)
-        if source:
-            sources.append(source)
-        else:
-            skipped.append(repr(path.name))
-    if skipped:
-        log.info(f"These files in {name} are not text or not data, and are skipped: {list_names(skipped, 5)}.")
+    sources = select_files(name, _existing_part(files.user_path(name)), matches, out)
     if not sources:
         raise UserError(f"There are no files with text in {name}. Check the path, and keep --out separate from it.")
     return sources
@@ -132,19 +117,6 @@ def _expand_outside(pattern: str, out: Path) -> list[Path]:
     if _existing_part(files.user_path(pattern)).resolve().is_relative_to(out):
         return matches
     return [match for match in matches if not match.parent.resolve().is_relative_to(out)]
-
-
-def _walk(path: Path, out: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yield the files at or below `path`, sorted by name, without hidden ones and without the folder `out`."""
-    if not path.is_dir():
-        yield path
-        return
-    real_path = path.resolve()
-    if real_path == out or real_path in ancestors:  # a symbolic link may lead back up
-        return
-    for child in sorted(path.iterdir(), key=lambda child: child.name):
-        if not child.name.startswith(HIDDEN_PREFIXES):
-            yield from _walk(child, out, ancestors | {real_path})
 
 
 def _copy_stream(name: str, copy: Path) -> InputFile:

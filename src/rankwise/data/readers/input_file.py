@@ -64,14 +64,11 @@ class InputFile:
     is_compressed: bool = False
     encoding: str = "utf-8"
     has_byte_lines: bool = False  # it is UTF-8 and its lines end in \n, so they can be found without decoding
+    is_quiet: bool = False  # its reader gives no warnings
 
     @property
     def suffix(self) -> str:
-        """The suffix in lower case, without that of the compression: ".csv" for "A.CSV.gz"."""
-        path = Path(self.name.lower())
-        if path.suffix in COMPRESSION_SUFFIXES:
-            path = path.with_suffix("")
-        return path.suffix
+        return suffix_of(self.name)
 
     @property
     def kind_by_name(self) -> FileKind | None:
@@ -81,6 +78,10 @@ class InputFile:
     def is_utf8(self) -> bool:
         return self.encoding in ("utf-8", "utf-8-sig")
 
+    def quietly(self) -> "InputFile":
+        """Return the file for a first look at it. Only the real reading gives warnings, so that each comes once."""
+        return replace(self, is_quiet=True)
+
     def open_text(self, raw: BinaryIO) -> IO[str]:
         """Decompress and decode the open file, and leave its line ends as they are.
 
@@ -88,6 +89,14 @@ class InputFile:
         """
         errors = "surrogateescape" if self.is_utf8 else "surrogatepass"
         return io.TextIOWrapper(open_decompressed(raw), self.encoding, errors, newline="")
+
+
+def suffix_of(name: str) -> str:
+    """Return the suffix in lower case, without that of the compression: ".csv" for "A.CSV.gz"."""
+    path = Path(name.lower())
+    if path.suffix in COMPRESSION_SUFFIXES:
+        path = path.with_suffix("")
+    return path.suffix
 
 
 def identify(path: Path, name: str | None = None) -> InputFile:
