@@ -154,10 +154,10 @@ def test_parquet_and_arrow_come_back_exactly(save, texts, field, kind, column):
 
 @given(TEXTS, st.lists(st.integers(0, 3000)), st.integers(1, 4))
 def test_parquet_cut_at_any_bytes_gives_each_row_and_its_number_once(save, texts, cuts, rows):
-    path = save("a.parquet", columnar_file({"text": [*texts, None]}, "parquet", rows))
-    *found, null = outcomes_in_pieces(path, cuts)
+    path = save("a.parquet", columnar_file({"text": [*map(str.encode, texts), b"\xff"]}, "parquet", rows))
+    *found, invalid = outcomes_in_pieces(path, cuts)
     assert found == texts
-    assert f"row {len(texts) + 1}: 'text' is null" in null
+    assert f"row {len(texts) + 1} is not valid UTF-8" in invalid
 
 
 @given(st.text(" \t\r\nab\u2028é😀", max_size=300), ENCODINGS, COMPRESSIONS)
@@ -260,12 +260,12 @@ def test_a_field_is_a_key_or_a_path(save):
     [
         ("a.jsonl", b'{"text": "ok"}\n{"text": "cut of', "line 2 is not a complete JSON object"),
         ("piped", b'{"text": "cut of\n{"text": "ok"}', "line 1 is not a complete JSON object"),
-        ("a.jsonl", b'{"text": null}', "line 1: 'text' is null"),
+        ("a.jsonl", b'{"text": 7}', "line 1: 'text' is 7"),
         ("a.jsonl", b'{"meta": {"body": "x"}, "id": 1}', r"only \['meta.body', 'id'\].*--text-field"),
         ("a.jsonl", rb'{"text": "half \ud83d"}', "line 1 is not valid UTF-8"),
         ("a.jsonl", b"[" * 100_000, "line 1 is not a complete JSON object"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
-        ("a.json", b'[{"text": "a"},\n {"text": null}]', "line 2, item 2: 'text' is null"),
+        ("a.json", b'[{"text": "a"},\n {"text": 7}]', "line 2, item 2: 'text' is 7"),
         ("a.json", b'[{"text": "a"},\n\n {"text": "cut', "not valid JSON .* line 3"),
         ("a.json", b'[{"text": "a"}', "not valid JSON"),
         ("a.txt", b"fine\ncaf\xe9\n", "line 2 is not valid UTF-8"),

@@ -18,7 +18,14 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-OPENERS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zst": zstd.open}
+
+def _open_zstd(raw: BinaryIO) -> Any:
+    """Also accept the 2 GiB window of `zstd --long=31`, with which large dumps of text are often made."""
+    _, largest = zstd.DecompressionParameter.window_log_max.bounds()
+    return zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: largest})
+
+
+OPENERS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zst": _open_zstd}
 SIGNATURES = {
     "gz": rb"\x1f\x8b",
     "bz2": rb"BZh[1-9]1AY",

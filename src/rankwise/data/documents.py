@@ -1,12 +1,15 @@
 """Turning records into documents. A document is the text in one field of a record, exactly as it is written."""
 
 import hashlib
+import math
 import re
+import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rankwise.data.chat import is_list_of_messages
 from rankwise.data.conversation import is_chat
 from rankwise.data.readers.base import BrokenRecord, Record, RecordReader, Span, describe_invalid_text, normalize_name
 from rankwise.data.readers.input_file import MAX_RECORD, InputFile, identify
@@ -22,9 +25,15 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 MAX_WITHOUT_FIELD = 1000
 MAX_LISTED_FIELDS = 20
 MISSING = object()
+CHAT_AMONG_TEXTS = (
+    "is a chat, but other records are plain text. Tokenize the two into separate folders. "
+    "If every record is a chat, add --train-on assistant."
+)
 
 # The text and its SHA-256. It is a plain tuple because a class would slow down the reading of short documents.
 Document = tuple[str, bytes]
+# A null counts as an empty text. It has the hash of a skipped record, as which earlier versions stored it.
+NULL_DOCUMENT = ("", bytes(32))
 
 
 @dataclass(frozen=True)
@@ -121,7 +130,7 @@ def _read_documents(reader: RecordReader, field: str) -> Iterator[Document | Bro
                 raise UserError(str(error))
             yield error
         elif not isinstance(text, str):
-            yield _not_a_string_error(reader, text, field)
+            yield _read_other_value(reader, record, text, field)
         elif len(text) > MAX_RECORD:
             yield reader.too_long(MAX_RECORD)
         else:
@@ -133,18 +142,19 @@ def _read_documents(reader: RecordReader, field: str) -> Iterator[Document | Bro
 
 def _missing_field_error(reader: RecordReader, record: Record, field: str) -> BrokenRecord:
     if normalize_name(field) == "text" and is_chat(record):
-        return reader.broken(
-            "is a chat, but other records are plain text. Tokenize the two into separate folders. "
-            "If every record is a chat, add --train-on assistant."
-        )
+        return reader.broken(CHAT_AMONG_TEXTS)
     others = _list_fields(record)[:MAX_LISTED_FIELDS]
     return reader.broken(f"has no field {field!r}, only {others}. Choose one with --text-field.")
 
 
-def _not_a_string_error(reader: RecordReader, value: Any, field: str) -> BrokenRecord:
-    shown = "null" if value is None else f"{value!r:.60}"
+def _read_other_value(reader: RecordReader, record: Record, value: Any, field: str) -> Document | BrokenRecord:
+    """Return an empty document for a null, or for the NaN that pandas has in its place. All else is an error."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        if normalize_name(field) == "text" and is_chat(record):
+            return reader.broken(CHAT_AMONG_TEXTS)
+        return NULL_DOCUMENT
     return BrokenRecord(
-        f"{reader.source.name}, {reader.place()}: {field!r} is {shown}, not a string. "
+        f"{reader.source.name}, {reader.place()}: {field!r} is {reprlib.repr(value):.60}, not a string. "
         "Fix the record, or give another --text-field."
     )
 
@@ -158,7 +168,10 @@ def find_field(value: Any, field: str) -> Any:
     found = _get_in_any_case(value, field)
     if found is MISSING and "." in field:
         first, _, rest = field.partition(".")
-        return find_field(_get_in_any_case(value, first), rest)
+        inner = _get_in_any_case(value, first)
+        if inner is None:
+            return None
+        return find_field(inner, rest)
     return found
 
 
@@ -177,7 +190,7 @@ def _list_fields(record: Record, depth: int = 3) -> list[str]:
     """List the paths that --text-field could take, for a message."""
     paths = []
     for key, value in record.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
+        if isinstance(value, list) and value and isinstance(value[0], dict) and not is_list_of_messages(value):
             value = {"0": value[0]}
         if isinstance(value, dict) and value and depth > 0:
             paths += [f"{key}.{inner}" for inner in _list_fields(value, depth - 1)]

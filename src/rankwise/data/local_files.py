@@ -1,7 +1,7 @@
 """Finding the files with training text in a folder or a glob.
 
-Beside the rules for names in `selection.py`, this uses what tools leave on the disk: their lists of files, their caches,
-and the first records of files that may be copies.
+Beside the rules for names in `selection.py`, this uses what tools leave on the disk: their lists of files, their
+caches, and the first records of files that may be copies.
 """
 
 import re

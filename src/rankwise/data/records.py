@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rankwise.data.readers.base import BrokenRecord, Record, RecordReader, Span
-from rankwise.data.readers.csv_layout import begins_with_header
+from rankwise.data.readers.csv_layout import is_table
 from rankwise.data.readers.delimited import CsvReader
 from rankwise.data.readers.input_file import FileKind, InputFile, identify
 from rankwise.data.readers.json_array import JsonReader
@@ -31,7 +31,9 @@ def is_splittable(source: InputFile) -> bool:
 
 def is_plain_text(source: InputFile, field: str) -> bool:
     """Decide whether a file is read as plain text, and not as a table that has the column `field`."""
-    return source.kind is FileKind.TEXT and not begins_with_header(source, field)
+    if source.kind is not FileKind.TEXT:
+        return False
+    return source.given_format == "text" or not is_table(source, field)
 
 
 @contextmanager

@@ -102,8 +102,10 @@ def is_data_name(name: PurePosixPath) -> bool:
 
 def find_held_out(names: Sequence[PurePosixPath]) -> list[PurePosixPath]:
     """Return the test and validation files, unless there are no others."""
+    if not names:
+        return []
     # Only the part in which the names differ counts, so that a word in the data set's own name does not.
-    shared = len(os.path.commonprefix([name.parts[:-1] for name in names]))
+    shared = len(PurePosixPath(os.path.commonpath([name.parent for name in names])).parts)
     splits = {name: _find_split(name.parts[shared:]) for name in names}
     has_training_split = any(split and split["train"] for split in splits.values())
     held_out = []

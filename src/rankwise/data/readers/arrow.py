@@ -11,10 +11,12 @@ import pyarrow.parquet
 
 from rankwise.data.readers.base import BrokenRecord, Record, RecordReader, normalize_name
 from rankwise.data.readers.input_file import is_damage
+from rankwise.data.readers.parquet_pages import dictionary_bytes
 from rankwise.errors import first_line
 
 BATCH_BYTES = 2**21
 MAX_BATCH_ROWS = 1024
+MAX_UNPACKED_BYTES = 2**28  # of a batch, even if each of its rows is the longest text of a dictionary
 
 
 class _ColumnarReader(RecordReader):
@@ -69,11 +71,17 @@ class ParquetReader(_ColumnarReader):
             group_position = rows_before * file_size // total_rows
             if group.num_rows and start <= group_position < stop:
                 self.number = rows_before
-                batch_rows = _rows_per_batch(group.num_rows, group.total_byte_size)
+                batch_rows = _rows_per_batch(group.num_rows, group.total_byte_size, self._dictionaries(group, columns))
                 for batch in file.iter_batches(batch_rows, [index], columns, use_threads=False):
                     self._position = self.number * file_size // total_rows
-                    yield batch
+                    yield from _slices(batch)
             rows_before += group.num_rows
+
+    def _dictionaries(self, group: Any, names: list[str]) -> int:
+        """Return the size of the dictionaries that these columns have in a row group."""
+        columns = map(group.column, range(group.num_columns))
+        wanted = [column for column in columns if column.path_in_schema.startswith(tuple(names))]
+        return sum(dictionary_bytes(self.raw, column) for column in wanted)
 
     def position(self) -> int:
         return self._position
@@ -93,15 +101,26 @@ class ArrowReader(_ColumnarReader):
         for stored in stored_batches:
             batch = stored.select(self.select_columns(stored.schema.names))
             batch.validate()
-            batch_rows = _rows_per_batch(len(batch), batch.get_total_buffer_size())
-            for first in range(0, len(batch), batch_rows):
-                yield batch.slice(first, batch_rows)
+            yield from _slices(batch)
 
 
-def _rows_per_batch(rows: int, size: int) -> int:
-    """Return how many rows make about BATCH_BYTES, given that `rows` of them have `size` bytes."""
+def _slices(batch: Any) -> Iterator[Any]:
+    """Cut a batch into pieces that are small enough to be turned into Python's objects."""
+    packed = [column for column in batch.columns if pyarrow.types.is_dictionary(column.type)]
+    dictionaries = sum(column.dictionary.get_total_buffer_size() for column in packed)
+    rows = _rows_per_batch(len(batch), batch.get_total_buffer_size(), dictionaries)
+    for first in range(0, len(batch), rows):
+        yield batch.slice(first, rows)
+
+
+def _rows_per_batch(rows: int, size: int, dictionaries: int) -> int:
+    """Return how many rows make about BATCH_BYTES, given that `rows` of them have `size` bytes.
+
+    A text in a dictionary counts only once in `size`, however many rows have it. `dictionaries` is their size.
+    """
     fitting = rows * BATCH_BYTES // max(1, size)
-    return max(1, min(MAX_BATCH_ROWS, fitting))
+    safe = MAX_UNPACKED_BYTES // max(1, dictionaries)
+    return max(1, min(MAX_BATCH_ROWS, fitting, safe))
 
 
 def _to_records(batch: Any) -> list[Record | None]:

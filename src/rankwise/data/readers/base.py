@@ -7,11 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from rankwise.core.console import log
+from rankwise.data.chat import CHAT_KEYS, PROMPT_KEYS
 from rankwise.data.readers.input_file import READ_ERRORS, InputFile, is_damage
 from rankwise.errors import UserError, first_line
 
 Record = dict[str, Any]
 Span = tuple[int, int]  # a start and a stop in a file's bytes. It holds the lines or row groups that begin in it
+USUAL_COLUMNS = ("text", *CHAT_KEYS, *PROMPT_KEYS)  # they show which are the names of a table's columns
 
 
 class BrokenRecord(UserError):
@@ -62,7 +65,12 @@ class RecordReader(ABC):
 
     def broken(self, problem: str) -> BrokenRecord:
         """Build the error for the current record. `problem` continues a sentence that begins with the place."""
-        return BrokenRecord(f"{self.source.name}, {self.place()} {problem}")
+        return BrokenRecord(f"{self.source.name}, {self.place()} {problem}{self.source.format_advice}")
+
+    def warn(self, message: str) -> None:
+        """Give a warning, unless this is only a first look at the file."""
+        if not self.source.is_quiet:
+            log.warning(message)
 
     def too_long(self, limit: int) -> BrokenRecord:
         """Build the error for a record of more than `limit` characters."""

@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, Literal
 
 import orjson
 
@@ -24,8 +25,12 @@ class FileKind(StrEnum):
     TEXT = "text"
 
 
+# The values of --format. In an "unquoted" table, a quotation mark is an ordinary character.
+InputFormat = Literal["text", "jsonl", "json", "csv", "tsv", "unquoted"]
+
 MAX_RECORD = 32 * 2**20  # bytes or characters; War and Peace has a tenth of that
 HEAD_BYTES = 4096  # how much of a file is read to identify it
+PROSE_SAMPLE_CHARS = 2**16
 KIND_OF_SUFFIX = {
     ".jsonl": FileKind.JSON_LINES,
     ".ndjson": FileKind.JSON_LINES,
@@ -36,6 +41,7 @@ KIND_OF_SUFFIX = {
     ".arrow": FileKind.ARROW,
     ".feather": FileKind.ARROW,
 }
+PROSE_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 ARROW_SIGNATURES = (b"ARROW1\0", b"\xff\xff\xff\xff")  # the file format and the stream format
 NOT_TEXT_SIGNATURES = {
@@ -48,6 +54,9 @@ CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0e-\x1f]")
 JSON_STRING = r'"(?:[^"\\\n]|\\.)*"'
 OBJECT_START = re.compile(rf"\{{\s*{JSON_STRING}\s*:")
 ARRAY_START = re.compile(rf'\[\s*(?:\{{\s*"|{JSON_STRING}\s*(?:,\s*"|\]\s*\Z))')  # of objects or of strings
+JSON_LINE_START = re.compile(r'\s*(\ufeff?\{\s*("|$)|[\]}],?\s*$|".*",?\s*$)|\s+".*":')
+# Libraries that lack memory do not all raise MemoryError. Some raise the error that they have for damage.
+NO_MEMORY = re.compile(r"bad_alloc|alloc\w* (of size \d+ )?(error|failed)|(not enough|out of) memory|to allocate", re.I)
 # Reading a cut-off or damaged file raises one of these. A failing disk raises OSError too: see `is_damage`.
 READ_ERRORS = (EOFError, OSError, UnicodeError)
 
@@ -65,6 +74,7 @@ class InputFile:
     encoding: str = "utf-8"
     has_byte_lines: bool = False  # it is UTF-8 and its lines end in \n, so they can be found without decoding
     is_quiet: bool = False  # its reader gives no warnings
+    given_format: InputFormat | None = None
 
     @property
     def suffix(self) -> str:
@@ -73,6 +83,13 @@ class InputFile:
     @property
     def kind_by_name(self) -> FileKind | None:
         return KIND_OF_SUFFIX.get(self.suffix)
+
+    @property
+    def format_advice(self) -> str:
+        """The end of a message about a record, if only the file's beginning says that it has records."""
+        if self.given_format or self.kind_by_name or self.kind in (FileKind.PARQUET, FileKind.ARROW):
+            return ""
+        return " If the file is plain text, add --format text."
 
     @property
     def is_utf8(self) -> bool:
@@ -99,10 +116,13 @@ def suffix_of(name: str) -> str:
     return path.suffix
 
 
-def identify(path: Path, name: str | None = None) -> InputFile:
-    """Work out how to read a file, or refuse it. Messages call it `name`, by default its path."""
+def identify(path: Path, name: str | None = None, given_format: InputFormat | None = None) -> InputFile:
+    """Work out how to read a file, or refuse it. Messages call it `name`, by default its path.
+
+    `given_format` applies only to text. Parquet and Arrow cannot be mistaken.
+    """
     _check_is_file(path)
-    source = InputFile(path, name or str(path))
+    source = InputFile(path, name or str(path), given_format=given_format)
     with path.open("rb") as raw:
         head = raw.read(HEAD_BYTES)
     # Four letters alone may begin a text, so Parquet also needs its next byte or its suffix.
@@ -116,11 +136,18 @@ def identify(path: Path, name: str | None = None) -> InputFile:
         head = _read_decompressed_head(path)
     source = replace(source, encoding=detect_encoding(head))
     _check_is_text(source, head)
+    if given_format:
+        return _with_given_kind(source)
     return _identify_text(source, head)
 
 
 def is_damage(error: Exception) -> bool:
-    """Tell damaged data from a failure of the disk or the network, which --skip-bad must never skip."""
+    """Tell damaged data from a failure of the disk, the network or the memory, which --skip-bad must never skip.
+
+    Raises MemoryError if the error means that.
+    """
+    if isinstance(error, MemoryError) or NO_MEMORY.search(str(error)):
+        raise MemoryError(str(error)) from error
     return getattr(error, "errno", None) is None
 
 
@@ -193,19 +220,61 @@ def _is_binary(head: bytes, encoding: str) -> bool:
     return is_noise or head.count(0) > tolerated
 
 
+def _with_given_kind(source: InputFile) -> InputFile:
+    if source.given_format == "text":
+        return source
+    if source.given_format == "json":
+        return replace(source, kind=FileKind.JSON)
+    if source.given_format == "jsonl":
+        first_line, _ = _read_first_line(source)
+        return _with_json_kind(source, FileKind.JSON_LINES, first_line)
+    return replace(source, kind=FileKind.CSV)
+
+
 def _identify_text(source: InputFile, head: bytes) -> InputFile:
     """Fill in the kind of a text file."""
     named = source.kind_by_name
     opening = head.decode(source.encoding, "replace").lstrip()
+    if source.suffix in PROSE_SUFFIXES and not _continues_as_json(source, opening):
+        return source
     if _begins_with_array(opening, named):
         return replace(source, kind=FileKind.JSON)
     if named not in (FileKind.JSON, FileKind.JSON_LINES) and not OBJECT_START.match(opening):
         return replace(source, kind=named or FileKind.TEXT)
 
     first_line, following = _read_first_line(source)
-    kind = _kind_of_json(first_line, following, named)
+    return _with_json_kind(source, _kind_of_json(first_line, following, named), first_line)
+
+
+def _with_json_kind(source: InputFile, kind: FileKind, first_line: str) -> InputFile:
     has_byte_lines = kind is FileKind.JSON_LINES and source.is_utf8 and not first_line.endswith("\r")
     return replace(source, kind=kind, has_byte_lines=has_byte_lines)
+
+
+def begins_like_json(opening: str) -> bool:
+    """Decide whether a text begins like a JSON object, or like an array of records."""
+    return bool(OBJECT_START.match(opening) or ARRAY_START.match(opening))
+
+
+def _continues_as_json(source: InputFile, opening: str) -> bool:
+    """Tell JSON in a file such as a.txt from prose that begins with an example of JSON, or with front matter."""
+    if not begins_like_json(opening):
+        return False
+    text = ""
+    with source.path.open("rb") as raw, ignore(*READ_ERRORS), source.open_text(raw) as file:
+        text = file.read(PROSE_SAMPLE_CHARS).strip()
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except json.JSONDecodeError as error:
+        if len(text) > PROSE_SAMPLE_CHARS // 2 and (error.msg.startswith("Unterm") or len(text) - error.pos < 16):
+            return True  # the sample ends within the value
+        end = error.pos
+    except (ValueError, RecursionError):
+        return True
+    lines = [line for line in re.split("[\r\n]+", text[end:]) if line.strip()]
+    # Within an indented value, each line begins with white space or closes the value.
+    like_json = [line for line in lines if JSON_LINE_START.match(line)]
+    return not lines or len(like_json) > len(lines) / 2
 
 
 def _begins_with_array(opening: str, named: FileKind | None) -> bool:
@@ -221,12 +290,17 @@ def _read_first_line(source: InputFile) -> tuple[str, str]:
     first_line = ""
     following = ""
     with source.path.open("rb") as raw, ignore(*READ_ERRORS), source.open_text(raw) as file:
-        for line in iter(partial(file.readline, MAX_RECORD), ""):
-            if not line.isspace():
-                first_line = line
-                break
-        following = file.read(HEAD_BYTES).strip()
+        first_line = next(filterfalse(str.isspace, iter(partial(file.readline, MAX_RECORD), "")), "")
+        following = _read_after_space(file)
     return first_line, following
+
+
+def _read_after_space(file: IO[str]) -> str:
+    """Return the beginning of the text after any white space."""
+    for block in iter(partial(file.read, HEAD_BYTES), ""):
+        if not block.isspace():
+            return block.strip()
+    return ""
 
 
 def _kind_of_json(first_line: str, following: str, named: FileKind | None) -> FileKind:
@@ -237,7 +311,9 @@ def _kind_of_json(first_line: str, following: str, named: FileKind | None) -> Fi
         return _kind_by_incomplete_line(first_line, following, named)
     if named is FileKind.JSON_LINES or following or not isinstance(record, dict):
         return FileKind.JSON_LINES
-    # The file is a single object on a single line. It may be {"data": [...]}.
+    # The file is a single object on a single line. It may be a table, or {"data": [...]}.
+    if all(isinstance(value, dict | list) for value in record.values()) or all(map(str.isdecimal, record)):
+        return FileKind.JSON
     has_list = any(isinstance(value, list) for value in record.values())
     if has_list and "text" not in record:
         return FileKind.JSON

@@ -1,5 +1,6 @@
 """Reading JSON Lines. An uncompressed UTF-8 file can be read from any byte on."""
 
+import io
 import os
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,6 +11,7 @@ from rankwise.data.readers.base import BrokenRecord, Record, RecordReader
 from rankwise.data.readers.input_file import MAX_RECORD, parse_json
 
 BLOCK_BYTES = 2**20
+BLANK_LINES_PER_SKIP = 1000  # a look at the buffer copies it, so that is done seldom
 BLANK = "\ufeff\x1a \t\r\n"  # with the byte-order mark, and the end-of-file mark that Windows' `copy` adds
 
 
@@ -29,6 +31,7 @@ class JsonLinesReader(RecordReader):
             self._start = start - 1 + _skip_rest_of_line(file)
 
         offset = self._start
+        blank_lines = 0
         while stop is None or offset < stop:
             line = file.readline(MAX_RECORD + 1)
             if not line:
@@ -39,6 +42,11 @@ class JsonLinesReader(RecordReader):
                 yield self.too_long(MAX_RECORD)
                 if not _is_complete(line):
                     offset += _skip_rest_of_line(file)
+                continue
+            if line.isspace():
+                blank_lines += 1
+                if blank_lines % BLANK_LINES_PER_SKIP == 0:
+                    offset += self._skip_blank_lines()
                 continue
             try:
                 value = parse_json(line)
@@ -53,6 +61,16 @@ class JsonLinesReader(RecordReader):
 
     def place(self) -> str:
         return f"line {self._lines_before_span + self.number}"
+
+    def _skip_blank_lines(self) -> int:
+        """Read past the blank lines that are next in the file's buffer, all at once. Returns their length."""
+        if not isinstance(self._file, io.BufferedReader):
+            return 0
+        buffered = self._file.peek()
+        spaces = len(buffered) - len(buffered.lstrip())
+        blank = self._file.read(buffered.rfind(b"\n", 0, spaces) + 1)
+        self.number += blank.count(b"\n")
+        return len(blank)
 
     def _refuse_unless_blank(self, line: str | bytes) -> Iterator[BrokenRecord]:
         if isinstance(line, bytes):

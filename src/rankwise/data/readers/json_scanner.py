@@ -25,7 +25,9 @@ class ValueTooLong(Exception):
 class JsonScanner:
     """Its methods raise BrokenRecord at bad syntax."""
 
-    def __init__(self, file: IO[str], name: str) -> None:
+    def __init__(self, file: IO[str], name: str, advice: str = "") -> None:
+        """`advice` is added to the message about bad syntax."""
+        self._advice = advice
         self.line = 1
         self._file = file
         self._name = name
@@ -136,5 +138,5 @@ class JsonScanner:
         excerpt = self._window[max(0, index - 20) : index + 20]
         return BrokenRecord(
             f"{self._name} is not valid JSON ({reason}) from line {line} on, near {excerpt!r}. "
-            "Fix it there, or copy the file again if it is cut off."
+            f"Fix it there, or copy the file again if it is cut off.{self._advice}"
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rankwise.data.readers.base import BrokenRecord, Record, RecordReader
+from rankwise.data.readers.base import BrokenRecord, Record, RecordReader, describe_invalid_text
 
 MAX_SINGLE_DOCUMENT_CHARS = 4 * 2**20  # a file up to this long, as any novel is, becomes one document
 MAX_PIECE_CHARS = 64 * 2**10  # a longer file is a collection, and is cut into documents of at most this length
@@ -35,7 +35,7 @@ class PlainTextReader(RecordReader):
             document.encode()
         except UnicodeEncodeError as error:
             self.number += document.count("\n", 0, error.start)
-            return self.invalid_text(document, error.start)
+            return BrokenRecord(f"{self.source.name}, {self.place()} {describe_invalid_text(document, error.start)}")
         return {self.field or "text": document}
 
 

@@ -94,6 +94,8 @@ class Markers(Words):
         swapped = [self._marker_or_code.sub(self._swap, piece) for piece in pieces]
         try:
             encoding = backend.encode("".join(swapped), add_special_tokens=False)
+        except MemoryError:
+            raise
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise Unusable(f"has text that {self.tokenizer.name} cannot encode ({first_line(error)}). Fix it") from None
         ids = true_ids[encoding.ids]

@@ -14,10 +14,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from rankwise.core import files
+from rankwise.core.console import log
 from rankwise.data.chat import Unusable
 from rankwise.data.conversation import Message
 from rankwise.data.tokenizer import SPECIAL_TOKENS, Tokenizer, load_tokenizer
-from rankwise.errors import UserError, first_line
+from rankwise.errors import UserError, first_line, ignore
 
 PLAIN = "plain"
 # It needs no token but the EOS, so it suits any base model.
@@ -74,6 +75,8 @@ class ChatTemplate:
         try:
             # This is `template.render` without its copies of the values, which take longer than a short template.
             return "".join(template.root_render_func(template.new_context(values, shared=True)))
+        except MemoryError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             reason = first_line(error).rstrip(".")
             raise Unusable(
@@ -109,7 +112,28 @@ def _read_template_file(name: str) -> Any:
             raise UserError(f"--chat-template {name} is not UTF-8 text. Save it as UTF-8.") from None
     if not template:
         raise UserError(f"--chat-template {name} holds no chat template. Give a Jinja file, a chat model, or {PLAIN}.")
+    if isinstance(template, str):
+        _warn_of_blank_ends(name, template)
     return template
+
+
+def _warn_of_blank_ends(name: str, source: str) -> None:
+    """Warn of blank lines that an editor may have left around a template. Jinja drops only some of them."""
+    written = _list_literal_texts(source)
+    for end, stripped in (("begins", source.lstrip()), ("ends", source.rstrip())):
+        if written != _list_literal_texts(stripped):
+            log.warning(
+                f"--chat-template {name} {end} with blank lines or spaces, which become tokens in every chat, "
+                "as they do in transformers. Remove them, unless the model expects them."
+            )
+
+
+def _list_literal_texts(source: str) -> list[str]:
+    """Return the texts outside a template's tags, as Jinja writes them."""
+    with ignore(jinja2.TemplateSyntaxError):  # it is reported when the template is compiled
+        tokens = _Sandbox(trim_blocks=True, lstrip_blocks=True).lex(source)
+        return [text for _, kind, text in tokens if kind == "data" and text]
+    return []
 
 
 def _named_sources(tokenizer: Tokenizer) -> dict[str, str]:
