@@ -228,8 +228,11 @@ def test_any_record_gives_text_or_a_reason(record, corpus_format):
 @given(st.lists(st.dictionaries(KEYS, VALUES, max_size=3), min_size=1, max_size=3), st.sampled_from([None, 2]))
 def test_records_come_back_from_every_kind_of_json(tmp_path_factory, records, indent):
     path = tmp_path_factory.getbasetemp() / "records.json"
-    lines = "\r\n".join(json.dumps(record, ensure_ascii=False) for record in records)
-    for text in (json.dumps(records, indent=indent), json.dumps({"data": records}, indent=indent), lines):
+    texts = [json.dumps(records, indent=indent), json.dumps({"data": records}, indent=indent)]
+    may_be_a_table = len(records) == 1 and any(isinstance(value, list | dict) for value in records[0].values())
+    if not may_be_a_table:
+        texts.append("\r\n".join(json.dumps(record, ensure_ascii=False) for record in records))
+    for text in texts:
         path.write_text(text, "utf-8-sig")
         assert [record for _, record in read_records(path)] == records
 

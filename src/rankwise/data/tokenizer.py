@@ -16,6 +16,9 @@ import tokenizers
 from numpy.typing import NDArray
 
 from rankwise.core import files, hub
+from rankwise.core.console import log
+from rankwise.data.loss.check import LossCheck
+from rankwise.data.loss.parts import byte_characters
 from rankwise.errors import UserError, first_line
 
 BYTES = "bytes"
@@ -37,6 +40,7 @@ class Tokenizer:
         # Some tokenizer.json files ask for truncation or padding, which would change the documents.
         self.backend.no_truncation()
         self.backend.no_padding()
+        switch_off_dropout(self.backend, self.name)
         self.backend.encode_special_tokens = True  # "<|endoftext|>" in a document is ordinary text
 
     @cached_property
@@ -58,6 +62,11 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """A hash of what each id means. Unlike a hash of the file, it does not depend on the library's version."""
         return hashlib.sha256(json.dumps(sorted(self.ids.items())).encode()).hexdigest()
+
+    @cached_property
+    def losses(self) -> LossCheck:
+        """Give it each text with its ids, so that the user learns of any text that was lost."""
+        return LossCheck(self.backend, self.name)
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[np.unsignedinteger]]:
         """Return the ids of each text, without adding special tokens."""
@@ -84,6 +93,15 @@ class Tokenizer:
         files.write_json(folder / "tokenizer_config.json", settings)
 
 
+def switch_off_dropout(backend: tokenizers.Tokenizer, name: str) -> None:
+    """Make a tokenizer give the same ids each time. With BPE dropout, it would skip merges at random."""
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+        log.warning(
+            f"The tokenizer {name} has BPE dropout. It is switched off, so that a text always has the same ids."
+        )
+
+
 def load_tokenizer(name: str) -> Tokenizer:
     """Load the tokenizer called `name`: "bytes", a folder, a tokenizer.json file or a name on the hub."""
     if name == BYTES:
@@ -103,20 +121,6 @@ def character_tokenizer(ids: Mapping[str, int]) -> Tokenizer:
     return Tokenizer("characters", backend, eos=None)
 
 
-def byte_characters() -> dict[str, int]:
-    """Return the byte that each character of a byte-level tokenizer's tokens stands for."""
-    # ByteLevel writes a printable byte as that character, and the other bytes, in order, as the characters from 256 up.
-    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    substitutes = iter(sorted(char for char in alphabet if ord(char) >= 256))
-    ids = {}
-    for byte in range(256):
-        char = chr(byte)
-        if char not in alphabet:
-            char = next(substitutes)
-        ids[char] = byte
-    return ids
-
-
 def _byte_tokenizer() -> Tokenizer:
     """Build the tokenizer whose ids 0 to 255 are the bytes of the UTF-8 text, and whose id 256 ends a document."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(byte_characters(), []))
@@ -131,7 +135,7 @@ def _load_backend(name: str, file: Path) -> tokenizers.Tokenizer:
         if file.exists():
             return tokenizers.Tokenizer.from_file(str(file))
         return _convert_legacy(name)
-    except UserError:
+    except (UserError, MemoryError):
         raise
     except Exception as error:  # the tokenizers library raises nothing narrower
         reason = first_line(error)
@@ -164,7 +168,10 @@ def _read_settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, Any
             settings[key] = token
     template_file = folder / "chat_template.jinja"
     if template_file.exists():
-        settings["chat_template"] = template_file.read_text("utf-8")
+        try:
+            settings["chat_template"] = template_file.read_text("utf-8")
+        except UnicodeError:
+            raise UserError(f"{template_file} is not UTF-8 text. Save it as UTF-8.") from None
     elif "chat_template" in published:
         settings["chat_template"] = published["chat_template"]
     return settings

@@ -8,6 +8,7 @@ reference encodes that chat.
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from numpy.typing import NDArray
 
 from rankwise.data.chat import Unusable
 from rankwise.data.chat_folder import TRAINED_BIT
+from rankwise.data.loss.parts import byte_characters
 from rankwise.data.rendering.masks import ChatRenderer, ChatText
-from rankwise.data.tokenizer import Tokenizer, byte_characters
+from rankwise.data.tokenizer import Tokenizer
 from rankwise.errors import UserError
 from rankwise.tokenize.engine import EncodedTexts, Engine, concatenate
 
+SPELLED_TOKENS = 2**19  # at a time, because that takes 16 bytes of memory for each byte of text
 BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 SPACE_MARK = "\u2581"  # SentencePiece writes it for a space
 
@@ -45,20 +48,20 @@ class ChatEncoder:
         if not chats:
             return encoded
         trained, unsure = self._find_trained_tokens(chats, encoded)
-        stored = EncodedTexts(_with_mask(encoded.ids, trained, encoded.bounds[:-1]), encoded.bounds)
+        stored = replace(encoded, ids=_with_mask(encoded.ids, trained, encoded.bounds[:-1]))
         if not unsure:
             return stored
         ids_of_chats = [stored.ids_of(index) for index in range(len(chats))]
         for index in unsure:
             ids_of_chats[index] = self._encode_slowly(chats[index])
-        return concatenate(ids_of_chats)
+        return replace(concatenate(ids_of_chats), losses=encoded.losses)
 
     def _find_trained_tokens(
         self, chats: Sequence[ChatText], encoded: EncodedTexts
     ) -> tuple[NDArray[np.bool_], list[int]]:
         """Return the mask of all the ids, and the chats for which it may be wrong."""
         ids = encoded.ids
-        marker_counts = np.diff(np.searchsorted(np.flatnonzero(self._is_marker.take(ids)), encoded.bounds)).tolist()
+        marker_counts = np.diff(np.searchsorted(np.flatnonzero(self._is_marker[ids]), encoded.bounds)).tolist()
         spelled, token_starts = self._spell(ids)
         chat_starts = token_starts[encoded.bounds].tolist()
 
@@ -74,18 +77,22 @@ class ChatEncoder:
                 edges += found
 
         # These are the tokens that hold the first byte of an answer, and the first byte after it.
-        token_edges = np.searchsorted(token_starts, edges, side="right") - 1
+        token_edges = np.searchsorted(token_starts, np.array(edges, np.int32), side="right") - 1
         stretches = np.diff([0, *token_edges.tolist(), len(ids)])
         return np.repeat(np.arange(len(stretches)) % 2 == 1, stretches), unsure
 
     def _spell(self, ids: NDArray[Any]) -> tuple[bytes, NDArray[np.int32]]:
         """Return the text of some tokens, and where each of them begins in it. The last entry is the text's length."""
-        sizes = self._sizes.take(ids)
+        sizes = self._sizes[ids]
         starts = np.zeros(len(ids) + 1, np.int32)
         np.cumsum(sizes, out=starts[1:])
-        places = np.repeat(self._places.take(ids) - starts[:-1], sizes)
-        places += np.arange(len(places), dtype=np.int32)
-        return self._vocabulary_bytes.take(places).tobytes(), starts
+        pieces = []
+        for first in range(0, len(ids), SPELLED_TOKENS):
+            block = slice(first, min(len(ids), first + SPELLED_TOKENS))
+            places = np.repeat(self._places.take(ids[block]) - starts[block], sizes[block])
+            places += np.arange(starts[block.start], starts[block.stop], dtype=np.int32)
+            pieces.append(self._vocabulary_bytes.take(places).tobytes())
+        return b"".join(pieces), starts
 
     def _find_answers(self, chat: ChatText, spelled: bytes, position: int, limit: int) -> list[int] | None:
         """Return the start and the stop of each answer in spelled[position:limit], or None if one is not there."""
@@ -123,7 +130,10 @@ class ChatEncoder:
 
 def _with_mask(ids: NDArray[Any], trained: NDArray[np.bool_], chat_starts: list[int]) -> NDArray[np.uint32]:
     trained[chat_starts] = False  # nothing comes before the first token, from which to predict it
-    return np.where(trained, ids | np.uint32(TRAINED_BIT), ids)
+    stored = trained.astype(np.uint32)
+    stored *= np.uint32(TRAINED_BIT)
+    stored |= ids
+    return stored
 
 
 def _spell_vocabulary(tokenizer: Tokenizer) -> list[bytes]:

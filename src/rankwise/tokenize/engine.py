@@ -6,17 +6,20 @@ The two are compared on a set of hard cases first, and then on documents sampled
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.core.console import log
+from rankwise.data import long_texts
 from rankwise.data.tokenizer import BYTES, Tokenizer
 from rankwise.errors import UserError, first_line
 
@@ -59,6 +62,7 @@ class FastokensFailed(Exception):
 class EncodedTexts:
     ids: Ids  # of all the texts, one after another
     bounds: list[int]
+    losses: Counter[str] = field(default_factory=Counter)  # see `LossCheck`
 
     def ids_of(self, index: int) -> Ids:
         """Return the ids of one text."""
@@ -78,8 +82,10 @@ class Engine:
         self._fastokens: Any = None
         self._loading: Future[Any] | None = None
         self._risky = RISKY_CHARACTER
+        self._has_warned_of_cut = False
         if tokenizer.name != BYTES:
             self._start_loading()
+        self._losses = tokenizer.losses
 
     @property
     def name(self) -> EngineName:
@@ -110,12 +116,41 @@ class Engine:
 
     def encode(self, texts: Sequence[str], check_seed: int | None) -> EncodedTexts:
         """Encode the texts. A `check_seed` picks one to compare with the reference, which may raise FastokensFailed."""
-        if not self._fastokens or not texts:
-            return concatenate(self._encode_with_reference(texts))
-        encoded = self._encode_fast(texts)
-        if check_seed is not None:
+        encoded = self._encode_any_length(texts)
+        if self._fastokens and texts and check_seed is not None:
             self._check_one(texts, encoded, check_seed)
-        return encoded
+        return replace(encoded, losses=self._losses.check(texts, encoded.ids))
+
+    def _encode_any_length(self, texts: Sequence[str]) -> EncodedTexts:
+        if self.name is EngineName.BYTES or max(map(len, texts), default=0) <= long_texts.WINDOW_CHARS:
+            return self._encode_short(texts)
+        ids_of_texts: list[Ids] = []
+        for is_long, group in groupby(texts, lambda text: len(text) > long_texts.WINDOW_CHARS):
+            if is_long:
+                ids_of_texts += map(self._encode_long, group)
+            else:
+                encoded = self._encode_short(list(group))
+                ids_of_texts += map(encoded.ids_of, range(len(encoded.bounds) - 1))
+        return concatenate(ids_of_texts)
+
+    def _encode_short(self, texts: Sequence[str]) -> EncodedTexts:
+        if self._fastokens and texts:
+            return self._encode_fast(texts)
+        return concatenate(self._encode_with_reference(texts))
+
+    def _encode_long(self, text: str) -> Ids:
+        ids, is_exact = long_texts.encode_in_windows(partial(self._encode_span, text), len(text))
+        if not is_exact and not self._has_warned_of_cut:
+            self._has_warned_of_cut = True
+            log.warning(
+                f"The text that begins with {text[:40]!r} has a very long stretch without a break. It is encoded in "
+                "pieces, so the tokens at a cut may differ from those of the text in one piece."
+            )
+        return ids
+
+    def _encode_span(self, text: str, start: int, stop: int) -> Ids:
+        ids = self._encode_short([text[start:stop]]).ids
+        return ids.astype(np.min_scalar_type(self.tokenizer.vocab - 1))
 
     def _start_loading(self) -> None:
         definition = _merge_digit_and_word_splits(self.tokenizer)
@@ -157,6 +192,8 @@ class Engine:
     def _encode_with_reference(self, texts: Sequence[str]) -> list[Ids]:
         try:
             return self.tokenizer.encode(texts)
+        except MemoryError:
+            raise
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise UserError(
                 f"The tokenizer {self.tokenizer.name} cannot encode this text ({first_line(error)}). Use another one."
@@ -189,6 +226,8 @@ def concatenate(ids_of_texts: Sequence[Ids]) -> EncodedTexts:
     """Join the ids of several texts."""
     if not ids_of_texts:
         return EncodedTexts(np.empty(0, np.uint32), [0])
+    if len(ids_of_texts) == 1:  # a long document is not copied
+        return EncodedTexts(ids_of_texts[0], [0, len(ids_of_texts[0])])
     return EncodedTexts(np.concatenate(ids_of_texts), [0, *accumulate(map(len, ids_of_texts))])
 
 

@@ -131,7 +131,7 @@ def _find_candidates(
     title_width = 0
     for index, row in enumerate(rows[:MAX_TITLE_ROWS]):
         filled = len([cell for cell in row.cells if cell.strip()])
-        has_field = any(normalize_name(cell).strip('"') in fields for cell in row.cells)
+        has_field = any(normalize_name(cell).strip('"') in fields and "\t" not in cell for cell in row.cells)
         if filled > title_width or (has_field and title_width == 1):
             fit = _share_with_width(rows[index + 1 :], len(row.cells))
             fits_most_rows = fit > 0.5

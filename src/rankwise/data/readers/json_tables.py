@@ -10,6 +10,7 @@ A single record may look much the same. So a table must have numbered rows, or a
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from rankwise.data.chat import is_list_of_messages
 from rankwise.data.readers.base import USUAL_COLUMNS, Record, normalize_name
 
 
@@ -20,6 +21,8 @@ def find_rows(table: Record, field: str | None) -> Iterator[Any] | None:
         return None
     if _are_numbers(table):
         return iter(columns)
+    if not columns[0] or (field is None and _may_be_one_value(table)):
+        return None
     wanted = set(USUAL_COLUMNS)
     if field and "." in field:  # a path into a single record
         wanted = set()
@@ -35,6 +38,18 @@ def find_rows(table: Record, field: str | None) -> Iterator[Any] | None:
     if not named or any(isinstance(cell, dict) for column in named for cell in column):
         return None
     return (dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True))
+
+
+def _may_be_one_value(table: Record) -> bool:
+    """Decide whether an object has only one field, with nothing in it that is sure to be a row."""
+    if len(table) > 1:
+        return False
+    match next(iter(table.values())):
+        case dict(labels):
+            return not _are_numbers(labels)
+        case [first, *_]:
+            return not is_list_of_messages(first)
+    return True
 
 
 def _find_labelled_rows(table: dict[str, Record], wanted: set[str]) -> Iterator[Record] | None:

@@ -7,7 +7,7 @@ marker in the template's output is its own. The codes are digits, because no fil
 import json
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +16,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from rankwise.data.chat import Unusable
+from rankwise.data.long_texts import encode_in_windows
 from rankwise.data.tokenizer import Tokenizer
 from rankwise.errors import first_line
 
@@ -23,6 +24,8 @@ CODE_PREFIX = "73019458266104937158"
 CODE = re.compile(CODE_PREFIX + "[0-9]{7}")
 # An answer may hold its own reasoning between these, so there they are tokens and not typed markers.
 REASONING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+
+Stretch = tuple[int, int, int]  # of a text: its start, the start of its first word, and its stop
 
 
 class Words:
@@ -90,29 +93,38 @@ class Markers(Words):
 
         This is slow, but it works with any tokenizer, because the tokenizer itself says where each token is.
         """
-        backend, true_ids = self._swapped_tokenizer
         swapped = [self._marker_or_code.sub(self._swap, piece) for piece in pieces]
+        bounds = [0, *accumulate(map(len, swapped))]
+        stretches = []
+        for index in range(1, len(swapped), 2):
+            start, stop = bounds[index : index + 2]
+            stretches.append((start, stop - len(swapped[index].lstrip()), stop))
+        encode_span = partial(self._encode_span, "".join(swapped), stretches)
+        flagged, _ = encode_in_windows(encode_span, bounds[-1])
+        ids = (flagged >> 1).astype(np.uint32, copy=False)
+        if np.isin(ids, self.ids).sum() != sum(map(self.count, pieces)):
+            raise Unusable(f"has a marker in a message, which {self.tokenizer.name} cannot write as text. Remove it")
+        return ids, (flagged & 1).astype(bool)
+
+    def _encode_span(self, text: str, stretches: list[Stretch], first: int, last: int) -> NDArray[np.uint32]:
+        """Encode text[first:last]. Returns twice each id, plus 1 if the token reaches into one of the stretches."""
+        backend, true_ids = self._swapped_tokenizer
         try:
-            encoding = backend.encode("".join(swapped), add_special_tokens=False)
+            encoding = backend.encode(text[first:last], add_special_tokens=False)
         except MemoryError:
             raise
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise Unusable(f"has text that {self.tokenizer.name} cannot encode ({first_line(error)}). Fix it") from None
         ids = true_ids[encoding.ids]
         is_marker = np.isin(ids, self.ids)
-        if is_marker.sum() != sum(map(self.count, pieces)):
-            raise Unusable(f"has a marker in a message, which {self.tokenizer.name} cannot write as text. Remove it")
-
-        starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        bounds = [0, *accumulate(map(len, swapped))]
+        starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T + first
         inside = np.zeros(len(ids), bool)
-        for index in range(1, len(swapped), 2):
-            start, stop = bounds[index : index + 2]
-            # The marker of a header may have swallowed the white space with which the answer begins.
-            first_word = stop - len(swapped[index].lstrip())
-            reaches_in = np.where(is_marker, stops > first_word, stops > start)
-            inside |= reaches_in & (starts < stop)
-        return ids, inside
+        for start, first_word, stop in stretches:
+            if start <= last and stop >= first:
+                # The marker of a header may have swallowed the white space with which the answer begins.
+                reaches_in = np.where(is_marker, stops > first_word, stops > start)
+                inside |= reaches_in & (starts < stop)
+        return ids << 1 | inside
 
     def _swap(self, found: re.Match[str]) -> str:
         """Turn a marker into its code, and a code into the text that was typed."""

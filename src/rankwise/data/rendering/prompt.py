@@ -21,9 +21,11 @@ class ChatPrompter:
         """Return the ids of the messages and of the generation prompt. A marker in a message stays text."""
         try:
             conversation, _ = self._style.prepare(Conversation(read_messages([*map(dict, messages)]), {}))
-            ids, _ = self._style.markers.encode([self._style.render_prompt(*conversation)])
+            text = self._style.render_prompt(*conversation)
+            ids, _ = self._style.markers.encode([text])
         except Unusable as error:
             raise UserError(f"The chat {error}.") from None
+        self._style.tokenizer.losses.check(self._style.markers.pattern.split(text)[::2], ids)
         return ids.tolist()
 
     def end_of_turn(self) -> list[int]:

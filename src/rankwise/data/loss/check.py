@@ -7,13 +7,9 @@
 The first two are counted in every text. Each of the three gives one warning, with examples, when it first happens.
 """
 
-import re
 import threading
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import orjson
@@ -21,23 +17,16 @@ import tokenizers
 from numpy.typing import ArrayLike
 
 from rankwise.core.console import log
+from rankwise.data.loss.changes import ChangeFinder
+from rankwise.data.loss.dropped import DropCounter
+from rankwise.data.loss.parts import blocks, find_spans
 
-# The keys of the counts. They are stored.
+# The kinds of loss. The first two are the keys of the counts, which are stored.
 UNKNOWN_TOKENS = "unknown_tokens"
 DROPPED_CHARACTERS = "dropped_characters"
-
-BLOCK_CHARS = 2**13  # a long text is examined in such blocks, to save memory
-FULLY_CHECKED_CHARS = 2**18  # after that, changes are looked for only in blocks that have a new character
+CHANGED_TEXT = "changed_text"
 MAX_EXAMPLES = 5
-EXCERPT_CHARS = 20
-UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
-UNICODE_FORMS = ("NFC", "NFD", "NFKC", "NFKD")
-SPACE_MARK = "\u2581"  # SentencePiece writes it for a space
-REMOVING_STEPS = ("Whitespace", "WhitespaceSplit", "BertPreTokenizer", "CharDelimiterSplit", "UnicodeScripts")
-SPLIT_PROBE = "".join(map(chr, range(0x250))) + " a  b\n\n1 東京 😀 "
-STAND_IN = "<not in the vocabulary>"
-
-Step = dict[str, Any]  # of a normalizer or a pre-tokenizer, as in tokenizer.json
+MAX_EXAMPLE_CHARS = 20
 
 
 class LossCheck:
@@ -49,8 +38,8 @@ class LossCheck:
         self._unknown_id = _find_unknown_id(backend)
         self._drops = None
         if isinstance(backend.model, tokenizers.models.BPE) and not backend.model.unk_token:
-            self._drops = _DroppedCharacters(backend)
-        self._changes = _Changes(backend)
+            self._drops = DropCounter(backend)
+        self._changes = ChangeFinder(backend)
         self._warned: set[str] = set()
         self._lock = threading.Lock()
 
@@ -62,24 +51,24 @@ class LossCheck:
             if counts[UNKNOWN_TOKENS] and UNKNOWN_TOKENS not in self._warned:
                 self._warn_of_unknown(texts, self._unknown_id)
         if self._drops:
-            dropped = self._drops.count(texts, self._without_added_tokens)
+            dropped = self._drops.count(texts)
             counts[DROPPED_CHARACTERS] = dropped.total()
             if dropped:
-                self._warn(DROPPED_CHARACTERS, f"drops the characters that it has no token for, {_such_as(dropped)}")
-        if "change" not in self._warned:
-            change = self._changes.find(texts, self._without_added_tokens)
+                self._warn(DROPPED_CHARACTERS, f"drops the characters that it has no token for{_such_as(dropped)}")
+        if CHANGED_TEXT not in self._warned:
+            change = self._changes.find(texts)
             if change:
-                self._warn("change", change)
+                self._warn(CHANGED_TEXT, change)
         return +counts
 
     def _warn_of_unknown(self, texts: Sequence[str], unknown_id: int) -> None:
         examples: Counter[str] = Counter()
-        for block in _blocks(texts):
-            examples.update(_find_spans(self._backend, block, unknown_id))
+        for block in blocks(texts):
+            examples.update(find_spans(self._backend, block, unknown_id))
             if examples:
                 break
         token = self._backend.id_to_token(unknown_id)
-        self._warn(UNKNOWN_TOKENS, f"writes {token} for text that it has no token for, {_such_as(examples)}")
+        self._warn(UNKNOWN_TOKENS, f"writes {token} for text that it has no token for{_such_as(examples)}")
 
     def _warn(self, kind: str, problem: str) -> None:
         with self._lock:
@@ -91,16 +80,19 @@ class LossCheck:
             "If that matters, use a tokenizer that keeps any text, such as GPT-2's or `bytes`."
         )
 
-    def _without_added_tokens(self, text: str) -> list[str]:
-        """Split a text at the tokens that are cut out of it before the normalizer and the model see it."""
-        if self._backend.encode_special_tokens:
-            return self._added_words.split(text)
-        return self._added_tokens.split(text)
 
-    @cached_property
-    def _added_tokens(self) -> re.Pattern[str]:
-        return _any_token(list(self._backend.get_added_tokens_decoder().values()))
+def _find_unknown_id(backend: tokenizers.Tokenizer) -> int | None:
+    if isinstance(backend.model, tokenizers.models.Unigram):
+        return orjson.loads(backend.model.__getstate__())["unk_id"]
+    token = getattr(backend.model, "unk_token", None)
+    if not token:
+        return None
+    return backend.token_to_id(token)
 
-    @cached_property
-    def _added_words(self) -> re.Pattern[str]:
-        return _any_token([token for token in self._backend.get_added_tokens_decoder().values() if not token.special])
+
+def _such_as(examples: Counter[str]) -> str:
+    """Write the most common examples as the end of a sentence."""
+    if not examples:
+        return ""
+    listed = ", ".join(repr(text[:MAX_EXAMPLE_CHARS]) for text, _ in examples.most_common(MAX_EXAMPLES))
+    return f", such as {listed}"

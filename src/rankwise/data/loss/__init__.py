@@ -1,0 +1,1 @@
+"""Noticing the text that a tokenizer drops or changes. Start with `check.py`."""
