@@ -153,8 +153,8 @@ def test_changed_input_or_settings_are_refused_and_a_copy_is_not(corpus, finishe
 def stop_at_broken_record(corpus):
     """Put a broken record near the end of the first file, and let it stop the job. Returns the file's other lines."""
     lines = (corpus / "a.jsonl").read_bytes().splitlines(keepends=True)
-    (corpus / "a.jsonl").write_bytes(b"".join([*lines[:110], b'{"text": null}\n', *lines[110:]]))
-    with pytest.raises(UserError, match=r"a.jsonl, line 111: 'text' is null.*--skip-bad.*are kept"):
+    (corpus / "a.jsonl").write_bytes(b"".join([*lines[:110], b'{"text": 7}\n', *lines[110:]]))
+    with pytest.raises(UserError, match=r"a.jsonl, line 111: 'text' is 7.*--skip-bad.*are kept"):
         tokenize(corpus)
     return lines
 

@@ -68,6 +68,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         """Tokenize a text, and refuse ids that the model does not have."""
         ids = self._backend.encode(string, add_special_tokens=add_special_tokens is not False).ids
+        self._loaded.needed_tokenizer().losses.check([string], ids)
         if max(ids, default=0) >= self._loaded.vocab:
             raise UserError(
                 f"{self._label} has the token id {max(ids)}, but the model has only {self._loaded.vocab} ids. "

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from rankwise.core.console import log
 from rankwise.data.chat import Example, Turns, Unusable
+from rankwise.data.loss.check import check_with_transformers
 from rankwise.errors import UserError, first_line
 from rankwise.lens.corpus import CorpusHead, DrawnExample, PromptCorpus
 from rankwise.lens.window import ScoredWindow
@@ -21,6 +22,9 @@ FIXED_DATE = datetime(2025, 1, 1)
 DATE_CALL = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 SPARE_EXAMPLES = 1000  # drawn beyond twice the number of prompts, because some examples prove unusable
 DRAW_GROWTH = 8  # if that is not enough, the corpus is read again for this many times more
+# A long text is cut before it is tokenized, to save memory. What is left has far more tokens than are used.
+MAX_CHARS_PER_TOKEN = 32
+SPARE_CHARS = 2**16
 ID_LENGTH = 24  # hex digits
 
 
@@ -52,13 +56,19 @@ class PromptEncoder:
     def encode(self, example: Example) -> ScoredWindow:
         """Tokenize an example. Raise Unusable if it has no position to score."""
         if example.text:
-            tokens = self.tokenizer(example.text, truncation=True, max_length=self.max_seq_len).input_ids
+            text = example.text[: self._max_chars]
+            tokens = self.tokenizer(text, truncation=True, max_length=self.max_seq_len).input_ids
+            check_with_transformers(self.tokenizer, [text], tokens)
             window = ScoredWindow(tokens, self.skip_first)
         else:
             window = self._encode_exchange(example)
         if window.scored < 1 and not self.generate:
             raise Unusable(f"too short to have a position to score after --skip-first {self.skip_first}")
         return window
+
+    @property
+    def _max_chars(self) -> int:
+        return SPARE_CHARS + MAX_CHARS_PER_TOKEN * self.max_seq_len
 
     def _encode_exchange(self, example: Example) -> ScoredWindow:
         context, response = self._tokenize_parts(example)
@@ -73,7 +83,7 @@ class PromptEncoder:
     def _tokenize_parts(self, example: Example) -> tuple[list[int], list[int]]:
         """Tokenize the prompt and the response separately, as they were when the response was generated."""
         prompt = example.prompt
-        response = example.response
+        response = example.response[: self._max_chars]
         if not isinstance(prompt, str) and self._is_already_templated(prompt):
             prompt = prompt[0].content
 
@@ -91,8 +101,12 @@ class PromptEncoder:
             add_special_tokens = True
             if not text[-1:].isspace() and not response[:1].isspace():
                 text += "\n"
+        if len(text) > self._max_chars:
+            raise Unusable(f"the prompt leaves no room for a response in {self.max_seq_len} tokens")
         context = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return context, self.tokenizer.encode(response, add_special_tokens=False, verbose=False)
+        response_tokens = self.tokenizer.encode(response, add_special_tokens=False, verbose=False)
+        check_with_transformers(self.tokenizer, [text, response], context + response_tokens)
+        return context, response_tokens
 
     def _is_already_templated(self, turns: Turns) -> bool:
         """Check for a single turn that begins with a special token."""

@@ -173,12 +173,14 @@ def continue_all(
 
 def _encode(loaded: LoadedModel, prompt: str) -> list[int]:
     """Tokenize a prompt, and check that the model can read it."""
-    backend = loaded.needed_tokenizer().backend
+    tokenizer = loaded.needed_tokenizer()
+    backend = tokenizer.backend
     backend.encode_special_tokens = False  # a chat marker in a prompt must become its special token
     try:
         ids = backend.encode(prompt).ids
     except TypeError:
         raise UserError(f"The prompt {prompt!r:.80} is not valid UTF-8. Check the terminal's encoding.") from None
+    tokenizer.losses.check([prompt], ids)
     if not ids:
         ids = loaded.stops[:1]  # an empty prompt starts a new document
     if not ids:

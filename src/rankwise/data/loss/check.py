@@ -10,6 +10,8 @@ The first two are counted in every text. Each of the three gives one warning, wi
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import orjson
@@ -27,6 +29,8 @@ DROPPED_CHARACTERS = "dropped_characters"
 CHANGED_TEXT = "changed_text"
 MAX_EXAMPLES = 5
 MAX_EXAMPLE_CHARS = 20
+
+_checks: WeakKeyDictionary[Any, "LossCheck"] = WeakKeyDictionary()  # for each of transformers' tokenizers
 
 
 class LossCheck:
@@ -79,6 +83,15 @@ class LossCheck:
             f"The tokenizer {self._name} {problem}. The model does not see the text as it was written. "
             "If that matters, use a tokenizer that keeps any text, such as GPT-2's or `bytes`."
         )
+
+
+def check_with_transformers(tokenizer: Any, texts: Sequence[str], ids: ArrayLike) -> None:
+    """Warn of the text that one of transformers' tokenizers has lost. A few have no backend that can be checked."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return
+    if tokenizer not in _checks:
+        _checks[tokenizer] = LossCheck(tokenizer.backend_tokenizer, tokenizer.name_or_path or "of the model")
+    _checks[tokenizer].check(texts, ids)
 
 
 def _find_unknown_id(backend: tokenizers.Tokenizer) -> int | None:
