@@ -35,6 +35,13 @@ BUILTIN_OPTIMIZER_KEYS = [
     *(f"optim.{name}" for name in ("name", "embedding_lr_scale", "matrix_lr_scale", "weight_decay", "beta1", "beta2")),
     *(key for key in KEYS if key.startswith("optim.muon_")),
 ]
+# plan/auto.py derives these from model.size, unless they are given.
+DERIVED_KEYS = [
+    *(f"model.{name}" for name in ("layers", "width", "heads", "hidden", "tie_embeddings")),
+    *(key for key in KEYS if key.startswith("init.")),
+    *("train.steps", "train.batch", "optim.lr", "optim.embedding_lr_scale", "optim.matrix_lr_scale", "optim.warmup"),
+    *("optim.muon_lr", "optim.muon_weight_decay", "optim.muon_momentum_warmup", "checkpoint.every", "eval.every"),
+]
 # A run has only one length, so an override of one of these keys removes the others from the recipe.
 LENGTH_KEYS = [f"train.{name}" for name in LENGTH_NAMES]
 # NUL, and the surrogates that Python uses for the bytes of a file name that is not UTF-8.
