@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +28,9 @@ class SweepManifest:
     base: Values = field(default_factory=dict)  # the settings that are not swept
     trials: dict[str, Values] = field(default_factory=dict)  # by folder name, each with a value for every swept key
     prune: bool = False
+    recipe: str | None = None  # None in a sweep of an older version
+    overrides: Values = field(default_factory=dict)  # the fixed ones
+    fork: Values | None = None  # the checkpoint that the trials are branches of
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -38,7 +41,7 @@ class SweepManifest:
         trials = content.get("trials")
         if not isinstance(trials, dict) or not all(map(_is_folder_name, trials)):
             raise UserError(f"{folder / FILE} has no proper list of trials. Restore it from a copy.")
-        return cls(content.get("base", {}), trials, content.get("prune", False))
+        return cls(**{each.name: content[each.name] for each in fields(cls) if each.name in content})
 
     def swept_keys(self) -> list[str]:
         return list(next(iter(self.trials.values()), {}))
@@ -85,7 +88,9 @@ class Rungs:
         self._trial = trial
         self._sweep = sweep
         self._folder = trial.parent / ".rungs" / f"{steps}x{step_tokens}"  # only runs of one length compare
-        self.steps = {steps // share for share in RUNG_SHARES if steps // share >= max(1, warmup)}
+        first = sweep.fork["step"] if sweep.fork else 0  # branches differ only from there on
+        rungs = {first + (steps - first) // share for share in RUNG_SHARES}
+        self.steps = {step for step in rungs if step >= max(first + 1, warmup)}
 
     def has_lost(self, step: int, loss: float) -> bool:
         """Store the trial's loss, and tell whether its candidate is in the worse half and clearly behind the best."""
