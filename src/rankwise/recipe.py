@@ -68,9 +68,9 @@ def load_config(recipe: str | Path = DEFAULT_RECIPE, overrides: Mapping[str, Any
     """Read a recipe and apply the overrides. An override of None returns a key to its default."""
     settings = _read_recipe(_find_recipe(recipe))
     overrides = flatten(overrides or {})
-    for key in _list_replaced_keys(settings, overrides):
-        settings.pop(key, None)
-    config = validate(settings | overrides)
+    replaced = _list_replaced_keys(settings, overrides)
+    config = validate({key: value for key, value in settings.items() if key not in replaced} | overrides)
+    _check_size(config, settings, overrides)
     _warn_of_unused_overrides(config, overrides)
     return config
 
@@ -163,6 +163,26 @@ def _refuse_conflicts(config: Config) -> None:
         raise UserError(
             f"optim.z_loss={config.optim.z_loss} is part of the built-in loss, which train.loss replaces. "
             "Set optim.z_loss=0, and add that term to your own loss if you want it."
+        )
+
+
+def _check_size(config: Config, recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+    """Refuse a model.size that would decide nothing, and a recipe that needs one if the run has none."""
+    model = config.model
+    size = overrides.get("model.size")
+    needs_size = "model.size" in recipe and "model.width" not in recipe
+    other_model = model.init_from or model.code or model.hf_config
+    if other_model and (size or needs_size):
+        raise UserError(
+            f"The recipe auto and model.size make a new built-in decoder, but {other_model} brings its own shape. "
+            "Use another recipe, such as sft for a trained model or tiny for a new one, and leave model.size out."
+        )
+    if needs_size and model.size is None:
+        raise UserError("This recipe derives its settings from model.size. Give one, as in model.size=135M.")
+    if size and "model.width" in recipe and model.size != recipe.get("model.size"):
+        raise UserError(
+            f"model.size={size} would change nothing, because the recipe or the run already has a shape "
+            f"(model.width={recipe['model.width']}). Start a new run with: rankwise train auto model.size={size}"
         )
 
 
