@@ -10,6 +10,7 @@ from typing import Any
 
 from rankwise.config import flatten
 from rankwise.errors import UserError
+from rankwise.plan.auto import list_open_keys
 from rankwise.recipe import ARGUMENT_PREFIXES, load_config, parse_overrides
 from rankwise.store.sweep import CHOICE_KEYS, SEED, SweepManifest, Values
 from rankwise.sweep.choices import applies, is_within
@@ -99,7 +100,8 @@ def expand(recipe: str | Path, fixed: Mapping[str, Any], grid: SweepGrid) -> lis
 
     combinations: dict[str, Combination] = {}
     for overrides in all_overrides:
-        settings = load_config(recipe, overrides).flat()
+        config = load_config(recipe, overrides)
+        settings = config.flat() | dict.fromkeys(list_open_keys(config))  # each trial derives these from model.size
         combinations.setdefault(repr(settings), Combination(overrides, settings, list(grid)))
     return list(combinations.values())
 
