@@ -17,7 +17,7 @@ from rankwise.jobs.states import ACTIVE, Reason
 from rankwise.jobs.status import statuses_of
 from rankwise.jobs.submit import SubmitResult
 from rankwise.plan.layout import LAYOUT_KEYS
-from rankwise.recipe import DEFAULT_RECIPE, MODEL_SOURCES
+from rankwise.recipe import DEFAULT_RECIPE, DERIVED_KEYS, MODEL_SOURCES
 from rankwise.store.run import RunFolder
 from rankwise.store.sweep import SweepFolder, SweepManifest, Values
 from rankwise.sweep import branches, extend
@@ -155,7 +155,9 @@ def _add_new_keys(sweep: SweepManifest) -> None:
 
 def _with_derived_values(sweep: SweepManifest, spec: SweepSpec) -> dict[str, Values]:
     """Return the old trials, with the values that they derived for keys that are swept now, such as model.kv_heads."""
-    keys = [key for key in spec.grid if key.startswith("model.") and sweep.base.get(key, "") is None]
+    has_size = "model.size" in sweep.swept_keys() or sweep.base.get("model.size")
+    derivable = [key for key in spec.grid if key.startswith("model.") or (has_size and key in DERIVED_KEYS)]
+    keys = [key for key in derivable if sweep.base.get(key, "") is None]
     trials = {}
     for name, values in sweep.trials.items():
         run = RunFolder(spec.out / name)
