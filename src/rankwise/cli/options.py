@@ -19,7 +19,7 @@ class _Suggestions(list[str]):
 
 def add_settings(parser: ArgumentParser, details: str) -> None:
     """Add the recipe and its overrides. `details` is the command's own part of the help text."""
-    recipes = "a TOML file, or one of the recipes tiny, fineweb-135m, llama3-1b, olmo2-1b, olmo2-7b and sft"
+    recipes = "a TOML file, or one of the recipes auto, tiny, fineweb-135m, llama3-1b, olmo2-1b, olmo2-7b and sft"
     parser.add_argument("settings", nargs="*", metavar="RECIPE, section.key=value", help=f"{recipes}; {details}")
 
 

@@ -18,6 +18,7 @@ from rankwise.model.shape import resolve_shape
 from rankwise.own_code.gather import gather_code
 from rankwise.own_code.kept import RunCode
 from rankwise.plan import advice
+from rankwise.plan.auto import derive
 from rankwise.plan.calibration import calibrate
 from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
 from rankwise.plan.layout import Layout, count_memory, explain_unknown_memory, headroom, uses_bf16
@@ -32,6 +33,7 @@ from rankwise.slurm.site import Site
 # What a rank needs on the host for torch, CUDA's libraries and the compiler's processes.
 HOST_GIB_PER_RANK = 8
 CPUS_PER_RANK = 4
+ASSUMED_VOCAB = 32_768  # for a plan from model.size alone
 SCALING_RANKS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 TOKENS_PER_WORD = 4 / 3  # for English text and a usual tokenizer
@@ -62,8 +64,10 @@ def plan(
     recipe = recipe or DEFAULT_RECIPE
     config = load_config(recipe, overrides)
     gpu = _find_site_gpu(site)
-    chosen, corpus = _read_model_and_data(config, trust_code=trust_code)
-    config = config.model_copy(update={"model": chosen.settings})
+    data_tokens = _parse_data_size(data_size) if data_size else None
+    config, chosen, corpus = _read_model_and_data(config, data_tokens, trust_code=trust_code)
+    if corpus and not data_size:
+        data_tokens = len(corpus.train)
     shape: ModelFacts
     if config.is_stock:
         shape = resolve_shape(config.model, config.data.seq_len)
@@ -72,9 +76,6 @@ def plan(
         shape = try_out(config.with_train(device="cuda"), code).model
     if not shape.parameters:
         raise UserError("The model cannot be built without a GPU, so its size is not known. Plan on a node with one.")
-    data_tokens = len(corpus.train) if corpus else None
-    if data_size:
-        data_tokens = _parse_data_size(data_size)
     config, epochs = resolve_length(config, shape, data_tokens if data_size else corpus)
     nodes, node_ranks = script.place_ranks(site, ranks)
     hardware = site.hardware(ranks)
@@ -148,8 +149,10 @@ def _find_site_gpu(site: Site) -> gpus.Gpu:
     return gpu
 
 
-def _read_model_and_data(config: Config, *, trust_code: bool) -> tuple[ChosenModel, Corpus | None]:
-    """Return the model with its sizes, and the data if it can be read."""
+def _read_model_and_data(
+    config: Config, data_tokens: int | None, *, trust_code: bool
+) -> tuple[Config, ChosenModel, Corpus | None]:
+    """Return the settings and the model with nothing left to derive, and the data if it can be read."""
     model = config.model
     chosen = None
     if model.init_from:
@@ -162,13 +165,20 @@ def _read_model_and_data(config: Config, *, trust_code: bool) -> tuple[ChosenMod
         try:
             corpus = open_corpus(config.data)
             data_vocab = corpus.vocab
+            data_tokens = data_tokens or len(corpus.train)
         except UserError as error:
             if not has_vocab:
                 raise UserError(f"{error} To plan without the data, set model.vocab.") from None
             log.warning(f"Planning without the data. {error}")
+    elif model.size and not has_vocab:
+        log.info(f"This plan assumes a vocabulary of {ASSUMED_VOCAB:,}. For another one, set data.path or model.vocab.")
+        data_vocab = ASSUMED_VOCAB
     if not has_vocab and not data_vocab:
         raise UserError("The vocabulary is not known. Set data.path, or model.vocab (GPT-2's tokenizer has 50257).")
-    return chosen or choose_model(config, data_vocab), corpus
+    derivation = derive(config, data_vocab, data_tokens)
+    derivation.announce()
+    chosen = chosen or choose_model(derivation.config, data_vocab)
+    return derivation.config.model_copy(update={"model": chosen.settings}), chosen, corpus
 
 
 def _parse_data_size(text: str) -> int:
