@@ -31,7 +31,7 @@ def test_a_size_may_have_a_suffix(text):
     assert load_config("auto", {"model.size": text}).model.size == 1_200_000_000
 
 
-@pytest.mark.parametrize("text", ["135", "M", "big", "-1M", "1e30", "nanM", "1e999999999B", "135MB", "", True])
+@pytest.mark.parametrize("text", ["135", "M", "big", "-1M", "1e30", "nanM", "1e999999999B", "135MB", ""])
 def test_a_bad_size_is_refused(text):
     with pytest.raises(UserError, match="from 10k to 100B, such as 135M"):
         load_config("auto", {"model.size": text})

@@ -143,13 +143,11 @@ def _choose_rates(optim: OptimConfig, shape: Shape) -> dict[str, float]:
 
 def _describe_short_data(shape: Shape, data_tokens: int) -> str | None:
     wanted = TOKENS_PER_PARAMETER * shape.parameters
-    available = MAX_EPOCHS * data_tokens
-    if wanted <= available:
+    if wanted <= MAX_EPOCHS * data_tokens:
         return None
     return (
         f"A model of this size should train on {format_count(wanted)} tokens, but the data has only "
-        f"{format_count(data_tokens)}. So the run ends after {MAX_EPOCHS} epochs. Add text, or lower model.size: "
-        f"this data is enough for {format_count(available / TOKENS_PER_PARAMETER)} parameters."
+        f"{format_count(data_tokens)}. So the run ends after {MAX_EPOCHS} epochs. Add text, or lower model.size."
     )
 
 

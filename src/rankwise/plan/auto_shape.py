@@ -10,7 +10,8 @@ from rankwise.model.shape import Shape, resolve_shape
 
 WIDTHS = (*range(32, 128, 16), *range(128, 384, 32), *range(384, 1024, 64), *range(1024, 16_385, 128))
 MAX_LAYERS = 128
-# The MLP takes up what the steps between widths leave over, within these multiples of the width.
+DEPTH_LEEWAY = 1.5  # the depth may differ by this factor from the usual one for the width
+# The MLP takes up what the width and the depth leave over, within these multiples of the width.
 MIN_HIDDEN_RATIO = 2
 USUAL_HIDDEN_RATIO = 8 / 3
 MAX_HIDDEN_RATIO = 4
@@ -36,12 +37,16 @@ def choose_shape(model: ModelConfig, vocab: int) -> Shape:
 
 
 def _find_nearest(given: dict[str, Any], size: int, vocab: int) -> Shape:
-    """Take the width that fits best, or else the depth if the width is given. Then adjust the MLP."""
+    """Choose the width, then the depth and then the MLP, each to close the gap that is left to the size."""
     if "width" in given:
-        shapes = [_build({"layers": layers} | given, vocab) for layers in range(1, MAX_LAYERS + 1)]
+        shape = _build(given, vocab)
+        fewest, most = 1, MAX_LAYERS
     else:
-        shapes = _try_widths(given, vocab)
-    shape = min(shapes, key=lambda shape: abs(math.log(shape.parameters / size)))
+        shape = _find_width(given, size, vocab)
+        fewest, most = math.ceil(shape.layers / DEPTH_LEEWAY), math.floor(shape.layers * DEPTH_LEEWAY)
+    if "layers" not in given:
+        layers = shape.layers + round(shape.layers * (size - shape.parameters) / shape.block_parameters)
+        shape = _build(given | {"width": shape.width, "layers": min(max(layers, fewest), most)}, vocab)
     if "hidden" in given or given.keys() >= {"width", "layers"}:
         return shape
     missing_rows = (size - shape.parameters) / (3 * shape.width * shape.layers)
@@ -50,13 +55,17 @@ def _find_nearest(given: dict[str, Any], size: int, vocab: int) -> Shape:
     return _build(given | {"width": shape.width, "layers": shape.layers, "hidden": hidden}, vocab)
 
 
-def _try_widths(given: dict[str, Any], vocab: int) -> list[Shape]:
-    """Return a shape for each width that suits the given keys, such as model.heads."""
+def _find_width(given: dict[str, Any], size: int, vocab: int) -> Shape:
+    """Return the nearest shape of the usual proportions, among the widths that suit the given keys."""
     shapes = []
     for width in WIDTHS:
         with ignore(UserError):
             shapes.append(_build(given | {"width": width}, vocab))
-    return shapes or [_build(given | {"width": WIDTHS[-1]}, vocab)]  # this says why none suits them
+        if shapes and shapes[-1].parameters > size:
+            break
+    if not shapes:  # this suits any number of heads, or else it names the keys that contradict each other
+        return _build(given | {"width": 64 * given.get("heads", 1)}, vocab)
+    return min(shapes, key=lambda shape: abs(math.log(shape.parameters / size)))
 
 
 def _build(keys: dict[str, Any], vocab: int) -> Shape:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from rankwise.core.console import format_count
 from rankwise.core.user_code import parse_spec
 from rankwise.own_code.kept import CODE_KEYS
 from rankwise.recipe import ARGUMENT_PREFIXES, KEYS
@@ -42,6 +43,8 @@ def _short_key(key: str) -> str:
 def _format_value(key: str, value: Any) -> str:
     if key in CODE_KEYS:
         text = _shorten_spec(value) if value else BUILTIN
+    elif key == "model.size" and value:
+        text = format_count(value)
     elif isinstance(value, str):
         text = Path(value).name
     elif isinstance(value, float):
