@@ -2,20 +2,21 @@
 
     python benchmarks/recipe.py TOKENS --results losses.jsonl [--parts speed ablation widths ladder]
 
-All parts take a few minutes on one large GPU, and days on a CPU. The ladder needs 20 tokens for each parameter of its
-largest size. Each loss is added to the results file, and a run that is there already is not trained again.
+It is made for one GPU. On a CPU it trains smaller models, in about half an hour. The ladder needs 20 tokens for each
+parameter of its largest size. Each loss is added to the results file, and a run that is there is not trained again.
 """
 
 import argparse
 import itertools
 import statistics
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
-from side_by_side import AT_ONCE, read_corpus, train_together
+from side_by_side import AT_ONCE, DEVICE, read_corpus, train_together
 
 from rankwise.config import Config
 from rankwise.model.shape import default_hidden, resolve_shape
@@ -25,13 +26,47 @@ from rankwise.sweep.scaling_law import fit_law
 
 Settings = dict[str, Any]
 
+
+@dataclass(frozen=True)
+class Scale:
+    """How much a device can afford."""
+
+    run: Settings  # of every run but the ladder's
+    steps: int
+    widths: tuple[int, int]
+    savings: tuple[float, ...]  # auto gets this many times fewer steps
+    muon_rates: tuple[float, ...]  # these two are the grid for tuning the defaults
+    adamw_rates: tuple[float, ...]
+    rate_factors: tuple[float, ...]
+    ladder: tuple[str, ...]
+    settings: Settings  # of every run
+
+
+ON_GPU = Scale(
+    run={"model.layers": 4, "data.seq_len": 128, "train.batch": 16},
+    steps=1000,
+    widths=(128, 256),
+    savings=(1.15, 1.3, 1.6, 2.0),
+    muon_rates=(0.0025, 0.005, 0.01, 0.02),
+    adamw_rates=(1e-3, 3e-3, 1e-2),
+    rate_factors=(0.25, 0.5, 1, 2, 4),
+    ladder=("100k", "200k", "400k", "800k", "1.6M", "3.2M"),
+    settings={"eval.tokens": 2**19},
+)
+ON_CPU = Scale(
+    run={"model.layers": 2, "train.batch": 8},
+    steps=600,
+    widths=(64, 128),
+    savings=(1.15, 1.3),
+    muon_rates=(0.005, 0.01, 0.02),
+    adamw_rates=(3e-3, 1e-2),
+    rate_factors=(0.5, 1, 2),
+    ladder=("30k", "50k", "80k", "130k", "260k"),
+    settings={"data.seq_len": 64, "train.precision": "fp32", "eval.tokens": 2**16},
+)
+SCALE = ON_GPU if DEVICE.type == "cuda" else ON_CPU
 SEEDS = (1, 2, 3)
-STEPS = 1000
-SAVINGS = (1.15, 1.3, 1.6, 2.0)  # auto gets this many times fewer steps
-MUON_RATES = (0.0025, 0.005, 0.01, 0.02)  # these two are the grid for tuning the defaults
-ADAMW_RATES = (1e-3, 3e-3, 1e-2)
-RATE_FACTORS = (0.25, 0.5, 1, 2, 4)
-LADDER = ("100k", "200k", "400k", "800k", "1.6M", "3.2M")
+SHORT_STEPS = int(SCALE.steps / 1.3)
 # The keys that go back to their defaults, to take one part out of auto.
 ABLATIONS = {
     "Nothing": (),
@@ -49,7 +84,7 @@ class Bench:
 
     def __init__(self, tokens: str, results: Path) -> None:
         self.corpus = read_corpus(tokens)
-        self.data = {"data.path": tokens, "eval.tokens": 2**19}
+        self.data = {"data.path": tokens, "model.vocab": self.corpus.vocab} | SCALE.settings
         self.results = results
         results.touch()
         self.known = dict(map(orjson.loads, results.read_bytes().splitlines()))
@@ -77,11 +112,11 @@ class Bench:
         return {name: [losses[name, seed] for seed in SEEDS] for name in runs}
 
 
-def fix_run(width: int, steps: int = STEPS) -> Settings:
+def fix_run(width: int, steps: int = SCALE.steps) -> Settings:
     """Return a shape, a batch and a length, so that two recipes differ only in how they learn."""
-    shape = {"layers": 4, "width": width, "heads": width // 32, "hidden": default_hidden(width, 128)}
+    shape = {"width": width, "heads": width // 32, "hidden": default_hidden(width, 128)}
     settings = {f"model.{key}": value for key, value in shape.items()}
-    return settings | {"model.tie_embeddings": False, "data.seq_len": 128, "train.batch": 16, "train.steps": steps}
+    return settings | SCALE.run | {"model.tie_embeddings": False, "train.steps": steps}
 
 
 def show_seeds(losses: list[float]) -> str:
@@ -91,35 +126,35 @@ def show_seeds(losses: list[float]) -> str:
 def describe_saving(target: float, auto_losses: list[float]) -> str:
     """Interpolate how many times fewer steps auto needs for a loss."""
     if target < auto_losses[0]:
-        return f"under {SAVINGS[0]}x"
+        return f"under {SCALE.savings[0]}x"
     if target > auto_losses[-1]:
-        return f"over {SAVINGS[-1]}x"
-    return f"{np.exp(np.interp(target, auto_losses, np.log(SAVINGS))):.2f}x"
+        return f"over {SCALE.savings[-1]}x"
+    return f"{np.exp(np.interp(target, auto_losses, np.log(SCALE.savings))):.2f}x"
 
 
 def measure_speed(bench: Bench) -> None:
     print("| Width | Recipe | Steps | Mean loss | By seed | auto saves |\n|---|---|---|---|---|---|")
-    for width in (128, 256):
+    for width in SCALE.widths:
         grid = {}
-        for muon_lr, lr in itertools.product(MUON_RATES, ADAMW_RATES):
+        for muon_lr, lr in itertools.product(SCALE.muon_rates, SCALE.adamw_rates):
             rates = {"optim.muon_lr": muon_lr, "optim.lr": lr}
             grid[f"Tuned ({muon_lr}, {lr})"] = bench.defaults(fix_run(width) | rates)
         grid_losses = bench.losses(grid)
         best = min(grid, key=grid_losses.__getitem__)
         baselines = {"Defaults": bench.defaults(fix_run(width)), best: grid[best]}
-        autos = {saving: bench.auto(fix_run(width, int(STEPS / saving))) for saving in SAVINGS}
+        autos = {saving: bench.auto(fix_run(width, int(SCALE.steps / saving))) for saving in SCALE.savings}
         losses = bench.losses_by_seed(baselines | autos)
-        auto_losses = [statistics.mean(losses[saving]) for saving in SAVINGS]
+        auto_losses = [statistics.mean(losses[saving]) for saving in SCALE.savings]
         for name in baselines:
             saving = describe_saving(statistics.mean(losses[name]), auto_losses)
-            print(f"| {width} | {name} | {STEPS} | {show_seeds(losses[name])} | {saving} |")
+            print(f"| {width} | {name} | {SCALE.steps} | {show_seeds(losses[name])} | {saving} |")
         for saving, config in autos.items():
             print(f"| {width} | auto | {config.steps} | {show_seeds(losses[saving])} | |")
 
 
 def measure_ablation(bench: Bench) -> None:
     defaults = Config().flat()
-    run = fix_run(128, int(STEPS / SAVINGS[1]))
+    run = fix_run(SCALE.widths[0], SHORT_STEPS)
     runs = {name: bench.auto(run | {key: defaults[key] for key in keys}) for name, keys in ABLATIONS.items()}
     print("| Taken out | Mean loss | By seed |\n|---|---|---|")
     for name, losses in bench.losses_by_seed(runs).items():
@@ -128,28 +163,32 @@ def measure_ablation(bench: Bench) -> None:
 
 def measure_widths(bench: Bench) -> None:
     runs = {}
-    rows = list(itertools.product(("optim.muon_lr", "optim.lr"), (64, 128, 256)))
+    rows = list(itertools.product(("optim.muon_lr", "optim.lr"), (64, 256)))
     for key, width in rows:
-        run = fix_run(width, int(STEPS / SAVINGS[1]))
+        run = fix_run(width, SHORT_STEPS)
         rate = bench.auto(run).flat()[key]
-        runs |= {(key, width, factor): bench.auto(run | {key: rate * factor}) for factor in RATE_FACTORS}
+        runs |= {(key, width, factor): bench.auto(run | {key: rate * factor}) for factor in SCALE.rate_factors}
     losses = bench.losses(runs)
-    print(f"| Rate | Width | {' | '.join(f'{factor}x' for factor in RATE_FACTORS)} | Best |\n{'|---' * 8}|")
+    print(
+        f"| Rate | Width | {' | '.join(f'{factor}x' for factor in SCALE.rate_factors)} | Best |\n{'|---' * (3 + len(SCALE.rate_factors))}|"
+    )
     for key, width in rows:
-        row = [losses[key, width, factor] for factor in RATE_FACTORS]
-        print(f"| {key} | {width} | {' | '.join(f'{loss:.4f}' for loss in row)} | {RATE_FACTORS[np.argmin(row)]}x |")
+        row = [losses[key, width, factor] for factor in SCALE.rate_factors]
+        print(
+            f"| {key} | {width} | {' | '.join(f'{loss:.4f}' for loss in row)} | {SCALE.rate_factors[np.argmin(row)]}x |"
+        )
 
 
 def measure_ladder(bench: Bench) -> None:
     """Predict each size from all smaller ones, as the report of a sweep does."""
-    runs = {size: bench.auto({"model.size": size}) for size in LADDER}
+    runs = {size: bench.auto({"model.size": size}) for size in SCALE.ladder}
     losses = bench.losses(runs)
     print(f"| Size | Parameters | Tokens | Loss | Predicted | Interval | Error |\n{'|---' * 7}|")
     computes: list[float] = []
     for size, config in runs.items():
         parameters = resolve_shape(config.model, 1, bench.corpus.vocab).parameters
         tokens = config.steps * config.tokens_per_step
-        law = fit_law(computes, [losses[smaller] for smaller in LADDER[: len(computes)]])
+        law = fit_law(computes, [losses[smaller] for smaller in SCALE.ladder[: len(computes)]])
         computes.append(6 * parameters * tokens)
         prediction = "| |"
         if law:

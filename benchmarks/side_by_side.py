@@ -22,14 +22,15 @@ from rankwise.model.shape import resolve_shape
 from rankwise.model.weights import initialise
 from rankwise.plan.layout import choose_layout
 from rankwise.train.optim.muon import momentum_at
-from rankwise.train.optim.schedule import schedule
+from rankwise.train.schedule import schedule
 from rankwise.train.step import MicroBatch, Trainer
 
-AT_ONCE = 32  # torch has this many streams
+STREAMS = 32  # torch has no more
 VALIDATION_ROWS = 128
 
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(AT_ONCE))
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(STREAMS))
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+AT_ONCE = STREAMS if DEVICE.type == "cuda" else 1
 cached_sequence_at = cache(sequence_at)
 
 
@@ -93,7 +94,9 @@ class ReplayedTrainer(Trainer):
 
     def validate(self) -> float:
         config = self.config
-        return self.evaluate(read_validation(config.data.path, config.data.seq_len, self.shape.vocab, config.eval.tokens))
+        return self.evaluate(
+            read_validation(config.data.path, config.data.seq_len, self.shape.vocab, config.eval.tokens)
+        )
 
     def _upload(self, batch: np.ndarray) -> Iterator[MicroBatch]:
         ids = self.tokens[self.starts.index_select(0, self.steps_done)[0] + self.offsets]

@@ -17,8 +17,23 @@ from rankwise.recipe import DERIVED_KEYS, LENGTH_KEYS, validate
 
 TOKENS_PER_PARAMETER = 20
 MAX_EPOCHS = 4  # after these, repeated text teaches much less than new text
-BASE_WIDTH = 128  # the rates were tuned at this width
+BATCH_FACTOR = 0.8  # the tokens of a step, over the square root of those of the run
 MAX_STEPS_BETWEEN_SAVES = 1000
+
+# These were tuned at BASE_WIDTH.
+BASE_WIDTH = 128
+NORM_RATE = 0.015
+EMBEDDING_RATE = 0.1
+HEAD_RATE = 0.006
+MUON_RATE = 0.02
+MOMENTUM_WARMUP = 300
+WARMUP_FRACTION = 0.01
+DECAY_TIMES_STEPS = 56  # so Muon's weights forget their past over the same part of a run of any length
+MAX_DECAY = 0.2
+EMBEDDING_STD = 1.0
+MATRIX_GAIN = 0.6  # the standard deviation times the square root of the width
+HEAD_STD = 0.001
+BRANCH_SCALE = 0.3
 
 
 @dataclass(frozen=True)
@@ -90,9 +105,9 @@ def _derive_all(config: Config, shape: Shape, data_tokens: int | None) -> dict[s
         "train.steps": steps,
         "train.batch": batch,
         **_choose_rates(config.optim, shape),
-        "optim.muon_weight_decay": _round_to_digits(min(0.2, 80 / steps), 2),
-        "optim.muon_momentum_warmup": min(300, steps // 2),
-        "optim.warmup": math.ceil(steps / 100),
+        "optim.muon_weight_decay": _round_to_digits(min(MAX_DECAY, DECAY_TIMES_STEPS / steps), 2),
+        "optim.muon_momentum_warmup": MOMENTUM_WARMUP,
+        "optim.warmup": math.ceil(WARMUP_FRACTION * steps),
         "checkpoint.every": int(every),
         "eval.every": int(every),
     }
@@ -112,32 +127,33 @@ def _count_tokens(config: Config, shape: Shape, data_tokens: int | None) -> int:
 
 def _choose_batch(tokens: int, seq_len: int) -> int:
     """Give a step about as many tokens as the run has steps. A power of two divides evenly among the ranks."""
-    sequences = 1.2 * math.sqrt(tokens) / seq_len
+    sequences = BATCH_FACTOR * math.sqrt(tokens) / seq_len
     return 2 ** max(0, round(math.log2(sequences)))
 
 
 def _choose_first_weights(shape: Shape) -> dict[str, float]:
     """Start with a residual stream that holds mostly the token, and with nearly equal logits."""
-    embedding_std = 1.0
+    matrix_std = _round_to_digits(MATRIX_GAIN / math.sqrt(shape.width), 2)
+    embedding_std = EMBEDDING_STD
     if shape.tie_embeddings:  # it also makes the logits, which must not start large
-        embedding_std = 0.6 / math.sqrt(shape.width)
+        embedding_std = matrix_std
     return {
-        "init.embedding_std": _round_to_digits(embedding_std, 2),
-        "init.matrix_std": _round_to_digits(0.6 / math.sqrt(shape.width), 2),
-        "init.head_std": 0.001,
-        "init.branch_scale": 0.3,
+        "init.embedding_std": embedding_std,
+        "init.matrix_std": matrix_std,
+        "init.head_std": HEAD_STD,
+        "init.branch_scale": BRANCH_SCALE,
     }
 
 
 def _choose_rates(optim: OptimConfig, shape: Shape) -> dict[str, float]:
     """Put the width into the scales, so that the best optim.lr and optim.muon_lr are the same for every width."""
-    matrix_scale = 0.4 * BASE_WIDTH / shape.width
-    embedding_scale = matrix_scale if shape.tie_embeddings else 7.0
+    matrix_scale = HEAD_RATE / NORM_RATE * BASE_WIDTH / shape.width
+    embedding_scale = matrix_scale if shape.tie_embeddings else EMBEDDING_RATE / NORM_RATE
     return {
-        "optim.lr": OptimConfig().lr if optim.code else 0.015,  # a user's optimizer has no scales
+        "optim.lr": OptimConfig().lr if optim.code else NORM_RATE,  # a user's optimizer has no scales
         "optim.embedding_lr_scale": _round_to_digits(embedding_scale, 2),
         "optim.matrix_lr_scale": _round_to_digits(matrix_scale, 2),
-        "optim.muon_lr": 0.02,
+        "optim.muon_lr": MUON_RATE,
     }
 
 
