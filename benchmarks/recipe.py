@@ -169,9 +169,8 @@ def measure_widths(bench: Bench) -> None:
         rate = bench.auto(run).flat()[key]
         runs |= {(key, width, factor): bench.auto(run | {key: rate * factor}) for factor in SCALE.rate_factors}
     losses = bench.losses(runs)
-    print(
-        f"| Rate | Width | {' | '.join(f'{factor}x' for factor in SCALE.rate_factors)} | Best |\n{'|---' * (3 + len(SCALE.rate_factors))}|"
-    )
+    columns = ["Rate", "Width", *(f"{factor}x" for factor in SCALE.rate_factors), "Best"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for key, width in rows:
         row = [losses[key, width, factor] for factor in SCALE.rate_factors]
         print(

@@ -1,4 +1,4 @@
-"""Chooses a shape of the built-in decoder that has about `model.size` parameters, the embedding and the head included."""
+"""Chooses a shape of the built-in decoder with about `model.size` parameters, the embedding and head included."""
 
 import math
 from typing import Any
