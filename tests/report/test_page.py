@@ -16,6 +16,7 @@ from rankwise.core import lock
 from rankwise.store.run import RunFolder
 from tests.report.runs import QUEUE_SECONDS, START_SECONDS, STEP_SECONDS, empty_run, long_run, note, write_rows
 from tests.tiny import rankwise
+from tests.train.forked_ranks import rankwise_on_ranks
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;{{ 7*7 }}"
 
@@ -139,6 +140,41 @@ def test_several_runs_are_overlaid_ranked_and_set_against_the_value_they_differ_
         dots = [dot.bounding_box() for dot in figure(page, "Final loss against optim.lr").locator("circle").all()]
         first, best, worst = (dot["y"] for dot in sorted(dots, key=lambda dot: dot["x"]))
         assert best > first > worst  # y is measured from the top
+
+
+@pytest.mark.browser
+def test_a_branch_counts_its_parents_tokens_and_hours_and_is_drawn_from_its_fork(view, finished_run, tmp_path):
+    parent = shutil.copytree(finished_run, tmp_path / "parent")
+    branch = tmp_path / "branch"
+    rankwise_on_ranks(2, "train", "--from", f"{parent}@30", "train.batch=14", "train.steps=35", "--out", branch)
+
+    def hours(run, ranks, step_tokens):
+        return [ranks * step_tokens / row["tokens_per_s"] / 3600 for row in RunFolder(run).metrics()]
+
+    ranking = api.compare([parent, branch])
+    (trial,) = [trial for trial in ranking.trials if trial.name == "branch"]
+    assert (ranking.unlike, trial.tokens, trial.values["from"]) == ([], 40 * 7 * 16, f"{parent}@30")
+    assert trial.gpu_hours == pytest.approx(sum(hours(branch, 2, 14 * 16)))
+    assert trial.parent_gpu_hours == pytest.approx(sum(hours(parent, 1, 7 * 16)[:30]))
+
+    def first_left(chart):
+        return float(
+            chart.locator("g.curve", has_text="branch").locator("polyline").get_attribute("points").split(",")[0]
+        )
+
+    with view(parent, branch) as page:
+        for title, label in (("Training loss", "step"), ("Training loss against tokens", "tokens")):
+            chart = figure(page, title)
+            assert chart.locator(".x-title, .y-title").all_text_contents() == [label, "Training loss"]
+            assert (chart.locator("line.fork").get_attribute("x1"), first_left(chart)) == ("75.0%", 75)
+        chart = figure(page, "Training loss against GPU hours")
+        assert chart.locator("line.fork").get_attribute("x1") == f"{first_left(chart)}%"
+
+    shutil.rmtree(parent)
+    with view(branch, long_run(tmp_path / "other", 40, 1).path) as page:
+        assert first_left(figure(page, "Training loss")) == 2.5  # it shows its parent's steps now
+    with view(branch) as page:
+        assert titles(page) >= {"Loss against tokens", "Loss against GPU hours"}
 
 
 def test_the_command_says_where_the_page_is_and_overwrites_only_a_page(finished_run, tmp_path, capsys):

@@ -9,6 +9,7 @@ import numpy as np
 from rankwise.report import axis
 from rankwise.report.axis import Axis, Formatter
 from rankwise.report.series import Floats, after_start, downsample, finite
+from rankwise.store.progress import GPU_HOURS
 
 MAX_CURVE_POINTS = 500
 MAX_CHART_POINTS = 3000  # over all curves of a chart
@@ -27,6 +28,11 @@ class ProgressMeasure(NamedTuple):
 
 
 STEPS = ProgressMeasure("step", "step {:,.0f}".format, axis.for_steps)
+MEASURES = {  # by their key in the metrics
+    "step": STEPS,
+    "tokens": ProgressMeasure("tokens", lambda tokens: f"{axis.format_number(tokens)} tokens", axis.for_steps),
+    GPU_HOURS: ProgressMeasure("GPU hours", "{:.3g} GPU hours".format, axis.for_amount),
+}
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,8 @@ def chart_over_steps(
     max_points = min(MAX_CURVE_POINTS, MAX_CHART_POINTS // len(curves))
     drawn = [draw_curve(curve, x, y, max_points, measure) for curve in curves]
     chart = Chart(title, x, y, drawn, x_label=measure.label, y_label=title)
+    if measure is not STEPS:
+        chart.title += f" against {measure.label}"
     if len(curves) <= MAX_CURVES_WITH_TOOLTIPS:
         chart.tooltips = _make_tooltips(curves[0], x, y, measure)
     return chart

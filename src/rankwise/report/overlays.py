@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.report import axis
-from rankwise.report.charts import STEPS, Chart, Curve, Marker, ProgressMeasure, chart_over_steps, style_for
+from rankwise.report.charts import MEASURES, Chart, Curve, Marker, chart_over_steps, style_for
 from rankwise.report.series import MAX_FIGURES, Columns, list_figures, to_ordered_columns
 from rankwise.store.fork import Fork
 from rankwise.store.progress import GPU_HOURS, read_progress
@@ -17,11 +16,6 @@ from rankwise.verdict import CauseId
 LOSS_TITLES = {"val_loss": "Validation loss", "loss": "Training loss"}
 OTHER_TITLES = {"grad_norm": "Gradient norm", "lr": "Learning rate", "tokens_per_s": "Tokens per second"}
 CHARTED_FROM_ZERO = ("lr", "tokens_per_s")
-MEASURES = {
-    "step": STEPS,
-    "tokens": ProgressMeasure("tokens", lambda tokens: f"{axis.format_number(tokens)} tokens", axis.for_steps),
-    GPU_HOURS: ProgressMeasure("GPU hours", lambda hours: f"{hours:.3g} GPU hours", axis.for_amount),
-}
 
 
 class DrawnRun(NamedTuple):
@@ -76,8 +70,6 @@ class Overlays:
             return None
         chart.tooltips = []  # they would describe only one run
         chart.markers = self._mark_forks(measure_key, chart)
-        if measure is not STEPS:
-            chart.title = f"{title} against {measure.label}"
         if measure_key == GPU_HOURS:
             chart.caption = self._describe_devices()
         return chart

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rankwise.core import files
 from rankwise.core.console import format_clock, format_count
@@ -15,10 +16,10 @@ from rankwise.jobs.states import ACTIVE, Status
 from rankwise.own_code.kept import has_copy
 from rankwise.report import axis
 from rankwise.report.attempts import EXPLANATION_HEADING, draw_timeline, list_attempts, list_hosts
-from rankwise.report.charts import Chart, Curve, Marker, chart_over_steps
+from rankwise.report.charts import MEASURES, Chart, Curve, Marker, chart_over_steps
 from rankwise.report.heatmaps import make_heat_maps
 from rankwise.report.scores import MAX_SCORE_CHARTS, ScoreHistory, read_scores
-from rankwise.report.series import METRICS, Columns, finite, list_figures, read_metrics
+from rankwise.report.series import METRICS, Columns, finite, list_figures, to_ordered_columns
 from rankwise.report.settings import group_settings, read_settings
 from rankwise.report.tables import used_headings
 from rankwise.report.telemetry import TimeGrid, read_ranks
@@ -26,6 +27,7 @@ from rankwise.report.timeline import Activity, Timeline, build_timeline
 from rankwise.store.events import ReadyEvent, StartEvent
 from rankwise.store.fork import Fork
 from rankwise.store.history import Attempt, History
+from rankwise.store.progress import GPU_HOURS, read_progress
 from rankwise.store.run import RunFolder
 from rankwise.verdict import CauseId, Verdict
 
@@ -72,11 +74,13 @@ def describe_run(status: Status) -> dict[str, Any]:
     is_training = run.is_training_run()
     history = run.history()
     loss_figures = list_figures(run.metrics_file) if is_training else []
-    metrics = read_metrics(run.metrics_file, (*METRICS, *loss_figures))
+    all_metrics = to_ordered_columns(read_progress(run), (*METRICS, GPU_HOURS, *loss_figures))
     ranks = read_ranks(run)
     scores = read_scores(run)
     fork = run.manifest().fork if is_training else None
-    before = BeforeFork(fork, read_metrics(run.parent_metrics_file, (*METRICS, *loss_figures))) if fork else None
+    is_own = all_metrics["step"] > (fork.step if fork else 0)
+    metrics = _select_rows(all_metrics, is_own)
+    before = BeforeFork(fork, _select_rows(all_metrics, ~is_own)) if fork else None
     last_step = metrics["step"].max(initial=fork.step if fork else 1)
 
     record_times = np.concatenate([metrics["time"], *(rank.values["time"] for rank in ranks)])
@@ -100,7 +104,7 @@ def describe_run(status: Status) -> dict[str, Any]:
         "verdict": find_verdict(status),
         "warnings": warnings[-MAX_WARNINGS:],
         "figures": _training_figures(status, metrics, fork) | _time_figures(status, timeline, seconds),
-        "charts": _metric_charts(metrics, loss_figures, history, last_step, before),
+        "charts": _metric_charts(metrics, loss_figures, history, last_step, before) + _cost_charts(all_metrics),
         "scores": scores,
         "score_charts": _score_charts(scores, last_step),
         "timeline": draw_timeline(timeline, history),
@@ -126,6 +130,10 @@ def find_verdict(status: Status) -> Verdict | None:
         if verdict.cause not in (CauseId.HEALTHY, CauseId.UNKNOWN):
             return verdict
     return None
+
+
+def _select_rows(metrics: Columns, is_chosen: NDArray[np.bool_]) -> Columns:
+    return {key: values[is_chosen] for key, values in metrics.items()}
 
 
 def _seconds_in_steps(metrics: Columns, fork: Fork | None) -> float:
@@ -218,6 +226,21 @@ def _loss_chart(metrics: Columns, history: History, last_step: float, before: Be
     if (first_losses > chart.y.high).any():
         chart.caption = f"The loss began at {first_losses[0]:.3f}, above the chart."
     return chart
+
+
+def _cost_charts(metrics: Columns) -> list[Chart]:
+    """Return the charts of the loss against tokens and against GPU hours. A branch's include its parent's part."""
+    charts = []
+    for key in ("tokens", GPU_HOURS):
+        known = _select_rows(metrics, np.isfinite(metrics[key]))
+        curves = [
+            Curve("training", known[key], known["loss"]),
+            Curve("validation", known[key], known["val_loss"], colour=1),
+        ]
+        charts.append(
+            chart_over_steps("Loss", curves, known[key].max(initial=0), skip_start=True, measure=MEASURES[key])
+        )
+    return [chart for chart in charts if chart]
 
 
 def _make_markers(metrics: Columns, history: History, x: axis.Axis) -> list[Marker]:

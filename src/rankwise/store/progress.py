@@ -45,5 +45,7 @@ def _list_ranks(run: RunFolder) -> list[tuple[int, int]]:
 
 
 def _has_speed(row: dict[str, Any]) -> bool:
-    are_numbers = all(isinstance(row.get(key), int | float) for key in ("step", "tokens", "tokens_per_s"))
-    return are_numbers and row["tokens_per_s"] > 0
+    try:
+        return row["step"] > 0 and row["tokens"] > 0 and row["tokens_per_s"] > 0
+    except (KeyError, TypeError):  # a value is missing, or was not finite
+        return False

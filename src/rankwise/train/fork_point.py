@@ -21,6 +21,7 @@ from rankwise.model.parent import drop_copy, link_frozen_model, link_or_copy
 from rankwise.store.checkpoints import Checkpoint
 from rankwise.store.fork import Fork
 from rankwise.store.held_checkpoint import HeldCheckpoint
+from rankwise.store.progress import read_progress
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
 from rankwise.store.sweep import SweepFolder
@@ -69,10 +70,9 @@ class ForkPoint:
 
     def _copy_metrics(self, branch: RunFolder) -> None:
         with files.replacing(branch.parent_metrics_file) as copy:
-            for file in (self.run.parent_metrics_file, self.run.metrics_file):
-                for row in files.read_jsonl(file):
-                    if row.get("step", 0) <= self.checkpoint.step:
-                        copy.write(orjson.dumps(row) + b"\n")
+            for row in read_progress(self.run):
+                if row.get("step", 0) <= self.checkpoint.step:
+                    copy.write(orjson.dumps(row) + b"\n")
 
     def _copy_frozen_model(self, branch: RunFolder) -> None:
         """Under LoRA a checkpoint has only the adapters. The frozen model is a published one, or a copy of a run."""
