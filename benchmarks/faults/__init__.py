@@ -1,0 +1,1 @@
+"""A seeded campaign of faults against real jobs. docs/fault-campaign.md describes the method."""

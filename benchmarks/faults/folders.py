@@ -1,0 +1,122 @@
+"""Reading what a job has saved, as docs/formats.md describes it and without rankwise's own readers.
+
+`saved` measures the work that is committed and intact. `result` is None until the job's result is complete.
+"""
+
+import hashlib
+import json
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+CURVE_KEYS = ("step", "loss", "lr", "grad_norm", "tokens", "val_loss")  # the metrics that do not depend on the clock
+ALL_DONE = 10**9
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_json(path: Path) -> dict:
+    return json.loads(path.read_bytes())
+
+
+def digest_files(folder: Path, pattern: str) -> dict[str, str]:
+    paths = [path for path in folder.glob(pattern) if path.is_file()]
+    return {str(path.relative_to(folder)): digest(path.read_bytes()) for path in paths}
+
+
+class Run:
+    """Its work is the step of the newest intact checkpoint."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def saved(self, folder: Path) -> int:
+        steps = [int(path.name.removeprefix("step-")) for path in folder.glob("checkpoints/step-*")]
+        for step in sorted(steps, reverse=True):
+            with suppress(Exception):  # a damaged file can raise nearly anything
+                if self._is_intact(folder / f"checkpoints/step-{step}"):
+                    return step
+        return 0
+
+    def result(self, folder: Path) -> dict | None:
+        if self.saved(folder) < self._steps:
+            return None
+        result = digest_files(folder, "tokenizer/*") | digest_files(folder, "code/**/*.py")
+        for path in folder.glob(f"checkpoints/step-{self._steps}/*.safetensors"):
+            result |= {f"{name} in {path.name}": digest(rows.numpy().tobytes()) for name, rows in load_file(path).items()}
+        result["metrics.jsonl"] = self._read_curve(folder / "metrics.jsonl")
+        return result
+
+    def _is_intact(self, checkpoint: Path) -> bool:
+        manifest = read_json(checkpoint / "manifest.json")
+        if manifest.pop("sha256") != digest(json.dumps(manifest, sort_keys=True).encode()):
+            return False
+        files = manifest["files"].items()
+        return all(digest((checkpoint / name).read_bytes()) == entry["sha256"] for name, entry in files)
+
+    def _read_curve(self, path: Path) -> list[list]:
+        curve = []
+        with suppress(FileNotFoundError):
+            for line in path.read_bytes().splitlines():
+                with suppress(ValueError):  # a line may be cut short
+                    row = json.loads(line)
+                    curve.append([row.get(key) for key in CURVE_KEYS])
+        return curve
+
+
+class Tokens:
+    """Its work is the number of tokens in intact shards that a receipt lists."""
+
+    def saved(self, folder: Path) -> int:
+        work = folder / "tokenize.unfinished"
+        tokens = 0
+        for receipt in sorted(work.glob("part-*/receipt.json")):
+            with suppress(Exception):
+                sides = read_json(receipt)["shards"]
+                shards = sides["train"] + sides["val"]
+                if all(digest((receipt.parent / shard["file"]).read_bytes()) == shard["sha256"] for shard in shards):
+                    tokens += sum(shard["tokens"] for shard in shards)
+        if (work / "ending.json").exists() or (folder / "manifest.json").exists():  # the shards are being renamed
+            return ALL_DONE
+        return tokens
+
+    def result(self, folder: Path) -> dict | None:
+        if not (folder / "manifest.json").exists():
+            return None
+        manifest = read_json(folder / "manifest.json")
+        result = digest_files(folder, "*-[0-9]*") | digest_files(folder, "tokenizer*.json")
+        return result | {f"{key} in manifest.json": value for key, value in manifest.items()}
+
+
+class Lens:
+    """Its work is the number of prompts in intact checkpoints."""
+
+    def saved(self, folder: Path) -> int:
+        prompts = set()
+        for path in folder.glob("**/fit-checkpoint-fp32.pt"):
+            with suppress(Exception):
+                prompts.update(prompt["id"] for prompt in self._load(path)["prompts"])
+        return len(prompts)
+
+    def result(self, folder: Path) -> dict | None:
+        if not (folder / "lens-bf16.pt").exists():
+            return None
+        lens = self._load(folder / "lens-bf16.pt")
+        sums = self._load(folder / "fit-checkpoint-fp32.pt")["jacobian_sum"]
+        result = {"prompts": sorted(prompt["id"] for prompt in lens["prompts"])}
+        for layer, mean in lens["J"].items():
+            result[f"layer {layer} of the lens"] = digest(mean.view(torch.int16).numpy().tobytes())
+            result[f"layer {layer} of the sums"] = digest(sums[layer].numpy().tobytes())
+        return result
+
+    def _load(self, path: Path) -> dict:
+        with path.open("rb") as file:
+            if zipfile.ZipFile(file).testzip():
+                raise ValueError(f"{path} is damaged.")
+            file.seek(0)
+            return torch.load(file, weights_only=True)
