@@ -35,7 +35,7 @@ def run_campaign(arguments: Namespace, scratch: Path) -> int:
         statuses = [os.waitpid(worker, 0)[1] for worker in workers]
     rows = results.read(arguments.results)
     print(results.summarize(rows))
-    return int(any(statuses) or any(row.problem for row in rows.values()))
+    return int(any(statuses) or any(row.problems for row in rows.values()))
 
 
 def _preload() -> None:

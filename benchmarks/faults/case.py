@@ -38,7 +38,7 @@ NOT_CAUSES = {"", "unknown", "healthy", "killed", "finished", "stopped"}
 
 
 class Problem(Exception):
-    """rankwise has broken a promise."""
+    """rankwise has broken a promise in such a way that the case cannot go on."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class Case:
     ) -> None:
         self._variables = variables
         self.injector = Injector(folder, workload, faults, cluster)
+        self.problems = self.injector.problems
         self.transcript: list[str] = []
         self._folder = folder
         self._workload = workload
@@ -101,21 +102,21 @@ class Case:
         if any(strike.detail.startswith("metrics.jsonl") for strike in self.injector.strikes):
             different.discard("metrics.jsonl")
         if different:
-            raise Problem(f"The result differs from the undisturbed job's in {', '.join(sorted(different)[:4])}.")
+            self.problems.append(f"The result differs from the undisturbed job's in {', '.join(sorted(different)[:4])}.")
 
     def _run_command(self) -> dict | None:
         """Run the command once, and check all that it says and leaves. Return the result if the job is over."""
         injector = self.injector
         earlier_strikes = len(injector.strikes)
-        had_damage = bool(injector.damaged)
+        had_damage = injector.damage is not None
         had_committed = injector.committed
         ended = self._start_and_wait()
-        strikes = injector.strikes[earlier_strikes:]
+        with injector.busy:
+            strikes = injector.strikes[earlier_strikes:]
         self.transcript += [ended.output, *(f"FAULT: {strike}" for strike in strikes), f"EXIT: {ended.status}\n"]
         injector.is_disk_full = False
         injector.check_committed("when the command had ended")
-        if injector.problems:
-            raise Problem(injector.problems[0])
+        injector.forget_repaired_damage()
         self._check_old_names()
 
         result = self._workload.reader.result(injector.out)
@@ -126,11 +127,12 @@ class Case:
         if strikes:
             return None
         if result and ended.status == 0:
-            raise Problem(f"The job has finished, but status says {state}.")
-        if not had_damage:
+            self.problems.append(f"The job has finished, but status says {state}.")
+            return result
+        if not (had_damage and injector.damage):
             raise Problem("The command did not finish the job, although nothing disturbed it.")
-        if not any(name.name in ended.output for name in injector.damaged):
-            raise Problem("The job does not go on, and does not name the damaged file.")
+        if injector.damage.file.name not in ended.output:
+            self.problems.append("The job does not go on, and does not name the damaged file.")
         injector.restore()
         return None
 
@@ -168,41 +170,41 @@ class Case:
             now = digest_files(folder, "**/*")
             changed = sorted(name for name in before | now if before.get(name) != now.get(name))
             if changed:
-                raise Problem(f"The job has written into a folder that is not its own: {folder.name}/{changed[0]}.")
+                self.problems.append(f"The job has written into a folder that is not its own: {folder.name}/{changed[0]}.")
 
     def _check_ending(self, ended: Ended, strikes: list[Strike], *, has_result: bool, has_worked: bool) -> None:
         """Check the command's output and its exit status."""
         kinds = {strike.fault.kind for strike in strikes}
         if TRACEBACK in ended.output:
-            raise Problem("The job shows a traceback.")
+            self.problems.append("The job shows a traceback.")
         if ended.status == 0 and not has_result and "signal" not in kinds and not self._cluster:
-            raise Problem("The exit status is 0, but the job has neither finished nor been asked to stop.")
+            self.problems.append("The exit status is 0, but the job has neither finished nor been asked to stop.")
         if ended.status == 2 and has_worked:
-            raise Problem("The exit status is 2, which means refused, but the command has done work.")
+            self.problems.append("The exit status is 2, which means refused, but the command has done work.")
         if ended.status not in (0, 1, 2) and not kinds & KILLS:
-            raise Problem(f"The exit status is {ended.status}, but the command got no signal.")
+            self.problems.append(f"The exit status is {ended.status}, but the command got no signal.")
         if ended.status in (1, 2) and "rankwise: " not in ended.output:
-            raise Problem("The command fails without a message.")
+            self.problems.append("The command fails without a message.")
         safe_steps = SAFE_STEP.findall(ended.output)
-        if safe_steps and int(safe_steps[-1]) > self.injector.committed and not self.injector.damaged:
-            raise Problem("The job calls a checkpoint safe that it does not have.")
+        if safe_steps and int(safe_steps[-1]) > self.injector.committed and not self.injector.damage:
+            self.problems.append("The job calls a checkpoint safe that it does not have.")
 
     def _check_reports(self, *, has_result: bool) -> str | None:
         """Check what `status` and `doctor` say about the job, which has ended. Return its state."""
         status = self._ask("status")
         verdict = self._ask("doctor")
         if status is None or verdict is None:
-            if self.injector.committed and not self.injector.damaged:
-                raise Problem("status or doctor refuses a folder that holds work.")
+            if self.injector.committed and not self.injector.damage:
+                self.problems.append("status or doctor refuses a folder that holds work.")
             return None
         if status["state"] in ("queued", "running"):
-            raise Problem(f"status says {status['state']}, but the job has ended.")
-        if status["state"] == "finished" and not has_result and not self.injector.damaged:
-            raise Problem("status says finished, but there is no result.")
+            self.problems.append(f"status says {status['state']}, but the job has ended.")
+        if status["state"] == "finished" and not has_result and not self.injector.damage:
+            self.problems.append("status says finished, but there is no result.")
         kinds = {strike.fault.kind for strike in self.injector.strikes}
         for cause in {*status["attempts"], verdict["cause"]} - NOT_CAUSES:
             if not kinds & TRUE_AFTER.get(cause, set()):
-                raise Problem(f"status or doctor names the cause {cause}, which no fault explains.")
+                self.problems.append(f"status or doctor names the cause {cause}, which no fault explains.")
         return status["state"]
 
     def _ask(self, command: str) -> dict | None:
@@ -210,8 +212,8 @@ class Case:
         ended = rankwise(f"{command} {self.injector.out.name} --json", self._folder, dict(os.environ))
         self.transcript.append(f"{command}: {ended.output}")
         if TRACEBACK in ended.output or ended.status not in (0, 2):
-            raise Problem(f"{command} shows a traceback.")
-        if ended.status == 2:
+            self.problems.append(f"{command} shows a traceback.")
+        if ended.status != 0:
             return None
         return json.loads(ended.output.splitlines()[-1])
 

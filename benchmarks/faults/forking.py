@@ -29,6 +29,7 @@ PR_SET_CHILD_SUBREAPER = 36
 PYTHON = [sys.executable, "-P", "-m"]
 SERVER_NAME = "fork-server"
 FRESH = "FAULTS_FRESH"  # with this variable a process is started as usual
+STARTS_OTHERS = {"train", "fit", "task"}  # a command without one of these words needs no server
 HIGH_DESCRIPTOR = 500
 
 prctl = ctypes.CDLL(None).prctl
@@ -140,10 +141,10 @@ def _become(request: Request, descriptors: list[int], caller: socket.socket) -> 
     sys.orig_argv = request.words
     sys.argv = request.words[len(PYTHON) :]
     module = sys.argv[0]
-    if module == "rankwise":  # a rank or a trial starts none of rankwise's processes
+    if module != "rankwise":
+        sys.modules.pop(module, None)  # it runs as __main__
+    elif STARTS_OTHERS.intersection(sys.argv):
         start_server()
-    else:
-        sys.modules.pop(module, None)
     sys.stdout.reconfigure(write_through="PYTHONUNBUFFERED" in os.environ)
     sys.path[:0] = os.environ["PYTHONPATH"].split(os.pathsep)
     sys.modules.pop("sitecustomize", None)

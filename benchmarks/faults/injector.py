@@ -4,6 +4,7 @@ import errno
 import random
 import shutil
 import signal
+import threading
 import time
 from collections import Counter
 from contextlib import suppress
@@ -35,6 +36,13 @@ class Strike:
         return f"{self.fault.kind} ({self.detail}) at {self.call}"
 
 
+@dataclass(frozen=True)
+class Damage:
+    file: Path  # within the job's folder
+    before: bytes
+    after: bytes | None
+
+
 class Injector:
     """The faults of one case, and what they have done to the job's folder."""
 
@@ -45,7 +53,8 @@ class Injector:
         self.problems: list[str] = []
         self.committed = 0  # the most work that the folder has held
         self.is_disk_full = False
-        self.damaged: dict[Path, bytes] = {}  # the earlier content of each file, by its path within the job's folder
+        self.damage: Damage | None = None  # until the job or the user has repaired it
+        self.busy = threading.Lock()  # a fault may have killed the command, and still have more to do
         self.old_names: dict[Path, dict[str, str]] = {}  # the files that each must still hold in the end
         self._folder = folder
         self._reader = workload.reader
@@ -55,6 +64,10 @@ class Injector:
         self._synced_sizes: dict[int, int] = {}  # by inode, for the files that were written since their last sync
 
     def handle(self, call: Call) -> None:
+        with self.busy:
+            self._handle(call)
+
+    def _handle(self, call: Call) -> None:
         name = call.describe(self._folder)
         self.calls[name] += 1
         if call.name in ("rename", "remove"):
@@ -76,11 +89,16 @@ class Injector:
         self.committed = saved
 
     def restore(self) -> None:
-        """Put the damaged files back, as a user who has a copy."""
-        for name, content in self.damaged.items():
-            with suppress(FileNotFoundError):  # the job has removed its folder, so it does not need it
-                (self.out / name).write_bytes(content)
-        self.damaged.clear()
+        """Put the damaged file back, as a user who has a copy."""
+        (self.out / self.damage.file).write_bytes(self.damage.before)
+        self.damage = None
+
+    def forget_repaired_damage(self) -> None:
+        """Notice that the job has replaced the damaged file, or has removed it."""
+        if self.damage:
+            path = self.out / self.damage.file
+            if _read_if_there(path) != self.damage.after or not path.parent.exists():
+                self.damage = None
 
     def _next_fault(self, name: str) -> Fault | None:
         """Count the call, and return a fault whose moment has come. One that cannot fire waits for a later call."""
@@ -174,7 +192,7 @@ class Injector:
 
     def _damage(self, fault: Fault, choose: random.Random) -> str | None:
         """Kill all processes, and damage a file of the unfinished job."""
-        if self.damaged or not self.committed or self._reader.result(self.out):
+        if self.damage or not self.committed or self._reader.result(self.out):
             return None
         processes.kill_all()
         names = [name for name in self._list_files() if not CLOCKED.search(f" {name}")]
@@ -183,8 +201,8 @@ class Injector:
             names = [max(large or names, key=lambda name: (self.out / name).stat().st_mtime_ns)]
         name = choose_evenly(fault.seed, names)
         path = self.out / name
-        content = bytearray(path.read_bytes())
-        self.damaged[Path(name)] = bytes(content)
+        before = path.read_bytes()
+        content = bytearray(before)
         place = choose.randrange(len(content))
         if fault.kind == "flipped-bit":
             content[place] ^= 1 << choose.randrange(8)
@@ -193,12 +211,13 @@ class Injector:
             path.write_bytes(content[:place])
         else:
             path.unlink()
+        self.damage = Damage(Path(name), before, _read_if_there(path))
         self.committed = self._reader.saved(self.out)
         return f"{name} at byte {place}"
 
     def _move(self, kind: str) -> str | None:
         """Rename the job's folder. With name-reused, another job's folder takes the old name."""
-        if not self.committed or self.damaged:
+        if not self.committed or self.damage:
             return None
         if kind == "moved-at-rest":
             processes.kill_all()
@@ -235,6 +254,10 @@ class Injector:
     def _list_files(self) -> list[str]:
         paths = [path for path in self.out.rglob("*") if path.is_file() and path.stat().st_size]
         return sorted(str(path.relative_to(self.out)) for path in paths)
+
+
+def _read_if_there(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None
 
 
 def _on_node(node: str) -> list[psutil.Process]:

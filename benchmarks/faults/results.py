@@ -13,7 +13,7 @@ class Row:
     seed: int
     workload: str
     faults: list[list[str]]  # those that fired, each as its kind, the call at which it struck, and what it hit
-    problem: str | None
+    problems: list[str]
     seconds: float
     cpu_seconds: float
 
@@ -32,13 +32,13 @@ def count_faults(rows: dict[int, Row]) -> int:
 
 
 def describe(row: Row) -> str:
-    lines = [f"Seed {row.seed}, {row.workload}: {row.problem or 'passed.'}"]
+    lines = [f"Seed {row.seed}, {row.workload}: {' '.join(row.problems) or 'passed.'}"]
     lines += [f"    {kind} ({detail}) at {call}" for kind, call, detail in row.faults]
     return "\n".join(lines)
 
 
 def summarize(rows: dict[int, Row]) -> str:
-    failed = [row for row in rows.values() if row.problem]
+    failed = [row for row in rows.values() if row.problems]
     by_workload = Counter(row.workload for row in rows.values() for _ in row.faults)
     by_kind = Counter(kind for row in rows.values() for kind, _, _ in row.faults)
     calls = {kind_of(call) for row in rows.values() for _, call, _ in row.faults}

@@ -36,17 +36,18 @@ class Worker:
         shutil.rmtree(self._folder / "undisturbed", ignore_errors=True)
         shutil.copytree(undisturbed.folder, self._folder / "undisturbed", symlinks=True)
         case = self._make_case(name, plan.choose_faults(seed, WORKLOADS[name], undisturbed.calls), variables)
-        problem = None
         try:
             case.compare(case.run(), undisturbed.result)
         except Problem as error:
-            problem = str(error)
+            case.problems.append(str(error))
+        problems = list(dict.fromkeys(case.problems))
+        if problems:
             kept = failures / f"seed-{seed}"
             shutil.rmtree(kept, ignore_errors=True)
             shutil.copytree(self._folder / "case", kept, symlinks=True)
-            (kept / "transcript.txt").write_text("\n".join([*case.transcript, problem]))
+            (kept / "transcript.txt").write_text("\n".join([*case.transcript, *problems]))
         strikes = [[strike.fault.kind, strike.call, strike.detail] for strike in case.injector.strikes]
-        return Row(seed, name, strikes, problem, round(time.monotonic() - start, 1), round(_cpu_seconds() - start_cpu, 1))
+        return Row(seed, name, strikes, problems, round(time.monotonic() - start, 1), round(_cpu_seconds() - start_cpu, 1))
 
     def _run_for_input(self, command: str) -> None:
         ended = rankwise(command, self._folder, dict(os.environ))
@@ -59,7 +60,9 @@ class Worker:
             try:
                 result = case.run()
             except Problem as error:
-                raise RuntimeError("\n".join([f"The undisturbed job {name} failed.", *case.transcript])) from error
+                case.problems.append(str(error))
+            if case.problems:
+                raise RuntimeError("\n".join([f"The undisturbed job {name} failed.", *case.transcript, *case.problems]))
             folder = case.injector.out.rename(self._folder / f"undisturbed-{name}")
             self._undisturbed[name] = Undisturbed(result, case.injector.calls, folder)
         return self._undisturbed[name]
