@@ -19,7 +19,9 @@ from benchmarks.faults import forking, plan, results
 from benchmarks.faults.worker import Worker
 
 LIBRARIES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "rich.progress", "jinja2.sandbox")
-NOT_PRELOADED = re.compile(r"__main__|\.cluster\b|\.evaluation\.|\.templates\.|_kernels|\.scoring$|\.custom\.hf|\.arrow$")
+NOT_PRELOADED = re.compile(
+    r"__main__|\.cluster\b|\.evaluation\.|\.templates\.|_kernels|\.scoring$|\.custom\.hf|\.arrow$"
+)
 MAX_SEEDS = 10**6
 
 

@@ -29,7 +29,8 @@ TRUE_AFTER = {
     "disk-full": {"disk-full"},
     "file-system-error": {"io-error"},
     "corrupt-checkpoint": {"flipped-bit", "cut-file", "lost-file"},
-    "missing-file": {"lost-file", "moved-live", "name-reused"},
+    "missing-file": {"lost-file"},
+    "folder-lost": {"moved-live", "name-reused"},
     "preempted": {"preemption", "requeue", "dead-node"},
     "node-failure": {"dead-node"},
     "cancelled": {"signal", *SLURM_FAULTS},
@@ -76,6 +77,7 @@ class Case:
         self._variables = variables
         self.injector = Injector(folder, workload, faults, cluster)
         self.problems = self.injector.problems
+        self.is_exact = True  # the result was compared bit for bit
         self.transcript: list[str] = []
         self._folder = folder
         self._workload = workload
@@ -98,11 +100,14 @@ class Case:
 
     def compare(self, result: dict, undisturbed: dict) -> None:
         """Check the end result. A damaged log of metrics is the one thing that cannot be computed again."""
-        different = {key for key in result | undisturbed if result.get(key) != undisturbed.get(key)}
+        different = set(self._workload.reader.compare(result, undisturbed))
+        self.is_exact = self._workload.reader.is_exact(result, undisturbed)
         if any(strike.detail.startswith("metrics.jsonl") for strike in self.injector.strikes):
             different.discard("metrics.jsonl")
         if different:
-            self.problems.append(f"The result differs from the undisturbed job's in {', '.join(sorted(different)[:4])}.")
+            self.problems.append(
+                f"The result differs from the undisturbed job's in {', '.join(sorted(different)[:4])}."
+            )
 
     def _run_command(self) -> dict | None:
         """Run the command once, and check all that it says and leaves. Return the result if the job is over."""
@@ -170,7 +175,9 @@ class Case:
             now = digest_files(folder, "**/*")
             changed = sorted(name for name in before | now if before.get(name) != now.get(name))
             if changed:
-                self.problems.append(f"The job has written into a folder that is not its own: {folder.name}/{changed[0]}.")
+                self.problems.append(
+                    f"The job has written into a folder that is not its own: {folder.name}/{changed[0]}."
+                )
 
     def _check_ending(self, ended: Ended, strikes: list[Strike], *, has_result: bool, has_worked: bool) -> None:
         """Check the command's output and its exit status."""
@@ -199,6 +206,8 @@ class Case:
             return None
         if status["state"] in ("queued", "running"):
             self.problems.append(f"status says {status['state']}, but the job has ended.")
+        if status["reason"] == "never started" and self.injector.committed:
+            self.problems.append("status says that a job with saved work has never started.")
         if status["state"] == "finished" and not has_result and not self.injector.damage:
             self.problems.append("status says finished, but there is no result.")
         kinds = {strike.fault.kind for strike in self.injector.strikes}

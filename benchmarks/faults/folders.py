@@ -1,11 +1,9 @@
-"""Reading what a job has saved, as docs/formats.md describes it and without rankwise's own readers.
-
-`saved` measures the work that is committed and intact. `result` is None until the job's result is complete.
-"""
+"""Reading what a job has saved, as docs/formats.md describes it and without rankwise's own readers."""
 
 import hashlib
 import json
 import zipfile
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from safetensors.torch import load_file
 
 CURVE_KEYS = ("step", "loss", "lr", "grad_norm", "tokens", "val_loss")  # the metrics that do not depend on the clock
 ALL_DONE = 10**9
+ROUNDING = {"sums": 1e-6, "lens": 2**-7}  # in fp32 and bf16, as a share of a matrix's largest number
 
 
 def digest(content: bytes) -> str:
@@ -29,7 +28,25 @@ def digest_files(folder: Path, pattern: str) -> dict[str, str]:
     return {str(path.relative_to(folder)): digest(path.read_bytes()) for path in paths}
 
 
-class Run:
+class Reader(ABC):
+    @abstractmethod
+    def saved(self, folder: Path) -> int:
+        """Measure the work that is committed and intact."""
+
+    @abstractmethod
+    def result(self, folder: Path) -> dict | None:
+        """Return the parts of the job's result by name, or None if it is not complete."""
+
+    def compare(self, result: dict, undisturbed: dict) -> list[str]:
+        """Name the parts that differ."""
+        return sorted(key for key in result | undisturbed if result.get(key) != undisturbed.get(key))
+
+    def is_exact(self, result: dict, undisturbed: dict) -> bool:
+        """Tell whether `compare` asks for the same bits."""
+        return True
+
+
+class Run(Reader):
     """Its work is the step of the newest intact checkpoint."""
 
     def __init__(self, steps: int) -> None:
@@ -48,7 +65,9 @@ class Run:
             return None
         result = digest_files(folder, "tokenizer/*") | digest_files(folder, "code/**/*.py")
         for path in folder.glob(f"checkpoints/step-{self._steps}/*.safetensors"):
-            result |= {f"{name} in {path.name}": digest(rows.numpy().tobytes()) for name, rows in load_file(path).items()}
+            result |= {
+                f"{name} in {path.name}": digest(rows.numpy().tobytes()) for name, rows in load_file(path).items()
+            }
         result["metrics.jsonl"] = self._read_curve(folder / "metrics.jsonl")
         return result
 
@@ -69,7 +88,7 @@ class Run:
         return curve
 
 
-class Tokens:
+class Tokens(Reader):
     """Its work is the number of tokens in intact shards that a receipt lists."""
 
     def saved(self, folder: Path) -> int:
@@ -93,8 +112,14 @@ class Tokens:
         return result | {f"{key} in manifest.json": value for key, value in manifest.items()}
 
 
-class Lens:
-    """Its work is the number of prompts in intact checkpoints."""
+class Lens(Reader):
+    """Its work is the number of prompts in intact checkpoints.
+
+    A resumed fit shares the prompts that are left among its shards anew. Only then may its numbers be rounded otherwise.
+    """
+
+    def __init__(self, *, has_shards: bool = False) -> None:
+        self._has_shards = has_shards
 
     def saved(self, folder: Path) -> int:
         prompts = set()
@@ -108,11 +133,22 @@ class Lens:
             return None
         lens = self._load(folder / "lens-bf16.pt")
         sums = self._load(folder / "fit-checkpoint-fp32.pt")["jacobian_sum"]
-        result = {"prompts": sorted(prompt["id"] for prompt in lens["prompts"])}
-        for layer, mean in lens["J"].items():
-            result[f"layer {layer} of the lens"] = digest(mean.view(torch.int16).numpy().tobytes())
-            result[f"layer {layer} of the sums"] = digest(sums[layer].numpy().tobytes())
-        return result
+        order = [prompt["id"] for prompt in lens["prompts"]]  # shard after shard
+        return {"prompts": sorted(order), "order": order, "lens": lens["J"], "sums": sums}
+
+    def compare(self, result: dict, undisturbed: dict) -> list[str]:
+        different = []
+        if result["prompts"] != undisturbed["prompts"]:
+            different.append("its prompts")
+        for name, rounding in ROUNDING.items():
+            allowed = 0 if self.is_exact(result, undisturbed) else rounding
+            for layer, expected in undisturbed[name].items():
+                if not (result[name][layer] - expected).abs().max() <= allowed * expected.abs().max():
+                    different.append(f"layer {layer} of the {name}")
+        return different
+
+    def is_exact(self, result: dict, undisturbed: dict) -> bool:
+        return not self._has_shards or result["order"] == undisturbed["order"]
 
     def _load(self, path: Path) -> dict:
         with path.open("rb") as file:

@@ -1,6 +1,7 @@
 """The gate at which every process of a job waits before it changes a file. gate.c is the other end."""
 
 import re
+import select
 import socket
 import struct
 import subprocess
@@ -24,6 +25,12 @@ class Call:
     path: Path
     pid: int
     connection: socket.socket
+    listener: socket.socket
+
+    @property
+    def is_alone(self) -> bool:
+        """Tell whether no other call is waiting behind this one."""
+        return not select.select([self.listener], [], [], 0)[0]
 
     @property
     def is_waiting(self) -> bool:
@@ -75,7 +82,7 @@ def _accept_calls(listener: socket.socket, handle: Callable[[Call], None], error
             return
         name, _, path = connection.recv(2**14).decode().partition(" ")
         pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        call = Call(name, Path(path), pid, connection)
+        call = Call(name, Path(path), pid, connection, listener)
         try:
             if name:  # or the process was killed before it could ask
                 handle(call)

@@ -21,6 +21,7 @@ from benchmarks.faults.workloads import Workload
 from tests.slurm import Cluster
 
 NEEDS_SPACE = ("create", "write", "mkdir", "link")
+ON_OPEN_FILE = ("write", "sync")
 SECONDS_BETWEEN_SIGNALS = 0.05
 
 
@@ -140,7 +141,7 @@ class Injector:
             case "flipped-bit" | "cut-file" | "lost-file":
                 return self._damage(fault, choose)
             case "moved-at-rest" | "moved-live" | "name-reused":
-                return self._move(fault.kind)
+                return self._move(fault.kind, call)
             case _:
                 return self._disturb_slurm(fault.kind, choose)
 
@@ -215,16 +216,21 @@ class Injector:
         self.committed = self._reader.saved(self.out)
         return f"{name} at byte {place}"
 
-    def _move(self, kind: str) -> str | None:
+    def _move(self, kind: str, call: Call) -> str | None:
         """Rename the job's folder. With name-reused, another job's folder takes the old name."""
         if not self.committed or self.damage:
             return None
+        other_job = self._folder / "other-job"
+        if kind == "name-reused" and not other_job.exists():
+            shutil.copytree(self._folder.with_name("undisturbed"), other_job, symlinks=True)
         if kind == "moved-at-rest":
             processes.kill_all()
+        elif call.name not in ON_OPEN_FILE or not call.is_alone:
+            return None  # the gate would stretch the instant between a job's check of a path and its use
         old = self.out
         self.out = old.rename(old.with_name(f"{old.name}-moved"))
         if kind == "name-reused":
-            shutil.copytree(self._folder.with_name("undisturbed"), old, symlinks=True)
+            other_job.rename(old)
         self.old_names[old] = digest_files(old, "**/*")
         return f"to {self.out.name}"
 

@@ -14,6 +14,7 @@ class Row:
     workload: str
     faults: list[list[str]]  # those that fired, each as its kind, the call at which it struck, and what it hit
     problems: list[str]
+    is_exact: bool  # its result was compared bit for bit
     seconds: float
     cpu_seconds: float
 
@@ -47,6 +48,8 @@ def summarize(rows: dict[int, Row]) -> str:
     lines = [describe(row) for row in failed]
     for title, counts in (("job", by_workload), ("kind", by_kind)):
         lines.append(f"Faults by {title}: {', '.join(f'{name} {count}' for name, count in sorted(counts.items()))}.")
+    rounded = sum(not row.is_exact for row in rows.values())
+    lines.append(f"In {rounded} cases, a fit shared its prompts anew, and was compared only up to rounding.")
     lines.append(f"The cases took {seconds:,.0f} s, and {cpu_seconds:,.0f} s of CPU time.")
     lines.append(
         f"{count_faults(rows):,} faults fired at {len(calls)} kinds of call in {len(rows)} cases. {len(failed)} failed."

@@ -47,7 +47,15 @@ class Worker:
             shutil.copytree(self._folder / "case", kept, symlinks=True)
             (kept / "transcript.txt").write_text("\n".join([*case.transcript, *problems]))
         strikes = [[strike.fault.kind, strike.call, strike.detail] for strike in case.injector.strikes]
-        return Row(seed, name, strikes, problems, round(time.monotonic() - start, 1), round(_cpu_seconds() - start_cpu, 1))
+        return Row(
+            seed,
+            name,
+            strikes,
+            problems,
+            case.is_exact,
+            round(time.monotonic() - start, 1),
+            round(_cpu_seconds() - start_cpu, 1),
+        )
 
     def _run_for_input(self, command: str) -> None:
         ended = rankwise(command, self._folder, dict(os.environ))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.faults.folders import Lens, Run, Tokens
+from benchmarks.faults.folders import Lens, Reader, Run, Tokens
 from tests.tiny import SETTINGS, WORDS, write_corpus
 from tests.tokenize.chats import assistant, make_tokenizer, user, write_records
 
@@ -39,7 +39,7 @@ ON_SLURM = ("driver", "srun")
 @dataclass(frozen=True)
 class Workload:
     command: str  # without --out
-    reader: Run | Tokens | Lens
+    reader: Reader
     roles: tuple[str, ...]  # of its processes
     weight: int  # how often it is chosen
 
@@ -64,7 +64,7 @@ WORKLOADS = {
     "tokenize": Workload(f"{TOKENIZE} inputs/text.jsonl", Tokens(), ("command",), 4),
     "tokenize-chats": Workload(f"{TOKENIZE} inputs/chats.jsonl", Tokens(), ("command",), 3),
     "lens": Workload(FIT, Lens(), ("command",), 4),
-    "lens-shards": Workload(f"{FIT} --ranks 2", Lens(), ("command", "task", "work"), 4),
+    "lens-shards": Workload(f"{FIT} --ranks 2", Lens(has_shards=True), ("command", "task", "work"), 4),
     "slurm-pretrain": _training(
         f"{PRETRAIN} {MODEL} --ranks 2 --site inputs/site.toml",
         (*ON_SLURM, "launcher-0", "launcher-1", "rank-0", "rank-1"),
