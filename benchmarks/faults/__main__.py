@@ -4,6 +4,7 @@ docs/fault-campaign.md describes the method. The exit status is 1 if a case has 
 """
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from benchmarks.faults.gate import build_library
 from benchmarks.faults.startup.sitecustomize import BUGS
+from rankwise.core.processes import STOP_SIGNALS, handle_signals
 
 SCRATCH = "FAULTS_SCRATCH"  # the temporary folder. It is set once the gate's library is loaded
 OTHER_CLUSTER = ("SLURM", "SBATCH", "SRUN", "SQUEUE", "SCANCEL", "SINFO", "SCONTROL", "SACCT")
@@ -44,10 +46,8 @@ def run_with_gate() -> int:
             "WANDB_MODE": "offline",
             "HF_HUB_OFFLINE": "1",
         }
-        campaign = subprocess.Popen(sys.orig_argv, executable=sys.executable, env=variables)
-        try:
-            return campaign.wait()
-        except KeyboardInterrupt:  # it got the signal too, and is ending its jobs
+        campaign = subprocess.Popen(sys.orig_argv, executable=sys.executable, env=variables, start_new_session=True)
+        with handle_signals(STOP_SIGNALS, lambda _: os.killpg(campaign.pid, signal.SIGINT)):
             return campaign.wait()
 
 

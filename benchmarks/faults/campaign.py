@@ -29,6 +29,8 @@ def run_campaign(arguments: Namespace, scratch: Path) -> int:
     """Run the cases that the file of results lacks, print the summary, and return the exit status."""
     statuses = []
     if arguments.faults:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # under `&` or nohup, the jobs would ignore these
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
         _preload()
         os.environ["PYTHONPATH"] = str(Path(__file__).with_name("startup"))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

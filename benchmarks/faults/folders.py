@@ -115,7 +115,7 @@ class Tokens(Reader):
 class Lens(Reader):
     """Its work is the number of prompts in intact checkpoints.
 
-    A resumed fit shares the prompts that are left among its shards anew. Only then may its numbers be rounded otherwise.
+    A resumed fit shares the prompts that are left among its shards anew. Only then may its rounding differ.
     """
 
     def __init__(self, *, has_shards: bool = False) -> None:

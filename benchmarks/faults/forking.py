@@ -30,6 +30,7 @@ PYTHON = [sys.executable, "-P", "-m"]
 SERVER_NAME = "fork-server"
 FRESH = "FAULTS_FRESH"  # with this variable a process is started as usual
 STARTS_OTHERS = {"train", "fit", "task"}  # a command without one of these words needs no server
+PIPE_ENDS = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
 HIGH_DESCRIPTOR = 500
 
 prctl = ctypes.CDLL(None).prctl
@@ -66,7 +67,7 @@ def start_server(*, keep_adopting: bool = False) -> None:
         popen.pid = _ask_server(ours, given, dict(variables))
         prctl(PR_SET_CHILD_SUBREAPER, int(keep_adopting))
         popen._child_created = True
-        popen._close_pipe_fds(*(given[end] for end in "p2cread p2cwrite c2pread c2pwrite errread errwrite".split()))
+        popen._close_pipe_fds(*(given[end] for end in PIPE_ENDS))
 
     prctl(PR_SET_CHILD_SUBREAPER, int(keep_adopting))
     subprocess.Popen._execute_child = execute_child
