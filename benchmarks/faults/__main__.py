@@ -28,6 +28,7 @@ def parse_arguments() -> Namespace:
     parser.add_argument("--workers", type=int, default=1, help="the number of cases that run at the same time")
     parser.add_argument("--fresh", action="store_true", help="start each process as usual, and not by a fork")
     parser.add_argument("--bug", choices=BUGS, help="plant a bug in rankwise, which the campaign should catch")
+    parser.add_argument("--bug-seeds", type=int, nargs="+", help="plant the bug only in these cases")
     return parser.parse_args()
 
 

@@ -67,16 +67,16 @@ def _fork_worker(arguments: Namespace, scratch: Path, number: int) -> int:
 
 
 def _work(worker: Worker, arguments: Namespace, scratch: Path) -> None:
-    variables = {}
-    if arguments.fresh:
-        variables[forking.FRESH] = "1"
-    if arguments.bug:
-        variables["FAULTS_BUG"] = arguments.bug
     for seed in arguments.seeds or _missing_seeds(arguments):
         try:
             (scratch / f"seed-{seed}").touch(exist_ok=False)
         except FileExistsError:  # another worker has taken it
             continue
+        variables = {}
+        if arguments.fresh:
+            variables[forking.FRESH] = "1"
+        if arguments.bug and seed in (arguments.bug_seeds or [seed]):
+            variables["FAULTS_BUG"] = arguments.bug
         row = worker.run(seed, variables, arguments.results.with_suffix(".failed"))
         results.append(arguments.results, row)
         print(results.describe(row), flush=True)

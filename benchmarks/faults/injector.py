@@ -107,7 +107,10 @@ class Injector:
             if fault.call in (name, ANY_CALL):
                 self._due[fault] -= 1
         ready = [fault for fault, left in self._due.items() if left <= 0]
-        return random.Random(self.calls.total()).choice(ready) if ready else None
+        if not ready:
+            return None
+        self._due[ready[0]] = self._due.pop(ready[0])  # if it cannot fire, the others come first next time
+        return ready[0]
 
     def _record(self, strike: Strike) -> None:
         self.strikes.append(strike)

@@ -70,24 +70,23 @@ def kind_of(name: str) -> str:
 
 def choose_evenly(seed: float, names: list[str]) -> str:
     """Choose a kind of name, and then a name of that kind. One more name in the list seldom changes the choice."""
+    return min(names, key=lambda name: (_draw_lot(seed, kind_of(name)), _draw_lot(seed, name)))
 
-    def lot(name: str) -> float:
-        return random.Random(f"{seed} {name}").random()
 
-    return min(names, key=lambda name: (lot(kind_of(name)), lot(name)))
+def _draw_lot(*keys: object) -> float:
+    return random.Random(repr(keys)).random()
 
 
 def _choose_moment(seed: float, calls: Counter[str]) -> tuple[str, int]:
     """Choose among the kinds of call half of the time, so that a rare kind is met too, and else among all calls."""
-    choose = random.Random(seed)
-    if choose.random() < 0.5:
-        call = choose_evenly(seed, list(calls))
+    if _draw_lot(seed) < 0.5:
+        names = [choose_evenly(seed, list(calls))]
     else:
-        counted = sorted(call for call in calls.elements() if not CLOCKED.search(call))
-        call = choose.choice(counted)
-    if CLOCKED.search(call):
-        return call, 1
-    return call, choose.randint(1, calls[call])
+        names = [name for name in calls if not CLOCKED.search(name)]
+    if CLOCKED.search(names[0]):
+        return names[0], 1
+    moments = [(name, nth) for name in names for nth in range(1, calls[name] + 1)]
+    return min(moments, key=lambda moment: _draw_lot(seed, *moment))
 
 
 def _choose(choose: random.Random, weights: dict[str, int]) -> str:
