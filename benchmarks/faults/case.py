@@ -22,7 +22,7 @@ COMMAND_SECONDS = 600  # then the job counts as hung
 ORPHAN_SECONDS = 60
 TRACEBACK = "Traceback (most recent call last)"
 SAFE_STEP = re.compile(r"The checkpoint of step ([0-9]+) is safe")
-KILLS = {"signal", "power-cut", "flipped-bit", "cut-file", "lost-file", "moved-at-rest"}
+KILLS = {"signal", "power-cut", "flipped-bit", "cut-file", "lost-file", "damaged-data", "moved-at-rest"}
 SLURM_FAULTS = {"preemption", "requeue", "dead-node", "scancel"}
 # For each cause that rankwise may name, the faults that make it true. It may always say that it does not know.
 TRUE_AFTER = {
@@ -31,6 +31,7 @@ TRUE_AFTER = {
     "corrupt-checkpoint": {"flipped-bit", "cut-file", "lost-file"},
     "missing-file": {"lost-file"},
     "folder-lost": {"moved-live", "name-reused"},
+    "data-changed": {"damaged-data", "data-changed-live"},
     "preempted": {"preemption", "requeue", "dead-node"},
     "node-failure": {"dead-node"},
     "cancelled": {"signal", *SLURM_FAULTS},

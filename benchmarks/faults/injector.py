@@ -1,6 +1,7 @@
 """Striking a job with its faults. The gate calls `Injector.handle` while a process waits to change a file."""
 
 import errno
+import os
 import random
 import shutil
 import signal
@@ -59,6 +60,7 @@ class Injector:
         self.old_names: dict[Path, dict[str, str]] = {}  # the files that each must still hold in the end
         self._folder = folder
         self._reader = workload.reader
+        self._data = workload.data
         self._cluster = cluster
         self._faults = faults
         self._due = {fault: fault.nth for fault in faults if fault.call != ANY_CALL}  # the calls that are left
@@ -143,6 +145,8 @@ class Injector:
                 return self._cut_power(choose)
             case "flipped-bit" | "cut-file" | "lost-file":
                 return self._damage(fault, choose)
+            case "damaged-data" | "data-changed-live":
+                return self._damage_data(fault.kind, choose)
             case "moved-at-rest" | "moved-live" | "name-reused":
                 return self._move(fault.kind, call)
             case _:
@@ -203,15 +207,32 @@ class Injector:
         if choose.random() < 0.5:  # the newest large file holds work
             large = [name for name in names if name.endswith((".safetensors", ".pt", ".tokens"))]
             names = [max(large or names, key=lambda name: (self.out / name).stat().st_mtime_ns)]
-        name = choose_evenly(fault.seed, names)
+        return self._change_file(choose_evenly(fault.seed, names), fault.kind, choose)
+
+    def _damage_data(self, kind: str, choose: random.Random) -> str | None:
+        """Flip a bit in the training tokens: by decay of the disk while the job is dead, or by a write while it runs."""
+        if self.damage or not self.out.exists() or self._reader.result(self.out):
+            return None
+        shard = choose.choice(sorted(self._folder.glob(f"{self._data}/train-*")))
+        if kind == "damaged-data":
+            processes.kill_all()
+        detail = self._change_file(f"../{self._data}/{shard.name}", "flipped-bit", choose)
+        if kind == "data-changed-live":
+            shard.touch()
+        return detail
+
+    def _change_file(self, name: str, kind: str, choose: random.Random) -> str:
         path = self.out / name
+        stat = path.stat()
         before = path.read_bytes()
         content = bytearray(before)
         place = choose.randrange(len(content))
-        if fault.kind == "flipped-bit":
+        if kind == "flipped-bit":
             content[place] ^= 1 << choose.randrange(8)
-            path.write_bytes(content)
-        elif fault.kind == "cut-file":
+            with path.open("r+b") as file:
+                file.write(content)
+            os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+        elif kind == "cut-file":
             path.write_bytes(content[:place])
         else:
             path.unlink()

@@ -23,6 +23,7 @@ LOCAL_KINDS = {
     "moved-live": 4,
     "name-reused": 3,
 }
+DATA_KINDS = {"damaged-data": 3, "data-changed-live": 3}
 SLURM_KINDS = {"signal": 5, "io-error": 2, "disk-full": 1, "preemption": 3, "requeue": 3, "dead-node": 4, "scancel": 1}
 SIGNALS = {"KILL": 8, "TERM": 3, "INT": 2, "INT,INT": 2, "HUP": 1, "USR1": 1, "ABRT": 1, "STOP,CONT": 1}
 
@@ -37,12 +38,6 @@ class Fault:
     target: str  # a role, "writer" for the process that makes the call, or "all"
     seed: int  # of the choices that can only be made then, such as the bit to flip
 
-    def __str__(self) -> str:
-        what = self.kind
-        if self.kind == "signal":
-            what = f"{self.signals} to {self.target}"
-        return f"{what} at {self.call} ({self.nth})"
-
 
 def choose_workload(seed: int) -> str:
     return _choose(random.Random(f"workload {seed}"), {name: each.weight for name, each in WORKLOADS.items()})
@@ -50,10 +45,15 @@ def choose_workload(seed: int) -> str:
 
 def choose_faults(seed: int, workload: Workload, calls: Counter[str]) -> list[Fault]:
     """Choose a case's faults. `calls` are those of the undisturbed job."""
+    kinds = LOCAL_KINDS
+    if workload.is_on_slurm:
+        kinds = SLURM_KINDS
+    elif workload.data:
+        kinds = LOCAL_KINDS | DATA_KINDS
     faults = []
     for number in range(FAULTS_PER_CASE):
         choose = random.Random(f"fault {seed} {number}")
-        kind = _choose(choose, SLURM_KINDS if workload.is_on_slurm else LOCAL_KINDS)
+        kind = _choose(choose, kinds)
         call, nth = _choose_moment(choose.random(), calls)
         if choose.random() < 0.2 and faults:  # strike the recovery, which makes calls that no undisturbed job makes
             call, nth = ANY_CALL, random.Random(choose.random()).randint(1, 30)

@@ -17,6 +17,7 @@ SCHEDULE = (
 )
 PRETRAIN = f"train tiny {SCHEDULE} data.seq_len=16 data.path=inputs/tokens"
 FINE_TUNE = f"train sft {SCHEDULE} data.seq_len=64 data.path=inputs/chats model.init_from=inputs/base"
+BRANCH = f"train --from inputs/base@4 train.steps={STEPS}"
 OWN_MODEL = "model.code=inputs/model.py:Model model.args.width=16 model.args.heads=2 model.args.hidden=32"
 TOKENIZE = "tokenize --tokenizer inputs/tokenizer --val-fraction 0.1 --workers 2"
 FIT = (
@@ -44,6 +45,13 @@ class Workload:
     weight: int  # how often it is chosen
 
     @property
+    def data(self) -> str | None:
+        """The token folder that it trains on."""
+        if not isinstance(self.reader, Run):
+            return None
+        return "inputs/chats" if self.command.startswith(FINE_TUNE) else "inputs/tokens"
+
+    @property
     def is_on_slurm(self) -> bool:
         return "driver" in self.roles
 
@@ -61,6 +69,8 @@ WORKLOADS = {
     "own-model": _training(
         f"{PRETRAIN} {OWN_MODEL} model.args.layers=1 model.args.dropout=0.1 optim.code=torch.optim:AdamW", ONE_RANK, 5
     ),
+    "branch": _training(f"{BRANCH} optim.lr=0.002 checkpoint.keep_every=8", ONE_RANK, 3),
+    "branch-fsdp": _training(f"{BRANCH} train.batch=6 train.parallel=fsdp --ranks 2", TWO_RANKS, 2),
     "tokenize": Workload(f"{TOKENIZE} inputs/text.jsonl", Tokens(), ("command",), 4),
     "tokenize-chats": Workload(f"{TOKENIZE} inputs/chats.jsonl", Tokens(), ("command",), 3),
     "lens": Workload(FIT, Lens(), ("command",), 4),

@@ -58,8 +58,8 @@ def repeat_metrics():
 BUGS = {"no-sync": skip_syncs, "no-checksum": skip_checksums, "prune-first": prune_first, "no-undo": repeat_metrics}
 
 if __name__ == "sitecustomize" and any(word.partition(".")[0] == "rankwise" for word in WORDS[:4]):
-    ctypes.CDLL(None).prctl(PR_SET_NAME, f"job:{find_role()}".encode())
     if "tokenize" in WORDS:
         make_shards_small()
     if "FAULTS_BUG" in os.environ:
         BUGS[os.environ["FAULTS_BUG"]]()
+    ctypes.CDLL(None).prctl(PR_SET_NAME, f"job:{find_role()}".encode())
