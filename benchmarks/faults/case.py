@@ -21,6 +21,7 @@ from tests.slurm import Cluster
 COMMAND_SECONDS = 600  # then the job counts as hung
 ORPHAN_SECONDS = 60
 TRACEBACK = "Traceback (most recent call last)"
+HIDDEN_TRACEBACK = "The command met an unexpected"
 SAFE_STEP = re.compile(r"The checkpoint of step ([0-9]+) is safe")
 KILLS = {"signal", "power-cut", "flipped-bit", "cut-file", "lost-file", "damaged-data", "moved-at-rest"}
 SLURM_FAULTS = {"preemption", "requeue", "dead-node", "scancel"}
@@ -31,7 +32,7 @@ TRUE_AFTER = {
     "corrupt-checkpoint": {"flipped-bit", "cut-file", "lost-file"},
     "missing-file": {"lost-file"},
     "folder-lost": {"moved-live", "name-reused"},
-    "data-changed": {"damaged-data", "data-changed-live"},
+    "bad-input": {"flipped-bit", "cut-file", "lost-file", "damaged-data", "data-changed-live"},
     "preempted": {"preemption", "requeue", "dead-node"},
     "node-failure": {"dead-node"},
     "cancelled": {"signal", *SLURM_FAULTS},
@@ -183,7 +184,7 @@ class Case:
     def _check_ending(self, ended: Ended, strikes: list[Strike], *, has_result: bool, has_worked: bool) -> None:
         """Check the command's output and its exit status."""
         kinds = {strike.fault.kind for strike in strikes}
-        if TRACEBACK in ended.output:
+        if TRACEBACK in ended.output or (HIDDEN_TRACEBACK in ended.output and not self.injector.damage):
             self.problems.append("The job shows a traceback.")
         if ended.status == 0 and not has_result and "signal" not in kinds and not self._cluster:
             self.problems.append("The exit status is 0, but the job has neither finished nor been asked to stop.")

@@ -210,7 +210,7 @@ class Injector:
         return self._change_file(choose_evenly(fault.seed, names), fault.kind, choose)
 
     def _damage_data(self, kind: str, choose: random.Random) -> str | None:
-        """Flip a bit in the training tokens: by decay of the disk while the job is dead, or by a write while it runs."""
+        """Flip a bit in the training tokens, while the job is dead or while it runs."""
         if self.damage or not self.out.exists() or self._reader.result(self.out):
             return None
         shard = choose.choice(sorted(self._folder.glob(f"{self._data}/train-*")))

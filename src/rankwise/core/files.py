@@ -32,8 +32,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def sync_all(folder: Path) -> None:
+    """Force a folder to the disk, with all that is in it. Links are not followed."""
+    for path in (*folder.rglob("*"), folder):
+        if not path.is_symlink():
+            sync(path)
+
+
 def publish(partial: Path, final: Path) -> None:
-    """Give a finished file or folder its real name."""
+    """Give a finished file or folder its real name. The files in a folder must be synced already."""
     sync(partial)
     partial.replace(final)
     sync(final.parent)
@@ -129,7 +136,7 @@ def read_manifest(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
-def append_jsonl(path: Path, *records: dict[str, Any]) -> None:
+def append_jsonl(path: Path, *records: dict[str, Any], synced: bool = False) -> None:
     """Add a line for each. NaN and infinity are written as null, so every line is strict JSON."""
     lines = b"".join(orjson.dumps(record) + b"\n" for record in records)
     with naming(path), path.open("ab+") as file:
@@ -138,6 +145,9 @@ def append_jsonl(path: Path, *records: dict[str, Any]) -> None:
         if torn:  # a kill cut the last line short
             lines = b"\n" + lines
         file.write(lines)
+        if synced:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def read_jsonl(path: Path, from_end: int = 0) -> Iterator[dict[str, Any]]:

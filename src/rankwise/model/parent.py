@@ -47,6 +47,7 @@ class Parent:
         shutil.rmtree(partial, ignore_errors=True)
         try:
             self._copy_to(partial)
+            files.sync_all(partial)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             reason = "the run has just deleted it" if self._was_pruned() else str(error)

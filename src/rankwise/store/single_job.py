@@ -35,8 +35,8 @@ class SingleJobFolder(JobFolder):
         return [event for event in parsed if event is not None]
 
     def record(self, event: Event) -> None:
-        """Add an event to attempts.jsonl."""
-        files.append_jsonl(self.attempts_file, event.to_json())
+        """Add an event to attempts.jsonl. It is synced, so that the history outlives a machine that dies."""
+        files.append_jsonl(self.attempts_file, event.to_json(), synced=True)
 
     def record_submission(self, job_id: str, ranks: int, *, shared: bool = False) -> None:
         self.record(SubmitEvent(job_id=job_id, ranks=ranks, folder=str(self.path.resolve()), shared=shared or None))

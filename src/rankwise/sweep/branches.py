@@ -64,4 +64,5 @@ def keep_parent(out: Path, parent: ForkPoint) -> None:
     if parent.manifest.tokenizer:
         shutil.copytree(run.tokenizer, partial.tokenizer, copy_function=link_or_copy)
     parent.hand_over(partial)
+    files.sync_all(partial.path)
     files.publish(partial.path, copy)
