@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rankwise.core import guard
 from rankwise.core.console import log
 from rankwise.errors import UserError, ignore
 
@@ -26,7 +27,10 @@ _held_here: set[Path] = set()
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """Lock `folder` during the block. A missing folder is made, and removed again if nothing was put in it."""
+    """Lock `folder` during the block, and hold it as `guard.hold` does.
+
+    A missing folder is made, and removed again if nothing was put in it.
+    """
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give a folder for --out.")
     is_new = not folder.exists()
@@ -39,13 +43,17 @@ def claim(folder: Path) -> Iterator[None]:
         with ignore(OSError):  # only a courtesy to the next writer, and the disk may be full
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-        yield
+        with guard.hold(folder, path):
+            yield
     finally:
+        is_ours = False
         with ignore(OSError):
-            path.unlink()
+            is_ours = os.path.samestat(os.fstat(descriptor), path.stat())  # the folder may have been replaced
+            if is_ours:
+                path.unlink()
         os.close(descriptor)
         _held_here.discard(path)
-        if is_new:
+        if is_new and is_ours:
             with ignore(OSError):
                 folder.rmdir()
 

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from rankwise import slurm
 from rankwise.core.console import log, signed, warn_signed
+from rankwise.core.guard import FolderLost
 from rankwise.core.processes import handle_signals
 from rankwise.doctor.render import render
 from rankwise.errors import UserError
 from rankwise.jobs import turns
 from rankwise.jobs.allocation import Allocation
+from rankwise.jobs.own_folder import hold_job
 from rankwise.jobs.slurm_driver import Driver, DriverOptions
 from rankwise.jobs.successor import submit_successor
 from rankwise.slurm import env
@@ -40,7 +42,16 @@ def drive(out: Path, task_key: str | None, options: DriverOptions) -> int:
         _wait_for_submission(folder, allocation)
         if turns.is_shared(folder, allocation.job_id):
             return _take_turns(folder, options, allocation)
-        return Driver(folder, options, allocation).run()
+        return _run_driver(folder, options, allocation)
+
+
+def _run_driver(folder: SingleJobFolder, options: DriverOptions, allocation: Allocation) -> int:
+    try:
+        with hold_job(folder):
+            return Driver(folder, options, allocation).run()
+    except FolderLost as error:
+        log.error(signed(str(error)))
+        return 1
 
 
 def _wait_for_submission(folder: SingleJobFolder, allocation: Allocation) -> None:
@@ -67,7 +78,7 @@ def _take_turns(first: SingleJobFolder, options: DriverOptions, allocation: Allo
         log.info(f"rankwise: this job now works on {folder.path.name}.")
         folder.link_slurm_log(job_id, first.slurm_log(job_id))
         own_options = replace(options, command=turns.adapt_command(options.command, folder))
-        status = max(status, Driver(folder, own_options, allocation).run())
+        status = max(status, _run_driver(folder, own_options, allocation))
         has_worked = True
         if allocation.is_taken_away or allocation.is_leaving:
             break

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise.core import processes
+from rankwise.core import guard, processes
 from rankwise.core.console import log
 from rankwise.core.exit_status import REFUSED
 from rankwise.core.files import LogFollower, read_tail
@@ -39,10 +39,10 @@ class LocalJob:
     log: Path
 
     def start(self, slot: Slot) -> subprocess.Popen[bytes]:
-        self.log.parent.mkdir(exist_ok=True)
+        self.log.parent.mkdir(parents=True, exist_ok=True)
         is_task = isinstance(self.folder, TaskFolder)  # a sweep's trial is worth finishing without its sweep
         with self.log.open("ab") as output:
-            variables = {**os.environ, **slot}
+            variables = {**os.environ, **slot, **guard.child_variables(outlives_us=not is_task)}
             return processes.start(self.command, variables, end_with_parent=is_task, stdout=output, stderr=output)
 
 
@@ -66,11 +66,12 @@ def run_jobs(
     """Run each job in a free slot. A job that fails does not stop the others.
 
     After a stop signal, or `rankwise stop`, the running jobs save and no more are started. Returns the signals.
+    If the caller holds the parent's folder and loses it, this raises once the running jobs have ended.
     """
     waiting = deque(jobs)
     free_slots = deque(slots)
     running: dict[subprocess.Popen[bytes], tuple[LocalJob, Slot]] = {}
-    earlier_events = {job.folder.path: len(job.folder.events()) for job in jobs}
+    earlier_events = {job.folder.path: job.folder.events() for job in jobs}
     signals = StopSignals()
 
     def stop(number: int) -> None:
@@ -80,7 +81,7 @@ def run_jobs(
 
     with processes.handle_signals(processes.STOP_SIGNALS, stop):
         while running or (waiting and not signals):
-            if not signals and parent.stop_file.exists():
+            if not signals and (guard.is_lost(parent.path) or parent.stop_file.exists()):
                 stop(signal.SIGTERM)
             while waiting and free_slots and not signals:
                 job = waiting.popleft()
@@ -89,14 +90,18 @@ def run_jobs(
                     running[job.start(slot)] = (job, slot)
             time.sleep(POLL_SECONDS)
             ended = [process for process in running if process.poll() is not None]
-            on_poll()
+            is_lost = guard.is_lost(parent.path)  # then the folder tells nothing about our jobs
+            if not is_lost:
+                on_poll()
             for process in ended:
                 job, slot = running.pop(process)
                 free_slots.append(slot)
-                has_recorded = len(job.folder.events()) > earlier_events[job.folder.path]
-                if process.returncode != 0 and not has_recorded and not signals:
+                if is_lost:
+                    continue
+                if process.returncode != 0 and not signals and job.folder.events() == earlier_events[job.folder.path]:
                     _record_failed_start(job, process.returncode)
                 on_exit(job, process.returncode)
+    guard.check(parent.path)
     return signals
 
 
@@ -107,7 +112,8 @@ def _record_failed_start(job: LocalJob, status: int) -> None:
     summary = f"It {processes.describe_exit(status)} before it started. Its log ends: {last_line}"
     found = Verdict(cause, summary, "Fix the error, then run the same command again.")
     with ignore(OSError):
-        job.folder.path.mkdir(parents=True, exist_ok=True)
+        if isinstance(job.folder, TaskFolder):  # a trial's folder is missing only if the user has taken it away
+            job.folder.path.mkdir(parents=True, exist_ok=True)
         job.folder.record(StartEvent(host=processes.host_name()))
         job.folder.record(EndEvent(state=EndState.FAILED, verdict=found))
 

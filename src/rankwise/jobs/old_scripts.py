@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 from rankwise import slurm
+from rankwise.core import guard
 from rankwise.core.exit_status import run_main
 from rankwise.core.processes import host_name
 from rankwise.errors import JobFailed, ignore
@@ -23,7 +24,8 @@ def _run(out: Path, key: str) -> None:
     task = open_task(out, key)
     task.path.mkdir(parents=True, exist_ok=True)
     task.record(StartEvent(job_id=env.job_id(), host=host_name()))
-    end = work(task)
+    with guard.hold(out):
+        end = work(task)
     if end.verdict:
         raise JobFailed(end.verdict.summary)
     if end.state is EndState.FINISHED:

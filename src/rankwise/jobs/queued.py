@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from rankwise import slurm
 from rankwise.core import lock
 from rankwise.errors import UserError, ignore
+from rankwise.jobs.own_folder import hold_job
 from rankwise.slurm import env
 from rankwise.store.array_job import ArrayFolder
 from rankwise.store.single_job import SingleJobFolder
@@ -52,7 +53,7 @@ def claim(folder: ArrayFolder) -> Iterator[None]:
     """Lock the job's folder during the block, and refuse a job that is queued."""
     ensure_not_queued(folder)  # first, since the message about a lock would not name the job
     known = folder.submitted_jobs()
-    with lock.claim(folder.path):
+    with lock.claim(folder.path), hold_job(folder):
         if folder.submitted_jobs() != known:  # another submission had the lock before us
             ensure_not_queued(folder)
         was_stopped = folder.stop_file.exists()

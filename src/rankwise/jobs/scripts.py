@@ -1,10 +1,12 @@
 """The sbatch script of a job: the Slurm driver, which runs the job's command under srun for each attempt."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rankwise.jobs import launchers, roles
+from rankwise.jobs.own_folder import SUBMISSION_FLAG
 from rankwise.slurm import script
 from rankwise.slurm.site import Site
 from rankwise.store.task import TaskFolder
@@ -22,6 +24,7 @@ class SubmitOptions:
     seconds: int | None = None  # the time limit; None for the site's max_time
     dry_run: bool = False
     watch: WatchOptions = field(default_factory=WatchOptions)
+    submission: str = field(default_factory=lambda: uuid.uuid4().hex[:16])  # by this, a job knows its folder
 
 
 def render_job(
@@ -42,6 +45,8 @@ def render_job(
     driver = roles.role_command(roles.DRIVER, *driver_flags)
     if options.site.rendezvous_host:
         driver.append(f"--rendezvous-host={options.site.rendezvous_host}")
+    if not options.dry_run:
+        driver.append(f"{SUBMISSION_FLAG}={options.submission}")
     spec = script.SbatchSpec(
         name=name,
         ranks=ranks,

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from rankwise import slurm
+from rankwise.core import guard
 from rankwise.core.console import log, signed, warn_signed
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.logs.diagnose import LogFile
@@ -19,6 +20,7 @@ from rankwise.doctor.own_job import fit_advice
 from rankwise.errors import UserError, ignore
 from rankwise.jobs import exit_reasons, queued, recovery, turns
 from rankwise.jobs.allocation import Allocation
+from rankwise.jobs.own_folder import check_submission
 from rankwise.jobs.recovery import GIVE_UP, Decision
 from rankwise.jobs.scoring import queue_scoring_jobs
 from rankwise.jobs.srun import Srun, task_variables
@@ -43,6 +45,7 @@ class DriverOptions:
     max_attempts: int | None  # only a third-party job has a limit
     rendezvous_host: str | None
     hub_cache: str | None
+    submission: str | None = None
 
     @property
     def is_third_party(self) -> bool:
@@ -62,7 +65,8 @@ class Driver:
         self._has_decided = False  # what follows the current attempt is recorded
 
     def run(self) -> int:
-        """Make attempts as long as they may help here. Return the exit status."""
+        """Make attempts as long as they may help here. Return the exit status. The caller holds the folder."""
+        self._check_folder()
         status = self._catch_up()
         if status is None and self._postpone_merge():
             return 0
@@ -71,6 +75,11 @@ class Driver:
                 status = 0 if self._is_held() else self._attempt()
         self._release()
         return status
+
+    def _check_folder(self) -> None:
+        """Raise if the folder is not this job's. It may also have been emptied, and then used for another job."""
+        guard.check(self._folder.path)
+        check_submission(self._folder, self._job_id, self._options.submission)
 
     def _release(self) -> None:
         """Record that nothing more will happen here, so that whoever waits for the job need not ask Slurm."""
@@ -142,10 +151,14 @@ class Driver:
         status = self._follow(srun)
         if self._allocation.is_taken_away:
             return 0 if status == 0 else 1
+        if self._options.is_third_party and status == 0 and guard.is_lost(folder.path) and not self._has_warned:
+            return 0  # the program may have made the folder anew itself
+        self._check_folder()
         self._allocation.wait_for_lock(folder.path)
         attempts = folder.history().attempts[earlier:]
         attempt = attempts[0] if attempts else None
-        if status == 0 and attempt is None:  # it had finished already, as when it was preempted in its last save
+        if status == 0 and attempt is None and not self._has_been_interrupted():
+            # It had finished already, as when it was preempted in its last save.
             folder.record(StartEvent(job_id=self._job_id))
             folder.record(EndEvent(state=EndState.FINISHED, step=max(folder.saved_steps(), default=0)))
             return 0
@@ -153,6 +166,10 @@ class Driver:
             attempt.end = EndEvent(state=EndState.FINISHED, status=0)
             folder.record(attempt.end)
         return self._after_attempt(attempt, status, srun.start_failure)
+
+    def _has_been_interrupted(self) -> bool:
+        """Tell whether the tasks were asked to stop. If attempts.jsonl was deleted meanwhile, nothing else shows it."""
+        return self._has_warned or self._is_held()
 
     def _after_attempt(self, attempt: Attempt | None, status: int, start_failure: Verdict | None) -> int | None:
         state = attempt.state if attempt else None
@@ -205,13 +222,12 @@ class Driver:
         signals = self._allocation.signals
         is_starting = True
         while srun.process.poll() is None:
+            if guard.is_lost(self._folder.path):
+                return self._follow_without_folder(srun)
             if signal.SIGTERM in signals:
                 signals.remove(signal.SIGTERM)
                 self._on_sigterm()
-            if self._is_time_to_warn():
-                self._has_warned = True
-                log.info("rankwise: the time limit is near, so the job is asked to save and stop.")
-                srun.warn_of_time_limit()
+            self._warn_if_time_is_up(srun)
             if is_starting and srun.has_tasks():
                 is_starting = False
                 if self._is_held():  # `rankwise stop` came while no task could hear it
@@ -220,10 +236,21 @@ class Driver:
             time.sleep(POLL_SECONDS)
         return srun.process.returncode
 
-    def _is_time_to_warn(self) -> bool:
-        if self._has_warned or self._allocation.is_taken_away:
-            return False
-        return self._allocation.is_time_up(self._folder)
+    def _follow_without_folder(self, srun: Srun) -> int:
+        """End our own tasks, which can save nothing now. A third-party program saves where it likes, so it goes on."""
+        if not self._options.is_third_party:
+            srun.process.terminate()
+        while srun.process.poll() is None:
+            self._warn_if_time_is_up(srun)
+            time.sleep(POLL_SECONDS)
+        return srun.process.returncode
+
+    def _warn_if_time_is_up(self, srun: Srun) -> None:
+        if self._has_warned or self._allocation.is_taken_away or not self._allocation.is_time_up(self._folder):
+            return
+        self._has_warned = True
+        log.info("rankwise: the time limit is near, so the job is asked to save and stop.")
+        srun.warn_of_time_limit()
 
     def _ask_to_stop(self) -> None:
         with ignore(OSError):

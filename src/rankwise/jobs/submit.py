@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from rankwise.slurm import env, script
 from rankwise.slurm.pending import foresee_obstacle
 from rankwise.slurm.trial import try_script
 from rankwise.store.array_job import ArrayFolder
+from rankwise.store.folder import JobFolder
 from rankwise.store.single_job import SingleJobFolder
 from rankwise.store.task import MERGE
 from rankwise.verdict import CauseId
@@ -42,7 +45,7 @@ class SubmitResult:
 
 
 def submit(folder: SingleJobFolder | ArrayFolder, options: SubmitOptions, check: Callable[[], JobSpec]) -> SubmitResult:
-    """Queue the job that `check` describes. A refusal, by us or by Slurm, leaves the folder as it was."""
+    """Queue the job that `check` describes. A refusal, by us or by Slurm, leaves no new job behind."""
     script.time_limit(options.site, options.seconds)
     if options.dry_run:
         return SubmitResult(check().scripts)
@@ -60,15 +63,42 @@ def submit(folder: SingleJobFolder | ArrayFolder, options: SubmitOptions, check:
             return SubmitResult(spec.scripts)
         scripts = spec.scripts[:1] if spec.merge_in_task else spec.scripts
         estimate = try_scripts(options, folder.path.absolute(), scripts, cpu_only=spec.cpu_only)
-        spec.set_up()
-        folder.logs.mkdir(exist_ok=True)
-        if isinstance(folder, SingleJobFolder):
-            job_ids = _queue_single_job(folder, spec)
-        else:
-            job_ids = _queue_array(folder, spec)
+        with undo_if_refused(folder):
+            spec.set_up()
+            folder.logs.mkdir(exist_ok=True)
+            if isinstance(folder, SingleJobFolder):
+                job_ids = _queue_single_job(folder, spec)
+            else:
+                job_ids = _queue_array(folder, spec)
     if estimate:
         log.info(f"Slurm expects it {estimate}.")
     return SubmitResult(spec.scripts, job_ids)
+
+
+@contextmanager
+def undo_if_refused(folder: JobFolder) -> Iterator[None]:
+    """Remove what the block has added to the folder of a new job, if Slurm refuses the job after all.
+
+    A trial does not show every refusal, as when the nodes are drained. The caller holds the lock.
+    """
+    was_job = folder.is_job()
+    before = set(folder.path.iterdir())
+    try:
+        yield
+    except UserError:
+        after = set(folder.path.iterdir())
+        if not was_job and before <= after:  # otherwise earlier work may have been moved into a new subfolder
+            for path in after - before:
+                _remove(path)
+        raise
+
+
+def _remove(path: Path) -> None:
+    with ignore(OSError):  # the refusal is the error to report
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def try_scripts(options: SubmitOptions, folder: Path, scripts: Sequence[str], *, cpu_only: bool = False) -> str:

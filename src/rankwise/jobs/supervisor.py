@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from rankwise.core.console import warn_signed
+from rankwise.core.files import explain
 from rankwise.core.processes import STOP_SIGNALS, handle_signals
-from rankwise.errors import JobFailed
+from rankwise.errors import JobFailed, UserError
 from rankwise.jobs import recovery
+from rankwise.jobs.own_folder import hold_job
 from rankwise.store.events import Action
 from rankwise.store.single_job import SingleJobFolder
 from rankwise.verdict import Verdict
@@ -58,19 +60,23 @@ def supervise(
     """
     # Training has recorded its first start already, so one earlier event is kept.
     earlier = max(0, len(folder.events()) - 1)
-    overrides = None
-    while True:
-        result = attempt(overrides)
-        if not isinstance(result, Verdict):
-            return result
-        if signals or folder.stop_file.exists():
-            raise failure(folder, result)
-        decision = recovery.for_own_job(result, folder.events()[earlier:], can_requeue=False)
-        if decision.action is not Action.RESTART:
-            raise failure(folder, result, decision.reason if decision.action is Action.STOP else "")
-        warn_signed(f"{result.cause}: {result.summary} {decision.reason}")
-        folder.record(recovery.to_event(result, decision))
-        overrides = decision.overrides
+    with hold_job(folder):
+        result = attempt(None)
+        while isinstance(result, Verdict):
+            if signals or folder.stop_file.exists():
+                raise failure(folder, result)
+            decision = recovery.for_own_job(result, folder.events()[earlier:], can_requeue=False)
+            if decision.action is not Action.RESTART:
+                raise failure(folder, result, decision.reason if decision.action is Action.STOP else "")
+            try:
+                folder.record(recovery.to_event(result, decision))
+                warn_signed(f"{result.cause}: {result.summary} {decision.reason}")
+                result = attempt(decision.overrides)
+            except UserError as error:  # the job has done work, so this is a failure and not a refusal
+                raise failure(folder, result, f"The job cannot restart. {error}") from None
+            except OSError as error:
+                raise failure(folder, result, f"The job cannot restart ({explain(error)}).") from None
+        return result
 
 
 def failure(folder: SingleJobFolder, verdict: Verdict, reason: str = "") -> JobFailed:

@@ -7,7 +7,7 @@ import subprocess
 import time
 from dataclasses import replace
 
-from rankwise.core import lock, processes
+from rankwise.core import guard, lock, processes
 from rankwise.core.console import log
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.job_folder import adapt_advice
@@ -30,7 +30,7 @@ LOG_SECONDS = 60  # between two lines of progress in a Slurm log
 
 def supervise_task(folder: TaskFolder, options: WatchOptions) -> None:
     """Run a task until it has finished or was stopped. Raise JobFailed if it fails for good."""
-    with catch_stop_signals() as signals, lock.claim(folder.path):
+    with catch_stop_signals() as signals, guard.hold(folder.owner.path), lock.claim(folder.path):
         folder.stop_file.unlink(missing_ok=True)
         if not processes.has_slurm_driver():
             supervise(folder, lambda _: _attempt(folder, options, signals), signals)
@@ -46,7 +46,8 @@ def _attempt(folder: TaskFolder, options: WatchOptions, signals: StopSignals) ->
     folder.record(StartEvent(job_id=env.job_id(), host=processes.host_name()))
     has_gpus = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
     with Watcher(folder, options, gpus=has_gpus) as watcher:
-        worker = processes.start(roles.command(roles.WORK, folder), watcher.environment, end_with_parent=True)
+        variables = watcher.environment | guard.child_variables()
+        worker = processes.start(roles.command(roles.WORK, folder), variables, end_with_parent=True)
         watcher.process_tree.adopt(worker.pid)
         decided = _follow(worker, folder, watcher, options, signals)
         watcher.end_job(at_once=True)
@@ -90,6 +91,7 @@ def _follow(
         if now < next_poll:
             continue
         next_poll = now + POLL_SECONDS
+        guard.check(folder.path)
         if not signals and folder.stop_file.exists():
             signals.received.append(signal.SIGTERM)
         if now > next_line and processes.has_slurm_driver() and folder.progress_file.exists():
