@@ -10,7 +10,7 @@ chat is never trained, and every chat has at least one token that is.
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,12 +30,18 @@ TRAINED_BIT = 1 << 31
 
 @dataclass(frozen=True)
 class ChatFile:
-    path: Path
+    file: TokenFile
     shard: Shard
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     def read_table(self) -> NDArray[np.uint32]:
         """Read a row for each chat, with its length and its number of trained tokens."""
-        table = np.fromfile(self.path, WORD, offset=self.shard.tokens * WORD.itemsize).reshape(-1, 2)
+        whole_file = replace(self.file, tokens=self.shard.tokens + 2 * self.shard.documents)
+        words = TokenStream([whole_file]).read(self.shard.tokens, 2 * self.shard.documents)
+        table = words.astype(WORD).reshape(-1, 2)
         if table.sum(axis=0).tolist() != [self.shard.tokens, self.shard.trained]:
             raise UserError(f"{self.path} is damaged. Copy the folder again, or remove it and tokenize again.")
         return table
@@ -48,7 +54,7 @@ class Chats:
         self.files = list(files)
         self.tokens = sum(file.shard.tokens for file in self.files)
         self.trained_tokens = sum(file.shard.trained or 0 for file in self.files)
-        self._stream = TokenStream([TokenFile(file.path, WORD, file.shard.tokens) for file in self.files])
+        self._stream = TokenStream([each.file for each in self.files])
 
     def __len__(self) -> int:
         return sum(file.shard.documents for file in self.files)
@@ -102,9 +108,8 @@ def is_chat_folder(path: Path) -> bool:
 def open_chat_folder(folder: Path) -> ChatFolder:
     """Open a token folder of chats, and check the sizes of its shards. No token is read."""
     manifest = read_manifest(folder)
-    manifest.open_shards(folder, manifest.train + manifest.val)  # this checks their sizes
-    train = Chats([ChatFile(folder / shard.file, shard) for shard in manifest.train])
-    val = Chats([ChatFile(folder / shard.file, shard) for shard in manifest.val])
+    train = Chats(list(map(ChatFile, manifest.open_shards(folder, manifest.train), manifest.train)))
+    val = Chats(list(map(ChatFile, manifest.open_shards(folder, manifest.val), manifest.val)))
     return ChatFolder(manifest, load_folder_tokenizer(folder, manifest), train, val)
 
 

@@ -70,9 +70,10 @@ class TokenManifest(BaseModel):
 
     def open_shards(self, folder: Path, shards: list[Shard]) -> list[TokenFile]:
         """Return the shards' files, and refuse one that is missing or has the wrong size."""
-        token_files = [TokenFile(folder / shard.file, DTYPES[self.dtype], shard.tokens) for shard in shards]
+        dtype = DTYPES[self.dtype]
+        token_files = [TokenFile(folder / shard.file, dtype, shard.tokens, sha256=shard.sha256) for shard in shards]
         for file, shard in zip(token_files, shards, strict=True):
-            size = file.path.stat().st_size if file.path.exists() else 0
+            size = file.stamp.size if file.stamp else 0
             expected = file.tokens * file.dtype.itemsize
             if self.chats:
                 expected += shard.documents * CHAT_ROW_BYTES

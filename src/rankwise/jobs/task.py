@@ -42,11 +42,13 @@ class Task:
         self.index = folder.index
         self.job_path = folder.owner.path
         self.signals = StopSignals()
+        self.done = 0.0  # the last report
         self._defers_stop = False
         self._reported = -math.inf
 
     def report(self, done: float) -> None:
         """Say how many units of work are done, in fractions. A task that stops reporting is taken for hung."""
+        self.done = done
         now = time.monotonic()
         if now - self._reported >= REPORT_SECONDS:
             self._reported = now

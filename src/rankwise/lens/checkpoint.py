@@ -1,5 +1,6 @@
 """Reading and writing checkpoints and lenses. Both are in the reference library's formats, with our keys added."""
 
+import errno
 import hashlib
 import pickle
 import zipfile
@@ -10,12 +11,17 @@ from typing import Any, BinaryIO
 import torch
 
 from rankwise.core import files
+from rankwise.core.console import log
 from rankwise.errors import UserError, first_line, ignore
 from rankwise.lens.accumulator import JacobianSums, Matrices, Origin
 from rankwise.lens.prompts import Prompt
 
 FORMAT = 1
 REFERENCE_SETTINGS = ("source_layers", "target_layer", "skip_first", "d_model")  # it reads them at the top level
+
+
+class DamagedFile(UserError):
+    """A lens or a checkpoint was cut short, or some of its bytes have changed."""
 
 
 def save_checkpoint(sums: JacobianSums, path: Path) -> None:
@@ -70,6 +76,23 @@ def load(path: Path) -> JacobianSums:
     raise UserError(f"{path} is not a usable lens or checkpoint: {reason}. Fit or copy it again.")
 
 
+def set_aside_if_damaged(path: Path) -> bool:
+    """Rename a file of a fit if it is damaged, so that the fit makes it again. Tell whether it was."""
+    if not path.exists():
+        return False
+    try:
+        _unpickle(path)
+    except DamagedFile:
+        log.warning(f"{path} is damaged. It is now {set_aside(path).name}, and the fit makes it again.")
+        return True
+    return False
+
+
+def set_aside(path: Path) -> Path:
+    """Give a file a name under which no fit reads it, and return its new path."""
+    return path.replace(path.with_name(f"damaged-{path.name}"))
+
+
 def merge(paths: Sequence[Path], read: Callable[[Path], JacobianSums] = load) -> JacobianSums:
     """Add up several files. Only the sum and one file are in memory at a time."""
     sums = JacobianSums(Origin())
@@ -110,10 +133,24 @@ def _unpickle(path: Path) -> Any:
             return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
             reason = "it holds something other than tensors and plain values, which is not safe to load"
+            if zipfile.is_zipfile(file):  # its checksums match, so it was written like this
+                raise UserError(f"{path} cannot be read as a lens or checkpoint: {reason}. Check the path.") from None
         except Exception as error:  # a damaged file can make zipfile and torch raise nearly anything
+            if _is_fault_of_machine(error):
+                raise
             first_sentence = first_line(error).partition(". ")[0]
             reason = first_sentence or "it is truncated"
-    raise UserError(f"{path} cannot be read as a lens or checkpoint: {reason}. Copy or download it again.")
+    raise DamagedFile(
+        f"{path} cannot be read as a lens or checkpoint: {reason}. "
+        "If a fit of yours wrote it, run that command again to make it anew. Otherwise copy or download it again."
+    )
+
+
+def _is_fault_of_machine(error: Exception) -> bool:
+    """Tell whether an error says nothing about the file. A seek to a damaged position gives EINVAL."""
+    if isinstance(error, OSError):
+        return error.errno not in (None, errno.EINVAL)
+    return isinstance(error, MemoryError)
 
 
 def _check_intact(file: BinaryIO) -> None:

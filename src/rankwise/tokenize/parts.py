@@ -24,6 +24,7 @@ from rankwise.jobs.task import Task
 from rankwise.tokenize.chat_encoder import ChatEncoder
 from rankwise.tokenize.chats import count_notes
 from rankwise.tokenize.engine import EncodedTexts, Engine, EngineName, FastokensFailed
+from rankwise.tokenize.kept import discard_damaged, list_kept_shards
 from rankwise.tokenize.plan import TokenizePlan, WorkFolder, make_renderer
 from rankwise.tokenize.shards import Receipt, ShardWriter, read_receipt
 from rankwise.tokenize.split import SIDES, Side
@@ -55,6 +56,17 @@ class DocumentBatch:
 
 
 def run_parts(work: WorkFolder, plan: TokenizePlan, engine: Engine, parts: Sequence[int], task: Task) -> None:
+    """Tokenize those of the parts that are unfinished, and those whose shards from an earlier attempt are damaged.
+
+    The shards are checked last, so that an attempt which is cut short spends none of its time on them.
+    """
+    kept = list_kept_shards(work, plan, parts, task)
+    _run_unfinished(work, plan, engine, parts, task)
+    if discard_damaged(kept, task):
+        _run_unfinished(work, plan, engine, parts, task)
+
+
+def _run_unfinished(work: WorkFolder, plan: TokenizePlan, engine: Engine, parts: Sequence[int], task: Task) -> None:
     """Tokenize those of the parts that are unfinished. If fastokens proves wrong, redo its work with the reference."""
     unfinished = _find_unfinished(work, plan, parts)
     renderer = make_renderer(plan.wanted, engine.tokenizer)

@@ -5,24 +5,27 @@ written in place, and a kill at any moment loses only the open ones.
 """
 
 import hashlib
+import json
 import os
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from rankwise.core import files
 from rankwise.data.chat_folder import TRAINED_BIT
 from rankwise.data.folder import Shard, TokenManifest
-from rankwise.data.stream import DTYPES
+from rankwise.data.stream import DTYPES, TokenFile
 from rankwise.errors import UserError, ignore
 from rankwise.tokenize.engine import EngineName
 from rankwise.tokenize.plan import RECEIPT, TokenizePlan, WorkFolder
 from rankwise.tokenize.split import SIDES, Side
+
+CHECKSUM = "sha256"  # the key under which a stored receipt has the hash of its other keys
 
 
 class Receipt(BaseModel):
@@ -40,15 +43,27 @@ class Receipt(BaseModel):
 
 
 def read_receipt(work: WorkFolder, plan: TokenizePlan, part: int) -> Receipt:
-    """Read a part's receipt. Returns a blank one if there is none, or if its shards cannot be trusted."""
-    folder = work.part_folder(part)
-    with ignore(FileNotFoundError, UserError):
-        receipt = Receipt.model_validate(files.read_json(folder / RECEIPT))
-        plan.wanted.open_shards(folder, receipt.shards["train"] + receipt.shards["val"])  # this checks their sizes
+    """Read a part's receipt. Returns a blank one if there is none, or if it or its shards cannot be trusted."""
+    with ignore(FileNotFoundError, UserError, ValidationError):
+        content = files.read_json(work.part_folder(part) / RECEIPT)
+        checksum = content.pop(CHECKSUM, None)  # earlier versions wrote none
+        if checksum not in (None, _hash_receipt(content)):
+            return Receipt()
+        receipt = Receipt.model_validate(content)
+        open_saved_shards(work, plan, part, receipt)  # this checks their sizes
         has_wrong_ids = EngineName.FASTOKENS in receipt.engines and work.fastokens_failed_marker.exists()
         if not has_wrong_ids:
             return receipt
     return Receipt()
+
+
+def open_saved_shards(work: WorkFolder, plan: TokenizePlan, part: int, receipt: Receipt) -> list[TokenFile]:
+    """Return the files that a part's receipt lists."""
+    return plan.wanted.open_shards(work.part_folder(part), receipt.shards["train"] + receipt.shards["val"])
+
+
+def _hash_receipt(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 class _OpenShard:
@@ -163,7 +178,8 @@ class ShardWriter:
             if side in self._open_shards:
                 self._receipt.shards[side].append(self._open_shards[side].finish())
                 del self._open_shards[side]
-        files.write_json(self._folder / RECEIPT, self._receipt.model_dump(exclude_none=True))
+        content = self._receipt.model_dump(exclude_none=True)
+        files.write_json(self._folder / RECEIPT, content | {CHECKSUM: _hash_receipt(content)})
 
     def _open_shard(self, side: Side) -> _OpenShard:
         if side not in self._open_shards:
