@@ -2,28 +2,48 @@
 
 The files are read with `pread` and not through memory maps. Mapped pages would count towards the process's resident
 memory, and a failure of the file system under a map would be a bus error that names no file.
+
+After each read, the file's size and time are compared with those at the job's start. So no step uses changed tokens.
 """
 
 import hashlib
 import os
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.errors import JobFailed
+from rankwise.core.files import sha256
+from rankwise.errors import JobFailed, fault, ignore
 from rankwise.store.fork import DataPosition
+from rankwise.verdict import CauseId
 
 DTYPES: dict[str, np.dtype[Any]] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 MAX_OPEN_FILES = 128
+QUICK_CHECK_BYTES = 2**30  # so much can be compared with its checksums in a second or two
 # Runs store the fingerprint that these two numbers define, so they are part of the run format.
 SURVEY_BLOCK_TOKENS = 2**20
 MAX_SURVEY_BLOCKS = 256
+
+
+class FileStamp(NamedTuple):
+    """What changes with every write to a file."""
+
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, file: Path | int) -> Self | None:
+        """Return the stamp of a path or a descriptor, or None if there is no such file."""
+        with ignore(FileNotFoundError, NotADirectoryError):
+            status = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
+            return cls(status.st_size, status.st_mtime_ns)
+        return None
 
 
 @dataclass(frozen=True)
@@ -32,6 +52,14 @@ class TokenFile:
     dtype: np.dtype[Any]
     tokens: int
     offset: int = 0  # the header's size in bytes
+    sha256: str | None = None  # of the entire file, if a manifest has it
+    stamp: FileStamp | None = field(default=None, compare=False)  # by default, as it is now
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stamp", self.stamp or FileStamp.of(self.path))
+
+    def is_untouched(self) -> bool:
+        return self.stamp == FileStamp.of(self.path)
 
 
 @dataclass(frozen=True)
@@ -58,6 +86,8 @@ class TokenStream:
         self.files = [file for file in files if file.tokens]
         self._starts = [0, *accumulate(file.tokens for file in self.files)]
         self._open_files: dict[Path, BinaryIO] = {}
+        self._stamps = {file.path: file.stamp for file in self.files}
+        self._bytes_to_check = QUICK_CHECK_BYTES
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -87,10 +117,10 @@ class TokenStream:
             file, first = self.locate(start + done)
             wanted = min(len(ids) - done, file.tokens - first)
             id_bytes = file.dtype.itemsize
-            content = os.pread(self._descriptor(file.path), wanted * id_bytes, file.offset + first * id_bytes)
+            content = self._read_unchanged(file, wanted * id_bytes, file.offset + first * id_bytes)
             received = len(content) // id_bytes
             if received == 0:
-                raise JobFailed(f"{file.path} has become shorter since the job started. Restore it, then resume.")
+                raise _changed_error(file, "has become shorter")
             ids[done : done + received] = np.frombuffer(content, file.dtype, received)
             done += received
         return ids
@@ -114,6 +144,34 @@ class TokenStream:
                 max_id_position = start + int(ids.argmax())
         return TokenSurvey(digest.hexdigest(), min_id, max_id, max_id_position, is_complete=sampled == blocks)
 
+    def _read_unchanged(self, file: TokenFile, size: int, position: int) -> bytes:
+        """Read bytes of a file, and fail unless it still has the contents with which the job started."""
+        while True:
+            try:
+                descriptor = self._descriptor(file.path)
+            except (FileNotFoundError, NotADirectoryError):
+                raise _changed_error(file, "has been moved or deleted") from None
+            content = os.pread(descriptor, size, position)
+            stamp = FileStamp.of(descriptor)
+            if stamp == self._stamps[file.path]:
+                return content
+            self._accept_new_time(file, stamp)
+
+    def _accept_new_time(self, file: TokenFile, stamp: FileStamp | None) -> None:
+        """Go on with a file whose checksum shows that only its time is new, as after `touch`. Otherwise fail."""
+        if stamp is None or file.stamp is None or stamp.size > file.stamp.size:
+            raise _changed_error(file, "has been rewritten")
+        if stamp.size < file.stamp.size:
+            raise _changed_error(file, "has become shorter")
+        if file.sha256 is None or stamp.size > self._bytes_to_check:
+            raise _changed_error(file, "has been rewritten or touched")
+        self._bytes_to_check -= stamp.size
+        self._open_files.pop(file.path).close()  # the next read must be of the file that is checked here
+        self._stamps[file.path] = FileStamp.of(file.path)
+        if not file.path.exists() or sha256(file.path) != file.sha256:
+            self._stamps[file.path] = file.stamp
+            raise _changed_error(file, "has been rewritten")
+
     def _descriptor(self, path: Path) -> int:
         """Return a descriptor of the file. If too many are open, close the one that was opened first."""
         if path not in self._open_files:
@@ -122,6 +180,11 @@ class TokenStream:
                 self._open_files.pop(oldest).close()
             self._open_files[path] = path.open("rb", buffering=0)
         return self._open_files[path].fileno()
+
+
+def _changed_error(file: TokenFile, what: str) -> JobFailed:
+    summary = f"{file.path} {what} since the job started. No step has used the changed file."
+    return fault(CauseId.DATA_CHANGED, summary, "Restore it, then run the same command to resume.")
 
 
 def divide_up(numerator: int, denominator: int) -> int:

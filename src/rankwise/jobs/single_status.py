@@ -135,15 +135,28 @@ def _add_training_progress(found: Status, run: RunFolder, history: History) -> S
     step = row.get("step", 0)
     if history.last and history.last.end and not history.awaits_attempt:  # a stop may fall between two rows
         step = max(step, history.last.end.step or 0)
-    steps = None
-    with ignore(OSError, ValueError, KeyError):
-        steps = files.read_toml(run.config_file)["train"]["steps"]
+    steps = _read_length(run)
+    saved_step = max(run.saved_steps(), default=0) if found.reason == Reason.NEVER_STARTED else 0
+    if saved_step and rows:  # attempts.jsonl was lost
+        found = replace(found, state="finished" if saved_step == steps else "stopped", reason="")
+        if run.is_running():
+            found = replace(found, state="running")
+        step = max(step, saved_step)
     steps_per_second = row.get("tokens_per_s", 0) * row.get("step", 0) / row.get("tokens", 1)
     seconds_left = None
     if steps and steps_per_second and found.state != "finished":
         seconds_left = round((steps - step) / steps_per_second)
     val_loss = next((each["val_loss"] for each in reversed(rows) if "val_loss" in each), None)
     return replace(found, step=step, steps=steps, loss=row.get("loss"), val_loss=val_loss, seconds_left=seconds_left)
+
+
+def _read_length(run: RunFolder) -> int | None:
+    """Return train.steps, from config.toml or else from run.json."""
+    with ignore(OSError, ValueError, KeyError):
+        return files.read_toml(run.config_file)["train"]["steps"]
+    with ignore(OSError, TypeError, KeyError):
+        return (run.checkpoints.describe_run() or {})["config"]["train"]["steps"]
+    return None
 
 
 def _recent_metrics(run: RunFolder) -> list[dict[str, Any]]:

@@ -3,6 +3,8 @@
 `step-N/` holds one safetensors file for each rank, and `manifest.json`. The manifest has the size and the SHA-256 of
 each file, and says which rows of which tensor are in which file. Every layout splits tensors by rows, so any number of
 ranks can read what any other number wrote. Nothing is pickled. A folder gets its name only when it is complete.
+
+The manifest also has a copy of run.json. So a checkpoint is never taken for that of another run, and outlives that file.
 """
 
 import hashlib
@@ -17,7 +19,7 @@ from typing import Any, NamedTuple
 
 from rankwise.core import files
 from rankwise.core.console import log
-from rankwise.errors import UserError
+from rankwise.errors import UserError, ignore
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -70,8 +72,9 @@ class _DamagedCheckpoint(Exception):
 class Checkpoints:
     """The checkpoints/ folder of a run."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, run_file: Path | None = None) -> None:
         self.folder = folder
+        self._run_file = run_file  # the run's run.json
 
     def path(self, step: int) -> Path:
         """Return the folder of a complete checkpoint."""
@@ -91,6 +94,17 @@ class Checkpoints:
             if match:
                 steps.append(int(match[1]))
         return sorted(steps)
+
+    def describe_run(self) -> dict[str, Any] | None:
+        """Return the content of run.json. If that file is lost or unreadable, return the newest checkpoint's copy."""
+        if self._run_file:
+            with ignore(FileNotFoundError, NotADirectoryError, UserError):
+                return files.read_json(self._run_file)
+        with ignore(NotADirectoryError):
+            for step in reversed(self.steps()):
+                with ignore(_DamagedCheckpoint, UserError):
+                    return _read_manifest(self.path(step) / MANIFEST).get("run")
+        return None
 
     def newest(self, *, thorough: bool = True, shared: SharedCheck | None = None) -> Checkpoint | None:
         """Return the newest checkpoint that is not damaged, or None if the folder has no checkpoint at all.
@@ -145,20 +159,26 @@ class Checkpoints:
             "files": {part.file: {"bytes": part.size, "sha256": part.sha256} for part in parts},
             "tensors": pieces,
         }
+        run = self.describe_run()
+        if run:
+            manifest["run"] = run
         manifest["sha256"] = _checksum(manifest)
         files.write_atomic(partial / MANIFEST, json.dumps(manifest))
         files.publish(partial, self.path(step))
 
     def prune(self, keep: int, keep_every: int | None = None) -> None:
-        """Delete all checkpoints except the newest `keep`, and those that are kept for good.
+        """Delete all checkpoints except the newest `keep`, those that are kept for good, and those of other runs.
 
         A multiple of `keep_every` gets a mark, so that it also stays if the run is resumed without that setting.
         """
         for step in self.steps():
             if keep_every and step % keep_every == 0 and not self.is_kept_for_good(step):
                 (self.path(step) / KEEP).touch()
-        for step in self.steps()[:-keep]:
-            if self.is_kept_for_good(step):
+        steps = self.steps()
+        unmarked = [step for step in steps if not self.is_kept_for_good(step)]
+        foreign = [step for step in unmarked if self._is_foreign(step)]
+        for step in [step for step in steps if step not in foreign][:-keep]:
+            if step not in unmarked:
                 continue
             # It is renamed first, so that a kill cannot leave half a checkpoint under its real name.
             self.path(step).rename(self.partial(step))
@@ -177,6 +197,16 @@ class Checkpoints:
                 _remove(damaged)
                 self.path(later).rename(damaged)
 
+    def _is_foreign(self, step: int) -> bool:
+        with ignore(_DamagedCheckpoint, UserError):
+            return self._names_other_run(_read_manifest(self.path(step) / MANIFEST))
+        return False
+
+    def _names_other_run(self, manifest: dict[str, Any]) -> bool:
+        """Tell whether a checkpoint was saved by another run. That of an earlier version does not say."""
+        run = self.describe_run()
+        return run is not None and "run" in manifest and manifest["run"].get("id") != run.get("id")
+
     def _open(self, step: int, *, thorough: bool = True, shared: SharedCheck | None = None) -> Checkpoint:
         """Read a checkpoint's manifest and check its files.
 
@@ -187,6 +217,11 @@ class Checkpoints:
         manifest = _read_manifest(folder / MANIFEST)
         if manifest["step"] != step:
             raise _DamagedCheckpoint(f"it holds step {manifest['step']}")
+        if self._names_other_run(manifest):
+            raise UserError(
+                f"{folder} belongs to another run than the run.json beside it, so it is not used. Move it out of "
+                "this run. If run.json is the wrong one, remove that file: the checkpoint has a copy of its own."
+            )
         entries = manifest["files"].items()
         _verify_in_parallel(_verify_size, {folder / name: entry["bytes"] for name, entry in entries})
         if thorough:

@@ -1,5 +1,6 @@
 """The folder of a training run, or of a third-party job under `watch` or `submit`."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,15 +41,21 @@ class RunFolder(SingleJobFolder, TaskOwner):
         self.code = path / "code"  # the run's own copy of the user's code
         self.trial_file = path / "trial.json"  # what a small step with that code has shown
         self.watch_file = path / "watch.json"  # a third-party job has this in place of run.json
-        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.checkpoints = Checkpoints(path / "checkpoints", self.manifest_file)
         self.scores = ScoresFile(self.scores_file)
 
     def is_training_run(self) -> bool:
-        return self.manifest_file.is_file()
+        return self.manifest_file.is_file() or self.checkpoints.describe_run() is not None
 
     def is_job(self) -> bool:
         # Other tools write a run.json too.
-        return self.attempts_file.is_file() and (self.is_training_run() or self.watch_file.is_file())
+        if self.attempts_file.is_file():
+            return self.is_training_run() or self.watch_file.is_file()
+        return self.has_checkpoint() and self.is_training_run()
+
+    def has_checkpoint(self) -> bool:
+        """Tell whether there is a checkpoint in rankwise's layout. Other tools have folders of the same names."""
+        return any(self.checkpoints.folder.glob("step-*/rank-00000.safetensors"))
 
     def is_running(self) -> bool:
         # Our own training holds the lock. A third-party job does not.
@@ -106,11 +113,18 @@ class RunFolder(SingleJobFolder, TaskOwner):
             )
 
     def manifest(self) -> "RunManifest":
-        if not self.is_training_run():
-            raise UserError(f"{self.path} is not a run: it has no run.json. Give the --out folder of `rankwise train`.")
-        from rankwise.store.run_manifest import read_manifest  # importing pydantic would slow down `status`
+        """Read run.json, or a checkpoint's copy if the file is lost."""
+        from rankwise.store.run_manifest import parse_manifest  # importing pydantic would slow down `status`
 
-        return read_manifest(self.manifest_file)
+        content = self.checkpoints.describe_run()
+        if content is not None:
+            return parse_manifest(content, self.manifest_file)
+        if self.config_file.is_file() and self.has_checkpoint():
+            command = shlex.join(["rankwise", "train", "--out", str(self.path)])
+            raise UserError(f"{self.manifest_file} is lost or damaged. `{command}` makes it again from config.toml.")
+        if self.manifest_file.is_file():
+            files.read_json(self.manifest_file)  # this says what is wrong with it
+        raise UserError(f"{self.path} is not a run: it has no run.json. Give the --out folder of `rankwise train`.")
 
     def record_program(self, command: Sequence[str]) -> None:
         """Store the name of a third-party program. Its arguments are left out, since they may hold a secret."""

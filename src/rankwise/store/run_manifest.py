@@ -1,7 +1,7 @@
 """The format of run.json, which identifies a run and records its settings."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ValidationError, model_validator
 
@@ -70,12 +70,14 @@ def count_tokens(config: Config, fork: Fork | None, step: int) -> int:
     return fork.tokens + (step - fork.step) * config.tokens_per_step
 
 
-def read_manifest(path: Path) -> RunManifest:
-    """Read and check a run.json."""
-    content = files.read_json(path)
+def parse_manifest(content: dict[str, Any], path: Path) -> RunManifest:
+    """Check the content of a run.json."""
     files.check_format(content, path, FORMAT)
     try:
         return RunManifest.model_validate(content)
     except ValidationError as error:
         key = ".".join(str(part) for part in error.errors()[0]["loc"])
-        raise UserError(f"{path} has a bad or unknown {key}. Restore it from a copy, or upgrade rankwise.") from None
+        raise UserError(
+            f"{path} has a bad or unknown {key}. If a newer rankwise wrote it, upgrade. "
+            "Otherwise remove the file: each checkpoint has a copy."
+        ) from None

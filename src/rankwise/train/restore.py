@@ -1,0 +1,59 @@
+"""Making a run's run.json and config.toml again if they are lost. Each can be made from the other, or from a checkpoint."""
+
+import uuid
+
+from rankwise.core import files
+from rankwise.core.console import log
+from rankwise.data.corpus import open_corpus
+from rankwise.data.tokenizer import load_tokenizer
+from rankwise.errors import UserError, ignore
+from rankwise.recipe import load_config, to_toml
+from rankwise.store.run import RunFolder
+from rankwise.store.run_manifest import RunManifest
+
+
+def restore_lost_files(run: RunFolder) -> None:
+    """Write those of the two files that are missing or empty. A folder that holds no run is left alone."""
+    if not run.attempts_file.is_file() and not run.has_checkpoint():
+        return
+    content = run.checkpoints.describe_run()
+    if content is None:
+        if run.config_file.is_file() and run.has_checkpoint():
+            files.write_json(run.manifest_file, _rebuild_manifest(run).model_dump(mode="json"))
+            log.warning(f"{run.manifest_file} was lost, and is made again from config.toml and the data as it is now.")
+        return
+    if not _has_manifest_file(run):
+        files.write_json(run.manifest_file, content)
+        log.warning(f"{run.manifest_file} was lost or damaged, and is restored from the newest checkpoint.")
+    if not run.config_file.exists() or run.config_file.stat().st_size == 0:
+        files.write_atomic(run.config_file, to_toml(run.manifest().config))
+        log.warning(f"{run.config_file} was lost, and is restored from run.json.")
+
+
+def _has_manifest_file(run: RunFolder) -> bool:
+    with ignore(FileNotFoundError, UserError):
+        files.read_json(run.manifest_file)
+        return True
+    return False
+
+
+def _rebuild_manifest(run: RunFolder) -> RunManifest:
+    """Build the manifest of a run whose checkpoints are from an earlier version, and so have no copy of it."""
+    config = load_config(run.config_file)
+    if not config.is_stock:  # only run.json says which of the files in code/ may run
+        raise UserError(
+            f"{run.manifest_file} is lost, and this run's own code cannot be used without it. Restore it from a copy."
+        )
+    corpus = open_corpus(config.data)
+    tokenizer = corpus.tokenizer
+    if tokenizer is None and run.tokenizer.is_dir():
+        tokenizer = load_tokenizer(str(run.tokenizer.absolute()))
+    return RunManifest(
+        id=uuid.uuid4().hex[:16],
+        config=config,
+        first_steps=config.steps,
+        train_data=corpus.train_fingerprint,
+        val_data=corpus.val_fingerprint,
+        tokenizer=tokenizer.fingerprint if tokenizer else None,
+        eos=tokenizer.eos if tokenizer else None,
+    )
