@@ -98,7 +98,7 @@ class Checkpoints:
     def describe_run(self) -> dict[str, Any] | None:
         """Return the content of run.json. If that file is lost or unreadable, return the newest checkpoint's copy."""
         if self._run_file:
-            with ignore(FileNotFoundError, NotADirectoryError, UserError):
+            with ignore(FileNotFoundError, NotADirectoryError, IsADirectoryError, UserError):
                 return files.read_json(self._run_file)
         with ignore(NotADirectoryError):
             for step in reversed(self.steps()):

@@ -18,7 +18,8 @@ def restore_lost_files(run: RunFolder) -> None:
         return
     content = run.checkpoints.describe_run()
     if content is None:
-        if run.config_file.is_file() and run.has_checkpoint():
+        was_started = run.has_checkpoint() or bool(run.events())
+        if was_started and run.config_file.is_file() and not run.watch_file.exists():
             files.write_json(run.manifest_file, _rebuild_manifest(run).model_dump(mode="json"))
             log.warning(f"{run.manifest_file} was lost, and is made again from config.toml and the data as it is now.")
         return
@@ -38,7 +39,7 @@ def _has_manifest_file(run: RunFolder) -> bool:
 
 
 def _rebuild_manifest(run: RunFolder) -> RunManifest:
-    """Build the manifest of a run whose checkpoints are from an earlier version, and so have no copy of it."""
+    """Build the manifest of a run without a checkpoint that has a copy. Those of earlier versions have none."""
     config = load_config(run.config_file)
     if not config.is_stock:  # only run.json says which of the files in code/ may run
         raise UserError(
