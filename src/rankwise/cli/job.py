@@ -27,6 +27,7 @@ def _make_parser() -> ArgumentParser:
     driver.add_argument("--attempts", type=int, help="the most attempts of a third-party job")
     driver.add_argument("--rendezvous-host")
     driver.add_argument("--hub-cache", help="use this Hugging Face cache, offline")
+    driver.add_argument("--submission", help="marks the scripts of one submission, so that a job knows its folder")
     driver.add_argument("command", nargs="+")
 
     check = subparsers.add_parser(roles.CHECK)
@@ -50,7 +51,7 @@ def _drive(args: Namespace) -> int:
     from rankwise.jobs.batch_step import drive
     from rankwise.jobs.slurm_driver import DriverOptions
 
-    options = DriverOptions(args.command, args.attempts, args.rendezvous_host, args.hub_cache)
+    options = DriverOptions(args.command, args.attempts, args.rendezvous_host, args.hub_cache, args.submission)
     return drive(args.out, args.task, options)
 
 

@@ -30,6 +30,7 @@ class Corpus:
     max_id_place: str  # for messages
     train_fingerprint: str
     val_fingerprint: str | None
+    files: list[TokenFile]  # of plain text and of chats, for training and for validation
 
 
 def absolute_paths(paths: str | list[str] | None) -> str | list[str] | None:
@@ -200,6 +201,7 @@ def _survey_corpus(token_set: TokenSet, train: TokenStream, val: TokenStream) ->
         max_id_place=max_id_place,
         train_fingerprint=train_fingerprint,
         val_fingerprint=val_survey.fingerprint if has_val else None,
+        files=[*train.files, *val.files, *(each.file for each in token_set.train_chats + token_set.val_chats)],
     )
 
 

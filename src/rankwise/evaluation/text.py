@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from rankwise.config import DataConfig
 from rankwise.core.console import log, plural
 from rankwise.data.chat_data import ChatData
+from rankwise.data.checksums import refuse_damaged
 from rankwise.data.corpus import Corpus, open_corpus
 from rankwise.data.stream import TokenStream
 from rankwise.errors import UserError
@@ -32,6 +33,7 @@ class EvalText:
 def open_given_text(path: str, dtype: str | None) -> EvalText:
     """Open the tokens that --data names."""
     corpus = open_corpus(DataConfig.model_validate({"path": path, "dtype": dtype}), "--data ", "--dtype ")
+    refuse_damaged(corpus.files)
     text = EvalText(path, corpus, belongs_to_run=False)
     if len(text.stream) < MIN_TOKENS:
         raise UserError(f"--data {path} has {plural(len(text.stream), 'token')}, too few to score. Give more data.")
@@ -46,6 +48,7 @@ def open_validation_text(run: str, manifest: RunManifest) -> EvalText:
         corpus = open_corpus(manifest.config.data)
     except UserError as error:
         raise UserError(f"The data of {run} cannot be opened: {error} If it has moved, give it as --data.") from None
+    refuse_damaged(corpus.files)
     if corpus.val_fingerprint != manifest.val_data:
         log.warning(f"The validation data of {run} has changed since the run was trained.")
     return EvalText(run, corpus, belongs_to_run=True)

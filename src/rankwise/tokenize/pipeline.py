@@ -15,6 +15,7 @@ from typing import get_args
 
 from rankwise.core import files
 from rankwise.core.console import format_bytes, log, plural
+from rankwise.data.checksums import refuse_damaged
 from rankwise.data.documents import Document, FilePiece
 from rankwise.data.folder import (
     CHAT_FORMAT,
@@ -151,7 +152,7 @@ def check_folder(work: WorkFolder, plan: TokenizePlan, tokenizer: Tokenizer) -> 
     if work.job.is_finished():
         manifest = read_manifest(out)
         check_finished_folder(out, manifest, plan, tokenizer)
-        manifest.open_shards(out, manifest.train + manifest.val)  # this checks their sizes
+        refuse_damaged(manifest.open_shards(out, manifest.train + manifest.val))
         log.info(f"{out} already holds these tokens.")
         return manifest
     in_the_way = [path for pattern in OUTPUT_PATTERNS for path in out.glob(pattern)]

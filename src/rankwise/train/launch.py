@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe
 
-from rankwise.core import processes
+from rankwise.core import guard, processes
 from rankwise.core.processes import STOP_SIGNALS, cpu_threads, host_name
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.logs.diagnose import LogFile, diagnose_text
@@ -81,7 +81,7 @@ def launch(
             ranks = [_start_rank(run, rendezvous, number, watcher, cleanup) for number in rendezvous.own_ranks()]
             for rank in ranks:
                 rank.send(arguments)
-            watcher_verdict = _wait_for_results(ranks, watcher, signals)
+            watcher_verdict = _wait_for_results(run, ranks, watcher, signals)
             if options.profile == "nsys":  # nsys gets all its data only from a process that exits normally
                 for rank in ranks:
                     rank.send("exit")
@@ -102,6 +102,7 @@ def _start_rank(
     variables = {"OMP_NUM_THREADS": str(cpu_threads(rendezvous.ranks_per_task))}
     variables.update(rendezvous.interface_variables())
     variables.update(watcher.environment)
+    variables.update(guard.child_variables())
     variables.update(rendezvous.rank_variables(number))
     our_end, rank_end = Pipe()
     descriptors = [rank_end.fileno()]
@@ -132,7 +133,9 @@ def _start_rank(
     return rank
 
 
-def _wait_for_results(ranks: list[_RankProcess], watcher: Watcher, signals: StopSignals) -> Verdict | None:
+def _wait_for_results(
+    run: RunFolder, ranks: list[_RankProcess], watcher: Watcher, signals: StopSignals
+) -> Verdict | None:
     """Wait until the ranks are done. Return the watcher's verdict if it ends the attempt before that."""
     deadline = math.inf  # until the first rank is done
     has_forwarded_signal = False
@@ -152,6 +155,7 @@ def _wait_for_results(ranks: list[_RankProcess], watcher: Watcher, signals: Stop
                 deadline = min(deadline, time.monotonic() + patience)
         running = [rank for rank in ranks if not rank.is_done]
 
+        guard.check(run.path)
         if len(running) == len(ranks):
             watcher_verdict = watcher.poll()
             if watcher_verdict:

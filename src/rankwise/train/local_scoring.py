@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from rankwise.core import processes
+from rankwise.core import guard, processes
 from rankwise.core.console import format_bytes, log, printable
 from rankwise.errors import UserError, ignore
 from rankwise.jobs.local import Slot, local_task
@@ -44,6 +44,11 @@ def score_during(plan: TrainPlan) -> Iterator[None]:
 
 def score_rest(run: RunFolder) -> bool:
     """Score what is left, with this machine's GPU if it has one. Return whether the newest checkpoint is scored."""
+    with guard.hold(run.path):
+        return _score_rest(run)
+
+
+def _score_rest(run: RunFolder) -> bool:
     newest = max(run.checkpoints.steps(), default=0)
     interrupted = threading.Event()
     try:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from rankwise.core import device as devices
+from rankwise.core import guard
 from rankwise.core.console import log
 from rankwise.data.batches import Batches
 from rankwise.data.chat_batches import ChatBatches
@@ -34,8 +35,9 @@ def train(plan: TrainPlan, world: Communicator, signalled: Callable[[], bool]) -
     """
     check_shared_folder(plan, world)
     try:
-        trainer = build_trainer(plan, world)
-        return TrainingLoop(plan, trainer, world, signalled).run()
+        with guard.hold(plan.run.path):  # under torchrun, no launcher holds it for this rank
+            trainer = build_trainer(plan, world)
+            return TrainingLoop(plan, trainer, world, signalled).run()
     except torch.OutOfMemoryError as error:
         summary = f"Rank {world.rank} ran out of GPU memory at a micro-batch of {plan.micro_batch} ({error!s:.300})."
         fix = (

@@ -9,6 +9,7 @@ from rankwise.own_code.kept import RunCode, name_in
 from rankwise.plan.layout import LAYOUT_KEYS
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
+from rankwise.verdict import CauseId
 
 CHANGEABLE_SECTIONS = ("checkpoint.", "eval.", "log.")
 CHANGEABLE_KEYS = {
@@ -39,6 +40,20 @@ def check_same_experiment(run: RunFolder, saved: RunManifest, wanted: RunManifes
     difference = _describe_other_data(saved, wanted) or _describe_other_settings(saved, wanted)
     if difference:
         _refuse(run, difference)
+
+
+def check_same_data_as_planned(run: RunFolder, wanted: RunManifest) -> None:
+    """Refuse to begin on data that has changed since the run was set up, as while it waited in a queue or a sweep."""
+    if not run.is_training_run():
+        return
+    planned = run.manifest()
+    difference = _describe_other_data(planned, wanted)
+    if difference and planned.config.data == wanted.config.data:
+        raise UserError(
+            f"{run.path} was set up with {difference}, and has taken no step. "
+            "Restore that data, or repeat the first command to train on the data as it is now.",
+            cause=CauseId.DATA_CHANGED,
+        )
 
 
 def check_same_batches(run: RunFolder, saved: RunManifest, wanted: RunManifest) -> None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TypeVar
 
+from rankwise.core import guard
 from rankwise.core.console import log
 from rankwise.core.exit_status import FAILED
 from rankwise.core.processes import has_slurm_driver
@@ -47,9 +48,11 @@ def train_locally(request: TrainRequest, options: WatchOptions) -> Outcome:
 
 def train_under_srun(request: TrainRequest, tasks: SrunTasks, options: WatchOptions) -> Outcome:
     """Make one attempt, as one of srun's tasks. Only the first task says how it ended."""
-    if tasks.index > 0:
-        return _follow_first_task(request, tasks, options)
-    outcome = _lead_tasks(request, tasks, options)
+    request.out.mkdir(parents=True, exist_ok=True)  # the tasks meet there
+    with guard.hold(request.out):
+        if tasks.index > 0:
+            return _follow_first_task(request, tasks, options)
+        outcome = _lead_tasks(request, tasks, options)
     if outcome.state == "finished" and not has_slurm_driver():
         score_rest(RunFolder(request.out))
     return outcome

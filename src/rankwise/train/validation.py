@@ -1,4 +1,4 @@
-"""Checking a request to train, as far as that is possible without knowing the hardware. The checks write nothing."""
+"""Checking a request to train, as far as that is possible without knowing the hardware. The checks write nothing new."""
 
 import shlex
 import uuid
@@ -11,6 +11,7 @@ from rankwise.core.console import format_count, log
 from rankwise.core.user_code import absolute_spec
 from rankwise.data.batches import count_sequences
 from rankwise.data.chat_data import ChatData
+from rankwise.data.checksums import refuse_damaged
 from rankwise.data.corpus import Corpus, absolute_paths, arrange_chats, open_corpus
 from rankwise.data.epochs import count_epochs, count_epochs_of_sources, with_length_in_steps
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
@@ -31,7 +32,8 @@ from rankwise.train.branching import announce_branch, check_branch, check_length
 from rankwise.train.chats import announce_chats, announce_few_validation_chats, check_loss_on_chats
 from rankwise.train.fork_point import ForkPoint, find_fork_point
 from rankwise.train.job import TrainRequest
-from rankwise.train.resuming import check_same_batches, check_same_experiment
+from rankwise.train.restore import restore_lost_files
+from rankwise.train.resuming import check_same_batches, check_same_data_as_planned, check_same_experiment
 from rankwise.train.trial.launch import Trials, try_out
 
 Corpora = dict[str, Corpus]  # the corpora that are open already, by their settings, for checking many runs
@@ -141,6 +143,7 @@ def check_request(
 
     Only a `thorough` check reads the checkpoint's tensors, which can take minutes. `shared_check` spreads that work.
     """
+    restore_lost_files(run)
     run.refuse_if_foreign()
     saved = run.manifest() if run.has_progress() else None
     parent = find_fork_point(run, request.fork, request.fork_point, thorough=thorough)
@@ -168,6 +171,9 @@ def check_request(
         check_same_experiment(run, saved, manifest, code)
     if parent:
         check_branch(run, parent, manifest, code)
+    if not saved and recipe == run.config_file:
+        check_same_data_as_planned(run, manifest)
+    refuse_damaged(corpus.files)
     trial = None
     if not config.is_stock:
         source = _locate_first_weights(past, config, chosen, is_resumed=resume is not None)

@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from typing import Self
 
 from rankwise.core.console import log, warn_signed
+from rankwise.core.guard import is_lost
 from rankwise.core.processes import host_name
 from rankwise.doctor.causes import CAUSES, verdict
 from rankwise.errors import first_line, ignore
@@ -113,6 +114,8 @@ class Watcher:
     def poll(self) -> Verdict | None:
         """Measure and check the job once. Return a verdict if the job must be ended."""
         self._run_guarded(self._measure)
+        if is_lost(self._run.path):  # the other watchers' files there may be those of another job
+            return None
         self._run_guarded(self._record)
         return self._run_guarded(self._check)
 
@@ -293,6 +296,8 @@ class Watcher:
             return action()
         except Exception as error:
             log.debug("A part of the watching failed.", exc_info=True)
+            if is_lost(self._run.path):  # the job's supervisor reports that
+                return None
             if isinstance(error, OSError):
                 reason = error.strerror
             else:
