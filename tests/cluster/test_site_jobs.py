@@ -121,10 +121,9 @@ def test_drained_nodes_delay_a_valid_job_and_do_not_save_an_impossible_one(slurm
     # If the scheduler replaces the trial job's reason before we have read it, the real job's reason gives the refusal.
     site.write_text('gpus_per_node = 4\npartition = "single"')
     reasons = r"node configuration is not available|more than its partition allows"
-    with pytest.raises(UserError, match=reasons) as refusal:
+    with pytest.raises(UserError, match=reasons):
         api.submit(["true"], out=tmp_path / "too-large", ranks=8, queueing=api.Queueing(site))
-    if refusal.errisinstance(client.Refused):  # the trial refused it
-        assert not (tmp_path / "too-large").exists()
+    assert not (tmp_path / "too-large").exists()
     assert not client.queue()
     capsys.readouterr()
 

@@ -45,7 +45,9 @@ def restore_from_copy(out):
 
 
 def start_other_job(out):
-    subprocess.run("mkdir -p out/inner x && echo theirs | tee out/file >out/.lock", shell=True, cwd=out.parent, check=True)
+    subprocess.run(
+        "mkdir -p out/inner x && echo theirs | tee out/file >out/.lock", shell=True, cwd=out.parent, check=True
+    )
 
 
 def describe(out):

@@ -83,7 +83,7 @@ def test_a_run_ends_with_one_sentence_when_its_tokens_are_cut(copy, tmp_path, mo
         return pickle_for_rank(stream)
 
     monkeypatch.setattr(TokenStream, "__reduce__", cut_as_the_rank_starts)
-    with pytest.raises(JobFailed, match=f"{SHARD} has become shorter") as failure:
+    with pytest.raises(JobFailed, match=rf"{SHARD}\s+has\s+become\s+shorter") as failure:
         api.train("tiny", SETTINGS | {"data.path": copy}, out=tmp_path / "run")
     assert "raceback" not in str(failure.value)
     assert api.status(tmp_path / "run")[0].attempts == ["missing-file"]

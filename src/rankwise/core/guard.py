@@ -145,7 +145,7 @@ def check(path: str | Path) -> None:
 
 
 def child_variables(*, outlives_us: bool = False) -> dict[str, str]:
-    """Return the variables that make a child process hold our folders. Our locks end with us, so it may not need them."""
+    """Return the variables that make a child process hold our folders. One that outlives us ignores our locks."""
     described = []
     for held in tuple(_held):
         identities = held.identities

@@ -1,4 +1,4 @@
-"""Making sure that a folder is still the job's own, and ending the job if it is not. core/guard.py refuses the writes."""
+"""Ending a job whose folder is no longer its own. core/guard.py refuses the writes."""
 
 import shlex
 from collections.abc import Iterator

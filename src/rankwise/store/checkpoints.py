@@ -4,7 +4,7 @@
 each file, and says which rows of which tensor are in which file. Every layout splits tensors by rows, so any number of
 ranks can read what any other number wrote. Nothing is pickled. A folder gets its name only when it is complete.
 
-The manifest also has a copy of run.json. So a checkpoint is never taken for that of another run, and outlives that file.
+The manifest has a copy of run.json. So a checkpoint is never taken for that of another run, and outlives that file.
 """
 
 import hashlib

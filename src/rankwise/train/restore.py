@@ -1,4 +1,4 @@
-"""Making a run's run.json and config.toml again if they are lost. Each can be made from the other, or from a checkpoint."""
+"""Making a run's run.json and config.toml again if they are lost, from a checkpoint or from each other."""
 
 import uuid
 

@@ -1,4 +1,7 @@
-"""Checking a request to train, as far as that is possible without knowing the hardware. The checks write nothing new."""
+"""Checking a request to train, as far as that is possible without knowing the hardware.
+
+The checks write nothing, except that they restore a lost run.json or config.toml.
+"""
 
 import shlex
 import uuid
