@@ -55,6 +55,6 @@ def find_damaged(shards: Sequence[TokenFile]) -> list[TokenFile]:
 
 
 @lru_cache(maxsize=1024)
-def _checksum(path: Path, changed_ns: int) -> str:
+def _checksum(path: Path, _changed_ns: int) -> str:
     """Hash a file once for each time that it was changed. The trials of a sweep all check the same files."""
     return files.sha256(path)

@@ -63,19 +63,20 @@ def supervise(
     with hold_job(folder):
         result = attempt(None)
         while isinstance(result, Verdict):
+            found = result
             if signals or folder.stop_file.exists():
-                raise failure(folder, result)
-            decision = recovery.for_own_job(result, folder.events()[earlier:], can_requeue=False)
+                raise failure(folder, found)
+            decision = recovery.for_own_job(found, folder.events()[earlier:], can_requeue=False)
             if decision.action is not Action.RESTART:
-                raise failure(folder, result, decision.reason if decision.action is Action.STOP else "")
+                raise failure(folder, found, decision.reason if decision.action is Action.STOP else "")
             try:
-                folder.record(recovery.to_event(result, decision))
-                warn_signed(f"{result.cause}: {result.summary} {decision.reason}")
+                folder.record(recovery.to_event(found, decision))
+                warn_signed(f"{found.cause}: {found.summary} {decision.reason}")
                 result = attempt(decision.overrides)
             except UserError as error:  # the job has done work, so this is a failure and not a refusal
-                raise failure(folder, result, f"The job cannot restart. {error}") from None
+                raise failure(folder, found, f"The job cannot restart. {error}") from None
             except OSError as error:
-                raise failure(folder, result, f"The job cannot restart ({explain(error)}).") from None
+                raise failure(folder, found, f"The job cannot restart ({explain(error)}).") from None
         return result
 
 
