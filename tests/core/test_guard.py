@@ -80,7 +80,7 @@ def test_a_lost_folder_is_not_made_again_and_the_error_says_where_it_went(take_a
 
     with pytest.raises(guard.FolderLost, match=message) as lost:
         work()
-    assert lost.value.verdict.cause == "missing-file"
+    assert lost.value.verdict.cause == "folder-lost"
     assert not (tmp_path / "out").exists()
 
 

@@ -57,7 +57,7 @@ def test_a_rank_reads_nothing_of_a_file_that_changed_after_the_start(name, chang
     change(copy / SHARD)
     with pytest.raises(JobFailed, match=rf"{SHARD} has .*{message}") as failure:
         in_a_rank(stream).read(0, 10)
-    assert failure.value.verdict.cause == "missing-file"
+    assert failure.value.verdict.cause == "data-changed"
 
 
 def test_a_change_between_two_reads_of_chats_is_noticed(tmp_path):
@@ -86,7 +86,7 @@ def test_a_run_ends_with_one_sentence_when_its_tokens_are_cut(copy, tmp_path, mo
     with pytest.raises(JobFailed, match=rf"{SHARD}\s+has\s+become\s+shorter") as failure:
         api.train("tiny", SETTINGS | {"data.path": copy}, out=tmp_path / "run")
     assert "raceback" not in str(failure.value)
-    assert api.status(tmp_path / "run")[0].attempts == ["missing-file"]
+    assert api.status(tmp_path / "run")[0].attempts == ["data-changed"]
 
 
 @pytest.mark.parametrize("shard", [SHARD, "val-00000.npy"])

@@ -51,7 +51,7 @@ def test_a_moved_run_names_its_checkpoint_and_leaves_the_next_run_alone(tokens, 
     command.finish(status=1)
     assert snapshot(out) == theirs
     assert_one_message(command, f"step {saved_steps(moved)[-1]} is safe", f"--out {moved}")
-    assert api.status(moved)[0].attempts == ["missing-file"]
+    assert api.status(moved)[0].attempts == ["folder-lost"]
 
 
 @pytest.mark.slow
@@ -83,7 +83,7 @@ def test_tokenizing_leaves_the_next_token_folder_alone(tokens, tmp_path, monkeyp
     with pytest.raises(api.JobFailed, match=r"out was moved to .*moved"):
         api.tokenize(write_corpus(tmp_path / "in.jsonl", 200), tokenizer="bytes", out=out, workers=1)
     assert snapshot(out) == theirs
-    assert api.doctor(tmp_path / "moved").cause == "missing-file"
+    assert api.doctor(tmp_path / "moved").cause == "folder-lost"
 
 
 def test_a_fit_leaves_the_next_fit_alone(model, corpus, fitted, tmp_path, monkeypatch):
@@ -137,4 +137,4 @@ def test_a_run_on_slurm_ends_when_it_is_replaced(slurm, tokens, finished_run, tm
     assert slurm.wait(job_id) == "FAILED"
     assert snapshot(out) == theirs
     (status,) = api.status(tmp_path / "moved")
-    assert (status.state, status.attempts) == ("failed", ["missing-file"])
+    assert (status.state, status.attempts) == ("failed", ["folder-lost"])

@@ -82,10 +82,10 @@ class HeldFolder:
         place = self.find_new_place()
         if place:
             summary = f"{self.path} was moved to {place} while its job was running, so the job has ended."
-            return Verdict(CauseId.MISSING_FILE, summary, "To resume, run the same command with the new folder.")
+            return Verdict(CauseId.FOLDER_LOST, summary, "To resume, run the same command with the new folder.")
         summary = f"{self.path} was deleted, replaced or unlocked while its job was running, so the job has ended."
         fix = "If you still have the folder or a copy of it, run the same command with that folder to resume."
-        return Verdict(CauseId.MISSING_FILE, summary, fix)
+        return Verdict(CauseId.FOLDER_LOST, summary, fix)
 
     def _is_in_place(self) -> bool:
         try:

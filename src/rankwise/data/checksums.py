@@ -28,7 +28,7 @@ def refuse_damaged(token_files: Sequence[TokenFile]) -> None:
         raise UserError(
             f"{damaged[0].path} is damaged: it does not match the checksum in its manifest. "
             f"Copy it again, or remove the folder and tokenize again. `rankwise inspect {folder}` checks all shards.",
-            cause=CauseId.MISSING_FILE,
+            cause=CauseId.DATA_CHANGED,
         )
     if len(chosen) < len(shards):
         log.info(f"{len(chosen):,} of the {len(shards):,} shards were checked. `rankwise inspect` checks all of them.")

@@ -184,7 +184,7 @@ class TokenStream:
 
 def _changed_error(file: TokenFile, what: str) -> JobFailed:
     summary = f"{file.path} {what} since the job started. No step has used the changed file."
-    return fault(CauseId.MISSING_FILE, summary, "Restore it, then run the same command to resume.")
+    return fault(CauseId.DATA_CHANGED, summary, "Restore it, then run the same command to resume.")
 
 
 def divide_up(numerator: int, denominator: int) -> int:

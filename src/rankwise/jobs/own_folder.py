@@ -55,7 +55,7 @@ def check_submission(folder: SingleJobFolder, job_id: str, submission: str | Non
     path = folder.owner.path if isinstance(folder, TaskFolder) else folder.path
     summary = f"{path} is no longer the folder that job {job_id} was queued for, so this job leaves it alone."
     fix = "If you have moved the earlier folder, submit it again under its new name."
-    raise guard.FolderLost(path.absolute(), Verdict(CauseId.MISSING_FILE, summary, fix))
+    raise guard.FolderLost(path.absolute(), Verdict(CauseId.FOLDER_LOST, summary, fix))
 
 
 def _names_job(event: object, job_id: str) -> bool:

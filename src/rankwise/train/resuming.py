@@ -52,7 +52,7 @@ def check_same_data_as_planned(run: RunFolder, wanted: RunManifest) -> None:
         raise UserError(
             f"{run.path} was set up with {difference}, and has taken no step. "
             "Restore that data, or repeat the first command to train on the data as it is now.",
-            cause=CauseId.MISSING_FILE,
+            cause=CauseId.DATA_CHANGED,
         )
 
 
