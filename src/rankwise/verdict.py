@@ -55,6 +55,8 @@ class CauseId(StrEnum):
     COMPILE_CACHE = "compile-cache"
     CHECKPOINT_MISMATCH = "checkpoint-mismatch"
     BAD_INPUT = "bad-input"
+    FOLDER_LOST = "folder-lost"
+    DATA_CHANGED = "data-changed"
     USER_EXCEPTION = "user-exception"
     UNKNOWN = "unknown"
     HEALTHY = "healthy"

@@ -102,6 +102,13 @@ def run_elsewhere(script, folder):
     assert psutil.Popen(script, shell=True, cwd=folder).wait() == 0
 
 
+def test_a_watched_program_goes_on_and_its_watcher_writes_no_more(tmp_path):
+    out = tmp_path / "out"
+    watched = api.watch(["sh", "-c", f"rm -r {out}; mkdir -p {out}/logs {out}/ranks; echo going on"], out=out)
+    assert watched.status == 0
+    assert snapshot(out) == {}
+
+
 @pytest.mark.slurm
 def test_queued_jobs_leave_alone_the_jobs_that_now_have_their_names(slurm, tokens, tmp_path):
     corpus = write_corpus(tmp_path / "in.jsonl")

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from rankwise import __version__
-from rankwise.core import redact
+from rankwise.core import guard, redact
 from rankwise.core.console import log, signed
 from rankwise.core.exit_status import FAILED, note_work_began
 from rankwise.core.processes import handle_signals, has_slurm_driver, host_name, terminate_with_parent
@@ -52,6 +52,15 @@ def watch(command: Sequence[str], run: RunFolder, options: WatchOptions) -> tupl
     redact.remember(command)
     check_program(command)
     _check_folder(run)
+    run.path.mkdir(parents=True, exist_ok=True)
+    with guard.hold(run.path) as held:
+        result = _run_watched(command, run, options)
+        if held.is_lost():  # the program saves where it likes, so it was not ended for that
+            log.warning(f"{run.path} was moved, deleted or replaced meanwhile, so the record is incomplete.")
+    return result
+
+
+def _run_watched(command: Sequence[str], run: RunFolder, options: WatchOptions) -> tuple[int, Verdict | None]:
     with Watcher(run, options) as watcher:
         log_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{host_name()}-{os.getpid()}.log"
         log_copy = LogCopy(run.logs / log_name)
@@ -226,7 +235,7 @@ class _WatchedCommand:
             polls += 1
             if self.stop_signals:
                 self._check_for_hang_once()
-            if kill_at is None and polls % POLLS_PER_STOP_CHECK == 0 and self._run.stop_file.exists():
+            if kill_at is None and polls % POLLS_PER_STOP_CHECK == 0 and self._is_asked_to_stop():
                 kill_at = time.monotonic() + SAVE_SECONDS
                 self._receive_signal(signal.SIGTERM)
             if kill_at is not None and time.monotonic() > kill_at:
@@ -234,6 +243,9 @@ class _WatchedCommand:
             verdict = self._watcher.poll()
             if verdict:
                 return verdict
+
+    def _is_asked_to_stop(self) -> bool:
+        return self._run.stop_file.exists() and not guard.is_lost(self._run.path)
 
     def _check_for_hang_once(self) -> None:
         """Check for a hang right after the first stop signal. Later, ranks may be waiting for one that is saving."""

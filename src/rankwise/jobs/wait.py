@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from rankwise.core import guard
 from rankwise.core.console import Progress, log, safe_to_show
 from rankwise.core.files import LogFollower
 from rankwise.doctor.logs.read import ESCAPES
@@ -46,7 +47,7 @@ def wait_for_trials(sweep: JobFolder) -> None:
     poller = QueuePoller()
     obstacles = _Obstacles(sweep, poller)
     announced = None
-    for _ in _readings():
+    for _ in _readings(sweep):
         is_running = sweep.is_running()
         trials = sweep.children()
         statuses = poller.statuses(trials)
@@ -66,7 +67,7 @@ def _wait_for_single_job(folder: SingleJobFolder) -> Status:
     obstacles = _Obstacles(folder, poller)
     followers: dict[str, LogFollower] = {}
     announced = None
-    for _ in _readings():
+    for _ in _readings(folder):
         (status,) = poller.statuses([folder])
         if status.state == "queued" and announced != (status.job_id, status.reason):
             announced = (status.job_id, status.reason)
@@ -99,7 +100,7 @@ def _wait_for_last_lines(folder: SingleJobFolder) -> None:
 def _wait_for_array(folder: ArrayFolder, poller: QueuePoller) -> None:
     obstacles = _Obstacles(folder, poller)
     with Progress(1) as progress:
-        for _ in _readings():
+        for _ in _readings(folder):
             if not _has_jobs(folder, poller):
                 break
             job_ids = folder.job_ids()
@@ -128,13 +129,15 @@ def _may_go_on(folders: Sequence[JobFolder], poller: QueuePoller) -> bool:
     return poller.is_silent and not poller.is_absent and any(map(needs_slurm, folders))
 
 
-def _readings() -> Iterator[None]:
-    """Yield whenever it is time to read the folders again."""
-    while True:
-        started = time.thread_time()
-        yield
-        seconds = time.thread_time() - started  # without the wait for Slurm's answer
-        time.sleep(min(max(seconds / READING_SHARE, READ_SECONDS), MAX_READ_SECONDS))
+def _readings(folder: JobFolder) -> Iterator[None]:
+    """Yield whenever it is time to read the folder again. Raise if it is moved, since it may then be another job's."""
+    with guard.hold(folder.path):
+        while True:
+            guard.check(folder.path)
+            started = time.thread_time()
+            yield
+            seconds = time.thread_time() - started  # without the wait for Slurm's answer
+            time.sleep(min(max(seconds / READING_SHARE, READ_SECONDS), MAX_READ_SECONDS))
 
 
 class _Obstacles:
