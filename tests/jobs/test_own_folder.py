@@ -130,7 +130,7 @@ def test_queued_jobs_leave_alone_the_jobs_that_now_have_their_names(slurm, token
         assert slurm.wait(job_id) == "FAILED"
     slurms_logs = {path: text for path, text in snapshot(jobs).items() if path.suffix == ".log"}
     assert snapshot(jobs) == theirs | slurms_logs
-    assert [b"so this job leaves it alone" in text for text in slurms_logs.values()] == [True] * 4
+    assert [b"Cause: folder-lost" in text for text in slurms_logs.values()] == [True] * 4
     assert [status.state for status in api.status(jobs)] == ["queued"] * 3
 
 

@@ -50,7 +50,8 @@ def _run_driver(folder: SingleJobFolder, options: DriverOptions, allocation: All
         with hold_job(folder):
             return Driver(folder, options, allocation).run()
     except FolderLost as error:
-        log.error(signed(str(error)))
+        assert error.verdict
+        log.error(signed(render(error.verdict)))
         return 1
 
 

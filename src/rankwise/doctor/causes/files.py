@@ -47,13 +47,13 @@ ROWS = {
     CauseId.FOLDER_LOST: Cause(
         summary="The job's folder was moved, deleted or replaced, so the job ended without writing there any more.",
         fix="If you still have the folder, run the same command with its new name to resume.",
-        patterns=(r"while its job was running, so the job has ended|is no longer the folder that job \S+ was queued",),
+        # It has no patterns, because only rankwise's own jobs give it.
         recovery=Recovery.STOP,
     ),
     CauseId.DATA_CHANGED: Cause(
         summary="A token file has changed while the job was running, or does not match its checksum.",
         fix="Restore the file, then run the same command to resume. Make new tokens in a new folder.",
-        patterns=(r"No step has used the changed file|does not match the checksum in its manifest",),
+        # It has no patterns, because only rankwise's own jobs give it.
         recovery=Recovery.STOP,
     ),
     CauseId.CORRUPT_CHECKPOINT: Cause(
