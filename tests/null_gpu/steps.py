@@ -17,6 +17,7 @@ from rankwise.core import device as devices
 from rankwise.core.hardware import Hardware
 from rankwise.data.batches import plan_micro_steps
 from rankwise.model.shape import resolve_shape
+from rankwise.plan.auto import derive
 from rankwise.plan.launches import count_launches
 from rankwise.plan.layout import choose_layout, count_memory
 from rankwise.recipe import load_config, parse_overrides
@@ -45,7 +46,7 @@ def measure_step(recipe, ranks, settings):
     """Measure the second step of rank 0. The first one compiles."""
     devices.tune_allocators()
     device = devices.claim("cuda", 0)
-    config = load_config(recipe, settings)
+    config = derive(load_config(recipe, settings), 32768, None).config
     shape = resolve_shape(config.model, config.data.seq_len, 32768)
     hardware = Hardware("cuda", ranks, min(ranks, NODE_GPUS), devices.gpu_memory(), devices.gpu_has_bf16())
     layout = choose_layout(config, shape, hardware)

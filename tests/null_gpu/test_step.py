@@ -24,10 +24,12 @@ def assert_as_planned(step):
 
 @pytest.mark.slow
 def test_a_step_of_fineweb_135m_stays_within_its_budgets(null_gpu):
-    one, four = null_gpu("a6000").call(
-        measure_steps, [["fineweb-135m", 1, {}], ["fineweb-135m", 4, {"train.batch": 96}]]
+    same_model = {"model.size": "135M", "data.seq_len": 256, "train.batch": 24}
+    one, four, auto = null_gpu("a6000").call(
+        measure_steps, [["fineweb-135m", 1, {}], ["fineweb-135m", 4, {"train.batch": 96}], ["auto", 1, same_model]]
     )
-    for step in (one, four):
+    assert auto["launches"] <= 1.03 * one["launches"]
+    for step in (one, four, auto):
         assert step["compiled"]
         assert step["launches"] <= 800
         assert step["peak_gib"] <= 3.2

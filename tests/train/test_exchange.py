@@ -21,6 +21,7 @@ STEPS = 3
 UNEVEN = {"model.layers": 1, "model.hidden": 600}
 KEEPING_NOTHING = {"train.keep_weights": False, "train.keep_gradients": False}
 IN_BF16 = {"train.reduce_precision": "bf16"}
+AS_IN_AUTO = {"optim.embedding_lr_scale": 3, "optim.matrix_lr_scale": 0.4, "optim.muon_momentum_warmup": 2}
 CASES = {
     "ddp": {"train.parallel": "ddp"},
     "ddp, uneven owners": {"train.parallel": "ddp"} | UNEVEN,
@@ -31,6 +32,7 @@ CASES = {
     "hsdp": {"train.parallel": "hsdp"},
     "hsdp, keeping nothing": {"train.parallel": "hsdp"} | KEEPING_NOTHING,
     "hsdp, uneven owners": {"train.parallel": "hsdp"} | UNEVEN,
+    **{f"{parallel}, as in auto": {"train.parallel": parallel} | AS_IN_AUTO for parallel in ("ddp", "fsdp")},
     "ddp, reducing in bf16": {"train.parallel": "ddp"} | IN_BF16,
     "fsdp, reducing in bf16": {"train.parallel": "fsdp"} | IN_BF16,
     "hsdp, reducing in bf16": {"train.parallel": "hsdp"} | IN_BF16,
@@ -74,12 +76,15 @@ def test_four_ranks_compute_what_one_does():
     try:
         on_one_rank = train({})
         on_one_rank_uneven = train(UNEVEN)
+        on_one_rank_as_in_auto = train(AS_IN_AUTO)
     finally:
         dist.destroy_process_group()
 
     ranks = [result.value for result in run_on_ranks(RANKS, train_all_cases)]
     for case in CASES:
         expected = on_one_rank_uneven if "uneven" in case else on_one_rank
+        if "auto" in case:
+            expected = on_one_rank_as_in_auto
         tolerance = 0.05 if "bf16" in case else 1e-4
         for by_case in ranks:
             assert_close(by_case[case], expected, tolerance, case)
