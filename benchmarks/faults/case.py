@@ -32,6 +32,7 @@ TRUE_AFTER = {
     "corrupt-checkpoint": {"flipped-bit", "cut-file", "lost-file"},
     "missing-file": {"lost-file"},
     "folder-lost": {"moved-live", "name-reused"},
+    "data-changed": {"damaged-data", "data-changed-live"},
     "bad-input": {"flipped-bit", "cut-file", "lost-file", "damaged-data", "data-changed-live"},
     "preempted": {"preemption", "requeue", "dead-node"},
     "node-failure": {"dead-node"},

@@ -23,6 +23,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
+from rankwise.core import guard
+
 PR_SET_PDEATHSIG = 1
 PR_SET_NAME = 15
 PR_SET_CHILD_SUBREAPER = 36
@@ -150,6 +152,7 @@ def _become(request: Request, descriptors: list[int], caller: socket.socket) -> 
     sys.path[:0] = os.environ["PYTHONPATH"].split(os.pathsep)
     sys.modules.pop("sitecustomize", None)
     importlib.import_module("sitecustomize")
+    guard._hold_inherited()  # its import would do this
     if module == "rankwise.train.rank" or "work" in sys.argv:
         importlib.util.find_spec("torch.nothing")  # the watcher's probe starts when it sees torch being imported
     signal.pthread_sigmask(signal.SIG_SETMASK, request.blocked_signals)

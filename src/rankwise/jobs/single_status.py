@@ -9,7 +9,7 @@ from rankwise import slurm
 from rankwise.core import files
 from rankwise.errors import ignore
 from rankwise.jobs.queued import Queue
-from rankwise.jobs.states import Reason, State, Status, plain_status
+from rankwise.jobs.states import ACTIVE, Reason, State, Status, plain_status
 from rankwise.slurm.pending import find_obstacle
 from rankwise.slurm.script import SCRIPT_FAILED
 from rankwise.store.events import EndState
@@ -142,6 +142,8 @@ def _add_training_progress(found: Status, run: RunFolder, history: History) -> S
         if run.is_running():
             found = replace(found, state="running")
         step = max(step, saved_step)
+    elif found.state not in ACTIVE and steps and run.checkpoints.path(steps).exists():
+        found = replace(found, state="finished", reason="")  # even if the job died just after its last checkpoint
     steps_per_second = row.get("tokens_per_s", 0) * row.get("step", 0) / row.get("tokens", 1)
     seconds_left = None
     if steps and steps_per_second and found.state != "finished":

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from rankwise.core.exit_status import MACHINE_ERRNOS
 from rankwise.core.files import explain
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.logs.diagnose import diagnose_text
@@ -105,7 +106,8 @@ def work(folder: TaskFolder) -> EndEvent:
     except (UserError, JobFailed) as error:
         end = EndEvent(state=EndState.FAILED, verdict=diagnose_error(error), final=True)
     except Exception as error:
-        traceback.print_exc()
+        if not (isinstance(error, OSError) and error.errno in MACHINE_ERRNOS):  # no line of code is to blame for those
+            traceback.print_exc()
         end = EndEvent(state=EndState.FAILED, verdict=diagnose_error(error))
     with ignore(OSError):
         folder.record(end)

@@ -80,6 +80,7 @@ class ForkPoint:
         link_frozen_model(branch, self.run.base_link if self.run.base_link.exists() else None)
         if self.manifest.config.lora.rank and self.inherited.parent:
             shutil.copytree(self.run.parent_copy, branch.parent_copy, copy_function=link_or_copy, symlinks=True)
+            files.sync_all(branch.parent_copy)
 
 
 def read_fork_request(run: str | Path | None, step: int | None) -> ForkRequest | None:
