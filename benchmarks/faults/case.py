@@ -22,6 +22,7 @@ COMMAND_SECONDS = 600  # then the job counts as hung
 ORPHAN_SECONDS = 60
 TRACEBACK = "Traceback (most recent call last)"
 HIDDEN_TRACEBACK = "The command met an unexpected"
+WITHOUT_CHECKSUM = ("metrics.jsonl", "tokenizer/tokenizer_config.json")
 SAFE_STEP = re.compile(r"The checkpoint of step ([0-9]+) is safe")
 KILLS = {"signal", "power-cut", "flipped-bit", "cut-file", "lost-file", "damaged-data", "moved-at-rest"}
 SLURM_FAULTS = {"preemption", "requeue", "dead-node", "scancel"}
@@ -102,11 +103,11 @@ class Case:
             processes.reap_orphans()
 
     def compare(self, result: dict, undisturbed: dict) -> None:
-        """Check the end result. A damaged log of metrics is the one thing that cannot be computed again."""
+        """Check the end result. Damage to a file without a checksum may stay in that file."""
         different = set(self._workload.reader.compare(result, undisturbed))
         self.is_exact = self._workload.reader.is_exact(result, undisturbed)
-        if any(strike.detail.startswith("metrics.jsonl") for strike in self.injector.strikes):
-            different.discard("metrics.jsonl")
+        for strike in self.injector.strikes:
+            different -= {name for name in WITHOUT_CHECKSUM if strike.detail.startswith(f"{name} at byte")}
         if different:
             self.problems.append(
                 f"The result differs from the undisturbed job's in {', '.join(sorted(different)[:4])}."

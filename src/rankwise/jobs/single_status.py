@@ -142,7 +142,7 @@ def _add_training_progress(found: Status, run: RunFolder, history: History) -> S
         if run.is_running():
             found = replace(found, state="running")
         step = max(step, saved_step)
-    elif found.state not in ACTIVE and steps and run.checkpoints.path(steps).exists():
+    elif found.state not in ACTIVE and steps and _has_reached(steps, run, history.last):
         found = replace(found, state="finished", reason="")  # even if the job died just after its last checkpoint
     steps_per_second = row.get("tokens_per_s", 0) * row.get("step", 0) / row.get("tokens", 1)
     seconds_left = None
@@ -150,6 +150,12 @@ def _add_training_progress(found: Status, run: RunFolder, history: History) -> S
         seconds_left = round((steps - step) / steps_per_second)
     val_loss = next((each["val_loss"] for each in reversed(rows) if "val_loss" in each), None)
     return replace(found, step=step, steps=steps, loss=row.get("loss"), val_loss=val_loss, seconds_left=seconds_left)
+
+
+def _has_reached(step: int, run: RunFolder, attempt: Attempt | None) -> bool:
+    """Tell whether an attempt has trained up to this step, and has saved it."""
+    first_step = attempt.start.step if attempt and attempt.start else None
+    return (first_step or 0) < step and run.checkpoints.path(step).exists()
 
 
 def _read_length(run: RunFolder) -> int | None:

@@ -1,11 +1,13 @@
-"""Making a run's run.json and config.toml again if they are lost, from a checkpoint or from each other."""
+"""Making a run's small files again if they are lost: from a checkpoint, from each other or from the data."""
 
+import shutil
 import uuid
+from pathlib import Path
 
 from rankwise.core import files
 from rankwise.core.console import log
 from rankwise.data.corpus import open_corpus
-from rankwise.data.tokenizer import load_tokenizer
+from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError, ignore
 from rankwise.recipe import load_config, to_toml
 from rankwise.store.run import RunFolder
@@ -29,6 +31,30 @@ def restore_lost_files(run: RunFolder) -> None:
     if not run.config_file.exists() or run.config_file.stat().st_size == 0:
         files.write_atomic(run.config_file, to_toml(run.manifest().config))
         log.warning(f"{run.config_file} was lost, and is restored from run.json.")
+
+
+def restore_tokenizer(run: RunFolder, tokenizer: Tokenizer) -> None:
+    """Write a run's copy of its tokenizer again if it is lost or damaged. The old files are kept beside it."""
+    if _holds(run.tokenizer, tokenizer):
+        return
+    old = run.tokenizer.with_name("damaged-tokenizer")
+    if run.tokenizer.exists():
+        shutil.copytree(run.tokenizer, old, dirs_exist_ok=True)
+    tokenizer.save(run.tokenizer)
+    kept = f" The old files are in {old}." if old.exists() else ""
+    log.warning(f"{run.tokenizer} was lost or damaged, and is restored from the data's tokenizer.{kept}")
+
+
+def _holds(folder: Path, tokenizer: Tokenizer) -> bool:
+    """Tell whether a folder holds this tokenizer. Its settings only have to be readable, since a user may edit them."""
+    definition, settings = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    with ignore(FileNotFoundError, UserError):
+        files.read_json(settings)
+        if definition.read_bytes() == tokenizer.definition.encode():
+            return True
+        # Another version of the library may have written it in another way.
+        return load_tokenizer(str(folder.absolute())).definition == tokenizer.definition
+    return False
 
 
 def _has_manifest_file(run: RunFolder) -> bool:

@@ -35,7 +35,7 @@ from rankwise.train.branching import announce_branch, check_branch, check_length
 from rankwise.train.chats import announce_chats, announce_few_validation_chats, check_loss_on_chats
 from rankwise.train.fork_point import ForkPoint, find_fork_point
 from rankwise.train.job import TrainRequest
-from rankwise.train.restore import restore_lost_files
+from rankwise.train.restore import restore_lost_files, restore_tokenizer
 from rankwise.train.resuming import check_same_batches, check_same_data_as_planned, check_same_experiment
 from rankwise.train.trial.launch import Trials, try_out
 
@@ -72,6 +72,8 @@ class ValidatedRun:
             self.chosen.keep_source(self.run, is_frozen=self.manifest.config.lora.rank is not None)
         if self.tokenizer and (self.fork_point or not self.resume):
             self.tokenizer.save(self.run.tokenizer)
+        elif self.tokenizer:
+            restore_tokenizer(self.run, self.tokenizer)
         if self.fork_point:
             self.fork_point.hand_over(self.run)
 

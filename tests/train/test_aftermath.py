@@ -1,0 +1,53 @@
+"""What the fault campaign has found in a run's folder after a kill or after damage."""
+
+import shutil
+
+import pytest
+
+from rankwise import api
+from rankwise.store.run import RunFolder
+from tests.train.test_prepare import prepared
+
+DAMAGES = {
+    "lost": lambda path: path.unlink(),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:20]),
+    "flipped": lambda path: path.write_bytes(path.read_bytes().replace(b'"a":97', b'"a":96')),
+}
+
+
+@pytest.fixture
+def run(finished_run, tmp_path):
+    return RunFolder(shutil.copytree(finished_run, tmp_path / "run"))
+
+
+def test_a_run_that_was_killed_after_its_last_checkpoint_has_finished(run):
+    *events, _ = run.attempts_file.read_text().splitlines(keepends=True)
+    run.attempts_file.write_text("".join(events))
+    (status,) = api.status(run.path)
+    assert (status.state, status.reason, status.attempts) == ("finished", "", ["killed"])
+
+    shutil.rmtree(run.checkpoints.path(40))
+    (status,) = api.status(run.path)
+    assert (status.state, status.reason) == ("failed", "killed")
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_resume_restores_the_copy_of_the_tokenizer(run, damage):
+    definition = run.tokenizer / "tokenizer.json"
+    intact = definition.read_bytes()
+    DAMAGES[damage](definition)
+    prepared(run.path, {"train.steps": 41}, recipe=None)
+    assert definition.read_bytes() == intact
+    assert (run.path / "damaged-tokenizer/tokenizer_config.json").exists()
+
+
+def test_a_resume_keeps_the_settings_of_the_tokenizer_unless_they_are_unreadable(run):
+    settings = run.tokenizer / "tokenizer_config.json"
+    intact = settings.read_bytes()
+    settings.write_text('{"chat_template": "mine"}')
+    prepared(run.path, {"train.steps": 41}, recipe=None)
+    assert settings.read_text() == '{"chat_template": "mine"}'
+
+    DAMAGES["cut"](settings)
+    prepared(run.path, {"train.steps": 41}, recipe=None)
+    assert settings.read_bytes() == intact
