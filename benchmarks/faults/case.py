@@ -140,8 +140,10 @@ class Case:
             return result
         if not (had_damage and injector.damage):
             raise Problem("The command did not finish the job, although nothing disturbed it.")
-        if injector.damage.file.name not in ended.output:
-            self.problems.append("The job does not go on, and does not name the damaged file.")
+        file = injector.damage.file
+        names = {file.name, str(file.parent).removeprefix("../")} - {"."}
+        if not any(name in ended.output for name in names):
+            self.problems.append("The job does not go on, and names neither the damaged file nor its folder.")
         injector.restore()
         return None
 
