@@ -3,6 +3,7 @@
 import json
 import sys
 import venv
+from unittest.mock import Mock
 
 import pytest
 
@@ -106,6 +107,26 @@ def test_tokenizing_on_snellius_uses_the_cores_that_it_pays_for(tmp_path):
     corpus = write_corpus(tmp_path / "text.jsonl")
     assert api.submit_tokenizing(corpus, **options).script.count("--cpus-per-task=16\n") == 2
     assert api.submit_tokenizing(corpus, workers=32, **options).script.count("--cpus-per-task=32\n") == 2
+
+
+@pytest.mark.slurm
+def test_a_refusal_that_comes_after_the_trial_leaves_no_job_behind(slurm, tokens, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankwise.jobs.submit.try_script", lambda _: Mock(lacks_nodes=False))  # it has missed the limit
+    slurm.add_partition("single", "MaxNodes=1")
+    (tmp_path / "site.toml").write_text('gpus_per_node = 2\npartition = "single"')
+    options = {"ranks": 4, "queueing": api.Queueing(tmp_path / "site.toml")}
+    settings = SETTINGS | {"data.path": tokens}
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/notes.txt").touch()
+    for submit in (
+        lambda: api.submit(["true"], out=tmp_path / "mine", **options),
+        lambda: api.submit_training("tiny", settings, out=tmp_path / "out", **options),
+        lambda: api.submit_sweep("tiny", settings, grid={"train.seed": [1, 2]}, out=tmp_path / "out", **options),
+    ):
+        with pytest.raises(UserError, match="taken the job out of the queue"):
+            submit()
+        assert sorted(path.name for path in tmp_path.rglob("*")) == ["mine", "notes.txt", "site.toml"]
+    assert not client.queue()
 
 
 @pytest.mark.slurm

@@ -56,6 +56,7 @@ def claim(folder: ArrayFolder) -> Iterator[None]:
     with lock.claim(folder.path), hold_job(folder):
         if folder.submitted_jobs() != known:  # another submission had the lock before us
             ensure_not_queued(folder)
+        folder.set_aside_damaged()
         was_stopped = folder.stop_file.exists()
         earlier_start = _start_time(folder)
         folder.stop_file.unlink(missing_ok=True)

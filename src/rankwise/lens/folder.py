@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from rankwise.core import files
+from rankwise.lens import checkpoint
 from rankwise.lens.accumulator import Origin
 from rankwise.lens.prompts import Prompt
 from rankwise.store.lens import LensFolder
@@ -30,6 +31,14 @@ class FitPlan(BaseModel):
 
 class FitFolder(LensFolder):
     """Adds the plan, which cannot be read without torch."""
+
+    def set_aside_damaged(self) -> None:
+        """Rename each checkpoint or lens that is damaged, so that the fit does its prompts again."""
+        damaged_shards = [path for path in self.shard_checkpoints() if checkpoint.set_aside_if_damaged(path)]
+        checkpoint.set_aside_if_damaged(self.checkpoint)
+        checkpoint.set_aside_if_damaged(self.lens)
+        if damaged_shards and self.shard_checkpoints() and self.checkpoint.exists():
+            checkpoint.set_aside(self.checkpoint)  # it is the sum of the shards as they were, and is written again
 
     def write_plan(self, plan: FitPlan) -> None:
         """Store the plan for the shards and the merge to read."""

@@ -15,7 +15,6 @@ from rankwise.lens import planning, results
 from rankwise.lens.folder import FitFolder
 from rankwise.lens.options import Options
 from rankwise.lens.outcomes import Fitted
-from rankwise.lens.repair import set_aside_damaged
 from rankwise.lens.source import ModelSource
 from rankwise.slurm import script
 from rankwise.store.task import MERGE
@@ -34,7 +33,6 @@ def submit_fit(
     def check() -> JobSpec:
         if not queueing.dry_run:
             planning.wait_for_earlier_shards(folder)
-            set_aside_damaged(folder)
         source = ModelSource(model, options.tokenizer, trust_code=options.trust_code)
         ranks, merge_in_task = fit_array(options.ranks or 1, queueing)
         if ranks < (options.ranks or 1):

@@ -48,6 +48,9 @@ class ArrayFolder(TaskOwner):
     def is_finished(self) -> bool:
         """Tell whether the job's result is complete."""
 
+    def set_aside_damaged(self) -> None:
+        """Put damaged work out of the way before a start, if the kind has to know of that when it plans."""
+
     def is_listed(self) -> bool:
         """Tell whether `status` shows this job among others."""
         return self.is_job()

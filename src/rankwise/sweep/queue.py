@@ -10,7 +10,7 @@ from rankwise.core import files
 from rankwise.core.console import log, plural
 from rankwise.jobs.job_limit import fit_sweep
 from rankwise.jobs.scripts import SubmitOptions
-from rankwise.jobs.submit import SubmitResult, submit_script, try_scripts
+from rankwise.jobs.submit import SubmitResult, submit_script, try_scripts, undo_if_refused
 from rankwise.jobs.submit_third_party import check_metrics_nodes
 from rankwise.slurm import script
 from rankwise.store.sweep import SweepFolder
@@ -43,25 +43,38 @@ def submit_trials(
     if options.dry_run:
         return [SubmitResult([text]) for text in scripts]
     try_scripts(options, folder.path, scripts[:1])
-    set_up()
-    folder.logs.mkdir(exist_ok=True)
-
-    results: list[SubmitResult] = []
-    for array, text in zip(arrays, scripts, strict=True):
-        for group in array:
-            _write_own_scripts(group, ranks, options)
-        files.write_atomic(folder.script_file, text)
-        dependency = []
-        if results and max_parallel:
-            dependency.append(f"--dependency=afterany:{results[-1].job_ids[0]}")
-        array_id = submit_script(folder.script_file, *dependency)
-        results.append(SubmitResult([text], [array_id]))
-        for index, group in enumerate(array):
-            job_id = f"{array_id}_{index}"
-            for trial in group:
-                trial.run.record_submission(job_id, ranks, shared=is_shared)
-                trial.run.link_slurm_log(job_id, folder.slurm_log(job_id))
+    with undo_if_refused(folder):
+        set_up()
+        folder.logs.mkdir(exist_ok=True)
+        results = [_queue_array(folder, arrays[0], scripts[0], ranks, options, is_shared=is_shared)]
+    for array, text in zip(arrays[1:], scripts[1:], strict=True):
+        after = results[-1].job_ids[0] if max_parallel else None
+        results.append(_queue_array(folder, array, text, ranks, options, is_shared=is_shared, after=after))
     return results
+
+
+def _queue_array(
+    folder: SweepFolder,
+    array: list[Group],
+    text: str,
+    ranks: int,
+    options: SubmitOptions,
+    *,
+    is_shared: bool,
+    after: str | None = None,
+) -> SubmitResult:
+    """Queue one array with its script. It waits for the job `after`, if there is one."""
+    for group in array:
+        _write_own_scripts(group, ranks, options)
+    files.write_atomic(folder.script_file, text)
+    dependency = [f"--dependency=afterany:{after}"] if after else []
+    array_id = submit_script(folder.script_file, *dependency)
+    for index, group in enumerate(array):
+        job_id = f"{array_id}_{index}"
+        for trial in group:
+            trial.run.record_submission(job_id, ranks, shared=is_shared)
+            trial.run.link_slurm_log(job_id, folder.slurm_log(job_id))
+    return SubmitResult([text], [array_id])
 
 
 def _share_jobs(trials: list[ValidatedRun], max_shared_jobs: int, options: SubmitOptions) -> list[Group]:
