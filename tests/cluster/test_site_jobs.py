@@ -121,7 +121,7 @@ def test_a_refusal_that_comes_after_the_trial_leaves_no_job_behind(slurm, tokens
     for submit in (
         lambda: api.submit(["true"], out=tmp_path / "mine", **options),
         lambda: api.submit_training("tiny", settings, out=tmp_path / "out", **options),
-        lambda: api.submit_sweep("tiny", settings, grid={"train.seed": [1, 2]}, out=tmp_path / "out", **options),
+        lambda: api.sweep("tiny", settings, grid={"train.seed": [1, 2]}, out=tmp_path / "out", **options),
     ):
         with pytest.raises(UserError, match="taken the job out of the queue"):
             submit()
