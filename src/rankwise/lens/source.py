@@ -37,6 +37,11 @@ class ModelSource:
         self.tokenizer = self._found.hf_tokenizer()
 
     @cached_property
+    def vocab(self) -> int:
+        """The number of token ids that both the tokenizer and the model know. The model may have spare rows."""
+        return min(max(self.tokenizer.get_vocab().values()) + 1, self.config.vocab_size)
+
+    @cached_property
     def fingerprint(self) -> str:
         """A hash of what the model computes. Making it reads all the weights."""
         with explain_load_errors(self.name):
@@ -66,7 +71,7 @@ class ModelSource:
     def _build_decoder(self, device: torch.device, dtype: torch.dtype) -> Decoder:
         if self._own:
             return OwnDecoder(self._own.to(device), self.config, dtype)
-        return Decoder(self._found.build(dtype).to(device))
+        return Decoder(self._found.build_on(device, dtype))
 
     def _check_causal(self, decoder: Decoder) -> None:
         """Refuse a model such as BERT, which transformers also loads as a causal language model."""
