@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from rankwise.core.exit_status import MACHINE_ERRNOS
 from rankwise.core.files import explain
 from rankwise.doctor.causes import verdict
 from rankwise.doctor.logs.diagnose import diagnose_text
@@ -42,11 +43,13 @@ class Task:
         self.index = folder.index
         self.job_path = folder.owner.path
         self.signals = StopSignals()
+        self.done = 0.0  # the last report
         self._defers_stop = False
         self._reported = -math.inf
 
     def report(self, done: float) -> None:
         """Say how many units of work are done, in fractions. A task that stops reporting is taken for hung."""
+        self.done = done
         now = time.monotonic()
         if now - self._reported >= REPORT_SECONDS:
             self._reported = now
@@ -103,7 +106,8 @@ def work(folder: TaskFolder) -> EndEvent:
     except (UserError, JobFailed) as error:
         end = EndEvent(state=EndState.FAILED, verdict=diagnose_error(error), final=True)
     except Exception as error:
-        traceback.print_exc()
+        if not (isinstance(error, OSError) and error.errno in MACHINE_ERRNOS):  # no line of code is to blame for those
+            traceback.print_exc()
         end = EndEvent(state=EndState.FAILED, verdict=diagnose_error(error))
     with ignore(OSError):
         folder.record(end)
