@@ -27,6 +27,7 @@ from rankwise.model.parent import point_at_frozen_model, start_from
 from rankwise.model.shape import resolve_shape
 from rankwise.own_code import kept
 from rankwise.own_code.gather import gather_code
+from rankwise.plan.auto import Derivation, derive
 from rankwise.recipe import DEFAULT_RECIPE, load_config, to_toml, validate
 from rankwise.store.checkpoints import Checkpoint, SharedCheck
 from rankwise.store.run import RunFolder
@@ -57,6 +58,7 @@ class ValidatedRun:
     code: kept.RunCode
     trial: TrialResult | None
     fork_point: ForkPoint | None  # set for a branch that is still to be made
+    derivation: Derivation
 
     @property
     def is_finished(self) -> bool:
@@ -99,6 +101,7 @@ class ValidatedRun:
         config = self.manifest.config
         data = self.corpus.train
         position = self.manifest.position
+        self.derivation.announce()
         log.info(
             f"{self.shape.arch}, {format_count(self.shape.parameters)} parameters, {config.optim.label}: "
             f"{config.steps:,} steps of {config.tokens_per_step:,} tokens, "
@@ -157,6 +160,8 @@ def check_request(
     recipe = _choose_recipe(past, request, earlier)
     config = load_config(recipe, request.overrides)
     corpus = _open_corpus_once(config.data, corpora)
+    derivation = derive(config, corpus.vocab, len(corpus.train), earlier.config if earlier else None)
+    config = derivation.config
     resume = parent.checkpoint if parent else run.newest_checkpoint(thorough=thorough, shared=shared_check)
 
     saved_model = earlier.config.model if earlier and resume else None
@@ -193,7 +198,7 @@ def check_request(
         check_same_batches(run, saved, manifest)
     if parent:
         check_length(parent, manifest.config)
-    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen, code, trial, parent)
+    return ValidatedRun(run, saved, manifest, shape, corpus, tokenizer, resume, chosen, code, trial, parent, derivation)
 
 
 def _locate_first_weights(run: RunFolder, config: Config, chosen: ChosenModel, *, is_resumed: bool) -> str | None:
