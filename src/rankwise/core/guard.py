@@ -9,6 +9,7 @@ import errno
 import json
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from rankwise.errors import JobFailed, ignore
 from rankwise.verdict import CauseId, Verdict
 
 INHERITED = "RANKWISE_HELD_FOLDERS"  # tells a child process which folders its parent holds
+FRESH_SECONDS = 0.01  # if a look at the folder took longer, the process may have been suspended, so it looks again
+MAX_LOOKS = 3
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 # For each audit event that changes files: where its arguments have the paths, and the folder that they start from.
 WRITES: dict[str, tuple[tuple[int, ...], int | None]] = {
@@ -65,9 +68,13 @@ class HeldFolder:
 
     def is_lost(self) -> bool:
         """Tell whether the path has ever been found to lead elsewhere. A fault of the file server does not count."""
-        if not self.was_lost:
+        for _ in range(MAX_LOOKS):
+            started = time.monotonic()
             with ignore(OSError):
-                self.was_lost = not self._is_in_place()
+                if not self._is_in_place():
+                    self.was_lost = True
+            if self.was_lost or time.monotonic() - started < FRESH_SECONDS:
+                break
         return self.was_lost
 
     def find_new_place(self) -> Path | None:
