@@ -1,12 +1,18 @@
 import json
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 
 from rankwise import api, cli
 from rankwise.core import gpus
-from rankwise.recipe import parse_overrides
+from rankwise.core.hardware import Hardware
+from rankwise.model.measured import MeasuredModel
+from rankwise.plan.layout import best_layout
+from rankwise.plan.speed import Machines, gpu_seconds
+from rankwise.recipe import load_config, parse_overrides
+from tests.data.chat_folders import random_chats, write_chat_folder
 from tests.tiny import metrics, rankwise
 
 SMALL_DATA = {"train.batch": 16, "data.seq_len": 32}
@@ -184,3 +190,83 @@ def test_reducing_in_bf16_is_advised_only_where_the_network_is_the_limit():
     assert "reduce_precision=bf16" not in advice_of(in_bf16)
     assert "reduce_precision=bf16" not in advice_of(plan(4, "fp32"))
     assert in_bf16.tokens_per_s > 1.2 * in_fp32.tokens_per_s
+
+
+def test_a_gpu_takes_the_place_of_a_site(site, capsys):
+    plan = api.plan("llama3-1b", gpu="A100 80GB", ranks=4)
+    on_site = api.plan("llama3-1b", site=site('gpu = "a100-80gb"'), ranks=4)
+    assert (plan.gpu, plan.hours, plan.settings) == ("a100-80gb", on_site.hours, on_site.settings)
+    assert (plan.cost, plan.requeues) == (None, None)
+    assert cli.main(["plan", "llama3-1b", "--gpu", "h100", "--gpus", "16"]) == 0
+    text = capsys.readouterr().out
+    assert "16 x h100-80gb on 2 nodes" in text
+    assert "assumes nodes of 8 GPUs" in text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs --site, or --gpu with one of v100-16gb"),
+        ({"gpu": "h100", "site": "snellius-h100"}, "only one of them"),
+        ({"gpu": "a100-64gb"}, "is not known. Did you mean a100-"),
+        ({"gpu": ""}, "is not known"),
+        ({"gpu": "4"}, "number of GPUs with --ranks"),
+        ({"gpu": "h100", "ranks": 12}, "multiple of 8"),
+    ],
+)
+def test_a_bad_choice_of_gpu_is_refused(options, message):
+    with pytest.raises(api.UserError, match=message):
+        api.plan("llama3-1b", **options)
+
+
+def test_too_many_gpus_get_a_warning_whose_advice_ends_the_waste():
+    wasteful = api.plan("llama3-1b", site="snellius-h100", ranks=256)
+    (warning,) = [text for text in wasteful.advice if "wastes" in text]
+    ranks, *settings = warning.partition("--ranks ")[2].rstrip(".").split()
+    better = api.plan("llama3-1b", parse_overrides(settings), site="snellius-h100", ranks=int(ranks))
+    assert better.ranks == 64
+    assert f"costs {wasteful.cost / better.cost:.1f} times as much" in warning
+    assert f"({wasteful.cost - better.cost:,.0f} SBU)" in warning
+    assert "wastes" not in advice_of(better)
+
+
+def test_every_cost_has_its_unit(site, capsys):
+    def show(*lines):
+        path = site('gpu = "h100"', "cost_per_gpu_hour = 0.005", *lines)
+        assert cli.main(["plan", "llama3-1b", "--site", str(path), "--scaling"]) == 0
+        return capsys.readouterr().out
+
+    assert re.search(r"(?s)costing 0\.[1-9]\d €\n.*COST is in €", show('cost_unit = "€"'))
+    assert show().count("units of the site's cost_per_gpu_hour") == 2
+
+
+def test_the_epochs_are_the_same_number_everywhere(tokens, tmp_path, caplog):
+    assert "reads its data 14.6 times" in advice_of(api.plan("llama3-1b", gpu="h100", data_size="685M"))
+
+    chats = write_chat_folder(tmp_path / "chats", random_chats(20))
+    mix = {"data.path": [tokens, chats], "data.weights": [1, 1], "train.epochs": 2}
+    queueing = api.Queueing("snellius-h100", dry_run=True)
+    for settings, start in (
+        ({"data.path": chats, "train.epochs": 7}, "The run reads its data 7 times"),
+        (mix, f"The run reads {chats} "),
+    ):
+        settings["data.seq_len"] = 64
+        (warning,) = [text for text in api.plan("tiny", settings, gpu="h100").advice if "memorise" in text]
+        assert warning.startswith(start)
+        api.submit_training("tiny", settings, out=tmp_path / "run", queueing=queueing)
+        assert warning in caplog.messages
+
+    caplog.clear()
+    api.submit_training("tiny", {"data.path": tokens, "train.epochs": 4}, out=tmp_path / "run", queueing=queueing)
+    assert "memorise" not in caplog.text
+
+
+def test_a_model_that_gathers_fp32_waits_twice_as_long_for_its_weights():
+    config = load_config("tiny", {"train.batch": 8, "train.parallel": "fsdp", "train.keep_weights": True})
+    gpu = gpus.find("a6000")
+    machines = Machines(gpu, node_ranks=8, network_bytes_per_s=1e9, bf16=True)
+    model = MeasuredModel(arch="own", vocab=257, parameters=10**9, trained_parameters=10**9, flops=1)
+    layout = best_layout(config, model, Hardware("cuda", 8, 8, 2**40, bf16=True))
+    in_bf16 = gpu_seconds(config, model, layout, machines)
+    in_fp32 = gpu_seconds(config, replace(model, works_in_bf16=False), layout, machines)
+    assert in_fp32 - in_bf16 == pytest.approx(2 * 10**9 * 7 / 8 / gpu.link_bytes_per_s)

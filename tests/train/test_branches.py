@@ -250,7 +250,8 @@ def kill_before_each_change(parent, folder):
         if child == 0:
             die_while_making(folder / str(changes), parent, changes)
         if os.waitpid(child, 0)[1] == 0:
-            return [folder / str(number) for number in range(changes + 1)]
+            break
+    return [folder / str(number) for number in range(changes + 1)]
 
 
 def test_a_kill_at_any_moment_leaves_a_branch_or_a_folder_that_cannot_train(parent, tmp_path):

@@ -1,4 +1,4 @@
-"""Estimate whether a run fits on a site's GPUs, which settings it needs, and its time and cost."""
+"""Estimate whether a run fits on some GPUs, which settings it needs, and its time and cost."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -9,9 +9,10 @@ from rankwise.cli.options import SITE_HELP, add_settings, add_trust_code, split_
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "rankwise plan [RECIPE] [section.key=value ...] --site SITE [--ranks N] [options]"
+    parser.usage = "rankwise plan [RECIPE] [section.key=value ...] (--gpu NAME | --site SITE) [--ranks N] [options]"
     add_settings(parser, "then overrides; if you have no data yet, set model.vocab")
-    parser.add_argument("--site", required=True, help=SITE_HELP)
+    parser.add_argument("--gpu", metavar="NAME", help="the kind of GPU, such as a100-80gb or h100, if you have no site")
+    parser.add_argument("--site", help=SITE_HELP)
     parser.add_argument("--ranks", "--gpus", type=int, default=1, metavar="N", help="the number of GPUs (default: 1)")
     parser.add_argument("--time", help="each job's time limit (default: the site's max_time)")
     parser.add_argument(
@@ -33,6 +34,7 @@ def run(args: Namespace) -> None:
         recipe,
         parse_overrides(overrides),
         site=args.site,
+        gpu=args.gpu,
         ranks=args.ranks,
         time=args.time,
         data_size=args.data_size,

@@ -3,7 +3,7 @@
 import math
 
 from rankwise.config import Config
-from rankwise.core.console import format_count
+from rankwise.core.console import format_count, plural, printable
 from rankwise.model.measured import MeasuredModel, ModelFacts
 from rankwise.model.shape import default_hidden
 from rankwise.plan.launches import count_launches, host_seconds
@@ -16,12 +16,16 @@ from rankwise.plan.layout import (
     smallest_change,
     uses_bf16,
 )
+from rankwise.plan.results import Scale, format_amount
 from rankwise.plan.scenario import CLEARLY_FASTER, Scenario
 from rankwise.plan.speed import gpu_seconds
 
 TOKENS_PER_PARAMETER = 20  # about the best use of compute (Hoffmann et al., 2022)
 USEFUL_EPOCHS = 4  # up to here, repeated data is nearly as good as new data (Muennighoff et al., 2023)
 MAX_BYTES_PER_TOKEN = 4  # in a token file
+# The cost of a run, as a multiple of its lowest cost on fewer GPUs.
+WASTEFUL = 1.5
+ECONOMICAL = 1.2
 
 # A model with more parameters than this in its blocks needs a batch of more tokens than this.
 LARGE_MODEL_PARAMETERS = 2e8
@@ -62,7 +66,7 @@ def waits_for_host(scenario: Scenario, layout: Layout) -> bool:
 
 
 def on_data(scenario: Scenario, data_tokens: int | None) -> list[str]:
-    """Warn if the model is too large for the data or for the length of the run, or if the data is repeated often."""
+    """Warn if the model is too large for the data or for the length of the run."""
     shape = scenario.shape
     trained = scenario.tokens
     needed = TOKENS_PER_PARAMETER * shape.parameters
@@ -82,13 +86,48 @@ def on_data(scenario: Scenario, data_tokens: int | None) -> list[str]:
             f"{format_count(trained)}. If there is no more data, the model is too large. "
             f"{_suggest_model(shape, trained)}"
         )
-    if data_tokens and trained > (USEFUL_EPOCHS + 0.5) * data_tokens:
-        advice.append(
-            f"The run reads its data {_format_roughly(trained / data_tokens)} times. After {USEFUL_EPOCHS} epochs, a "
-            f"model gains little and begins to memorise. Add text, or set "
-            f"train.tokens={USEFUL_EPOCHS * data_tokens:.2g}."
-        )
     return advice
+
+
+def on_repeats(config: Config, source_epochs: list[float], *, is_branch: bool = False) -> list[str]:
+    """Warn if the run repeats its data often. `source_epochs` has one number for each of data.weights, or one."""
+    most = max(source_epochs, default=0)
+    if most <= USEFUL_EPOCHS + 0.5:
+        return []
+    data = "its data"
+    remedy = f"set train.tokens={config.steps * config.tokens_per_step * USEFUL_EPOCHS / most:.2g}"
+    if len(source_epochs) > 1:
+        assert config.data.path is not None
+        data = printable(config.data.path[source_epochs.index(most)])
+        remedy = "lower that path's share in data.weights"
+    elif is_branch:  # a part of its tokens may have been other data
+        remedy = "make the branch shorter"
+    return [
+        f"The run reads {data} {format_count(most)} times. After {USEFUL_EPOCHS} epochs, a model gains little and "
+        f"begins to memorise. Add text, or {remedy}."
+    ]
+
+
+def on_waste(scenario: Scenario, planned: Scale, scaling: list[Scale]) -> list[str]:
+    """Warn if the run costs far more than it would on fewer GPUs, and name the most GPUs that it uses well."""
+    fewer = [scale for scale in scaling if scale.fits and scale.ranks < planned.ranks]
+    if not planned.fits or not fewer:
+        return []
+    lowest = min(scale.gpu_hours for scale in fewer)
+    if scenario.best_scale(planned.ranks).gpu_hours < WASTEFUL * lowest:
+        return []  # if other settings are the cure, `on_layout` names them
+    better = [scale for scale in fewer if scale.gpu_hours <= ECONOMICAL * lowest][-1]
+    words = f"--ranks {better.ranks}"
+    if better != scenario.scale_if_possible(better.ranks):
+        words += f" {better.settings}"
+    saving = f"{format_amount(planned.gpu_hours - better.gpu_hours)} GPU-hours"
+    if planned.cost and better.cost and scenario.site.cost_unit:
+        saving += f" ({format_amount(planned.cost - better.cost)} {scenario.site.cost_unit})"
+    return [
+        f"This wastes GPUs. It costs {planned.gpu_hours / better.gpu_hours:.1f} times as much as on "
+        f"{plural(better.ranks, 'GPU')}, where it takes {format_amount(better.hours)} hours instead of "
+        f"{format_amount(planned.hours)}. To save {saving}, give {words}."
+    ]
 
 
 def on_batch(config: Config, shape: ModelFacts, ranks: int) -> list[str]:

@@ -73,16 +73,11 @@ def _replicated_gradients(model: MeasuredModel, step: StepSpec, moment: Moment) 
     return FP32 * min(complete, model.trained_parameters)
 
 
-def _gathered_bytes(model: MeasuredModel, step: StepSpec) -> int:
-    """Return the bytes of a number in a weight that FSDP has gathered, and in its gradient."""
-    return step.element_bytes if model.works_in_bf16 else FP32
-
-
 def _gathered_weights(model: MeasuredModel, step: StepSpec, moment: Moment) -> float:
     """Count what FSDP has gathered. All that lies outside the blocks stays gathered during both passes."""
-    all_blocks = _gathered_bytes(model, step) * model.block_parameters
+    all_blocks = step.gathered_bytes * model.block_parameters
     one_block = all_blocks / model.layers
-    outside = _gathered_bytes(model, step) * model.parameters - all_blocks
+    outside = step.gathered_bytes * model.parameters - all_blocks
     gather_buffer = one_block if step.shards > 1 else 0
     if not step.keep_weights:
         return outside + gather_buffer + (one_block if moment.in_block else 0)
@@ -95,7 +90,7 @@ def _gathered_weights(model: MeasuredModel, step: StepSpec, moment: Moment) -> f
 
 def _sharded_gradients(model: MeasuredModel, step: StepSpec, moment: Moment) -> float:
     """Count the gradients under FSDP. Those outside the blocks stay unsharded until the backward pass has ended."""
-    size: float = _gathered_bytes(model, step) * moment.other_gradients
+    size: float = step.gathered_bytes * moment.other_gradients
     if step.keep_gradients and step.accumulates:
         size += step.reduced_bytes * model.trained_parameters
     elif step.accumulates:
@@ -106,14 +101,14 @@ def _sharded_gradients(model: MeasuredModel, step: StepSpec, moment: Moment) -> 
         one_block = model.trained_block_parameters / model.layers
         size += step.reduced_bytes * one_block  # the buffer of the reduce-scatter that is running
         if moment.in_block:
-            size += _gathered_bytes(model, step) * one_block / 2
+            size += step.gathered_bytes * one_block / 2
     return size
 
 
 def _last_exchange(model: MeasuredModel, step: StepSpec) -> float:
     """Count the gradients while FSDP copies those outside the blocks into the buffer of their reduce-scatter."""
     outside = model.trained_parameters - model.trained_block_parameters
-    unsharded = step.reduced_bytes if step.keep_gradients and step.accumulates else _gathered_bytes(model, step)
+    unsharded = step.reduced_bytes if step.keep_gradients and step.accumulates else step.gathered_bytes
     sharded = model.trained_block_parameters
     if step.accumulates and not step.keep_gradients:
         sharded += outside

@@ -50,3 +50,15 @@ class Plan(Scale):
     scaling: list[Scale]  # on 1 to 256 GPUs
     trained_parameters: int = 0  # fewer than `parameters` under LoRA
     memory_is_known: bool = True  # if not, the figures leave out the activations and the logits
+    cost_unit: str | None = None  # the site's name for the unit of `cost`
+
+
+def format_amount(amount: float) -> str:
+    """Write hours or money, with more decimals for a smaller amount."""
+    if amount >= 100:
+        return f"{amount:,.0f}"
+    if amount >= 1:
+        return f"{amount:.1f}"
+    if amount >= 0.01:
+        return f"{amount:.2f}"
+    return f"{amount:.4f}"

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from rankwise.config import Config
-from rankwise.core.console import log
 from rankwise.core.gpus import Gpu
-from rankwise.errors import UserError
+from rankwise.errors import UserError, ignore
 from rankwise.model.measured import ModelFacts
 from rankwise.plan.layout import Layout, best_layout, count_memory, fits, headroom, uses_bf16
 from rankwise.plan.results import Scale
@@ -79,13 +78,17 @@ class Scenario:
         """Estimate the run on this many GPUs, with its own settings."""
         return self.estimate(self.layout(ranks))
 
+    def scale_if_possible(self, ranks: int) -> Scale | None:
+        """Return `scale`, or None if train.shard_ranks does not divide this many ranks."""
+        with ignore(UserError):
+            return self.scale(ranks)
+        return None
+
     def best_scale(self, ranks: int) -> Scale:
         """Estimate the run with its own settings, unless other ones are clearly faster or are the only ones to fit."""
         alternative = self._best_alternative(ranks)
-        try:
-            own = self.scale(ranks)
-        except UserError as error:  # train.shard_ranks does not divide this many ranks
-            log.debug(f"The run's own settings do not work on {ranks} ranks: {error}")
+        own = self.scale_if_possible(ranks)
+        if own is None:
             return alternative
         is_clearly_faster = alternative.hours < CLEARLY_FASTER * own.hours
         if alternative.fits and (is_clearly_faster or not own.fits):

@@ -86,7 +86,7 @@ def gpu_seconds(config: Config, shape: ModelFacts, layout: Layout, machines: Mac
 def _forward_backward_seconds(step: StepSpec, micro_step_seconds: float, shards: _Ring) -> float:
     """Return the time of all micro-steps, including the time that they wait for FSDP's collectives."""
     shape = step.shape
-    all_gather = shards.seconds(step.element_bytes * shape.parameters, shape.layers)
+    all_gather = shards.seconds(step.gathered_bytes * shape.parameters, shape.layers)
     reduce_scatter = shards.seconds(step.reduced_bytes * count_trained(shape), shape.layers)
     per_micro_step = 0.0
     per_step = 0.0

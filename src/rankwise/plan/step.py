@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rankwise.model.measured import ModelFacts
+from rankwise.model.measured import MeasuredModel, ModelFacts
 from rankwise.model.shape import Shape
 
 # The bytes of one number.
@@ -47,6 +47,13 @@ class StepSpec:
     def element_bytes(self) -> int:
         """The bytes of a number in a matmul."""
         return BF16 if self.bf16 else FP32
+
+    @property
+    def gathered_bytes(self) -> int:
+        """The bytes of a number in a weight that FSDP has gathered, and in its gradient."""
+        if isinstance(self.shape, MeasuredModel) and not self.shape.works_in_bf16:
+            return FP32
+        return self.element_bytes
 
     @property
     def reduced_bytes(self) -> int:

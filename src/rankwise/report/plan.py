@@ -3,11 +3,12 @@
 import textwrap
 
 from rankwise.core.console import format_bytes, format_count, plural
-from rankwise.plan.results import Plan, Scale
+from rankwise.plan.results import Plan, Scale, format_amount
 from rankwise.report.tables import Row, align_columns, format_cell, format_table
 
 GIB = 2**30
 ADVICE_WIDTH = 110
+UNNAMED_UNIT = "units of the site's cost_per_gpu_hour"
 PLAN_FOOTNOTE = "These are estimates. Headroom is 2 GiB for CUDA and NCCL, and a tenth for fragmentation."
 SCALING_FOOTNOTE = (
     "These are estimates for the same batch, not measurements. They assume ring collectives that overlap with compute."
@@ -38,6 +39,8 @@ def format_plan(plan: Plan) -> str:
 def format_scaling(plan: Plan) -> str:
     """Write a table with one row for each number of GPUs."""
     table = format_table([_scale_row(scale) for scale in plan.scaling])
+    if plan.cost is not None:
+        table += f"\nCOST is in {plan.cost_unit or UNNAMED_UNIT}."
     if not plan.memory_is_known:
         table += "\nGIB leaves out the activations, which are not known."
     return f"{table}\n{SCALING_FOOTNOTE}"
@@ -75,12 +78,12 @@ def _describe_gpu_memory(plan: Plan) -> str:
 
 
 def _describe_time(plan: Plan) -> str:
-    text = f"{_format_hours(plan.hours)} hours"
+    text = f"{format_amount(plan.hours)} hours"
     if plan.requeues is not None:
         text += f", {plural(plan.requeues, 'requeue')}"
-    text += f"; {_format_hours(plan.gpu_hours)} GPU-hours"
+    text += f"; {format_amount(plan.gpu_hours)} GPU-hours"
     if plan.cost is not None:
-        text += f", costing {plan.cost:,.0f}"
+        text += f", costing {format_amount(plan.cost)} {plan.cost_unit or UNNAMED_UNIT}"
     return text
 
 
@@ -95,19 +98,11 @@ def _scale_row(scale: Scale) -> Row:
         "GIB": f"{scale.gpu_memory_gib:.1f}",
         "MFU": f"{scale.mfu:.0%}",
         "TOKENS/S": format_count(scale.tokens_per_s),
-        "HOURS": _format_hours(scale.hours),
-        "GPU-HOURS": _format_hours(scale.gpu_hours),
-        "COST": format_cell(scale.cost, "{:,.0f}".format),
+        "HOURS": format_amount(scale.hours),
+        "GPU-HOURS": format_amount(scale.gpu_hours),
+        "COST": format_cell(scale.cost, format_amount),
     }
     if scale.fits:
         return row
     empty_row = dict.fromkeys(row, "")
     return empty_row | {"GPUS": row["GPUS"], "LAYOUT": "does not fit", "GIB": row["GIB"]}
-
-
-def _format_hours(hours: float) -> str:
-    if hours >= 100:
-        return f"{hours:,.0f}"
-    if hours >= 1:
-        return f"{hours:.1f}"
-    return f"{hours:.2f}"

@@ -137,6 +137,7 @@ ShellText = Annotated[
     _must_match(r"[^\0\r\ud800-\udfff]*", "plain UTF-8 text"),
     BeforeValidator(_number_to_text),
 ]
+UnitName = Annotated[ShellText, _must_match(r"[^\x00-\x1f\x7f-\x9f]{1,20}", "a short name, such as EUR")]
 VariableName = Annotated[str, _must_match(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")]
 AbsolutePath = Annotated[ShellText, _must_match(r"(/|~/|\$[A-Za-z_{]).*", "an absolute path, such as /scratch/$USER")]
 Gres = Annotated[
@@ -208,6 +209,7 @@ class Site(Section):
     python: PythonCommand = Field(default_factory=list)
     rendezvous_host: SlurmName | None = None
     cost_per_gpu_hour: Real | None = None
+    cost_unit: UnitName | None = None
     cpu: CpuJobs | None = None
     env: dict[VariableName, ShellText] = Field(default_factory=dict)
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from rankwise.core.console import format_bytes, log
 from rankwise.core.hardware import Hardware
+from rankwise.data.epochs import count_epochs_of_sources
 from rankwise.errors import UserError
+from rankwise.plan.advice import on_repeats
 from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
 from rankwise.plan.layout import choose_layout
 from rankwise.store.run import RunFolder
@@ -35,7 +37,18 @@ def check(
         log.info("train.device=cpu, so the job's GPUs will not be used.")
         hardware = replace(hardware, device="cpu", memory=sys.maxsize, bf16=False)
     choose_layout(config, validated.shape, hardware)  # this refuses a run that cannot fit
+    warn_of_repeats(validated)
     return validated
+
+
+def warn_of_repeats(validated: ValidatedRun) -> None:
+    """Warn if a run will go through its data too often, unless it only resumes with the length that it had."""
+    manifest = validated.manifest
+    if validated.saved and validated.saved.config.steps == manifest.config.steps:
+        return
+    epochs = count_epochs_of_sources(manifest.config, validated.corpus.train, manifest.position)
+    for text in on_repeats(manifest.config, epochs, is_branch=manifest.fork is not None):
+        log.warning(text)
 
 
 def check_room(runs: list[ValidatedRun]) -> None:

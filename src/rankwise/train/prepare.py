@@ -25,6 +25,7 @@ from rankwise.store.events import StartEvent
 from rankwise.store.run import RunFolder
 from rankwise.store.sweep import Rungs, SweepManifest
 from rankwise.train.job import Outcome, TrainPlan, TrainRequest
+from rankwise.train.preflight import warn_of_repeats
 from rankwise.train.validation import ValidatedRun, check_request
 
 GIT_SECONDS = 5
@@ -66,6 +67,7 @@ def _prepare_attempt(
     hardware = find_hardware(config.train.device, request.ranks, request.tasks, request.node_tasks)
     layout = choose_layout(config, validated.shape, hardware, _find_earlier_layout(validated))
     validated.announce(_describe_ranks(layout))
+    warn_of_repeats(validated)
     validated.write()
     resume = validated.resume
     if validated.fork_point:  # the ranks read the branch's own copy
