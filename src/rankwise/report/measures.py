@@ -97,7 +97,8 @@ def _step_time_from_metrics(metrics: Columns) -> Measure:
     """Take the step time from the speed that our own training logs."""
     has_speed = np.isfinite(metrics["tokens_per_s"] * metrics["time"])
     log_times = metrics["time"][has_speed]
-    tokens_per_step = metrics["tokens"] / metrics["step"]
+    tokens_per_step = np.diff(metrics["tokens"], prepend=0) / np.diff(metrics["step"], prepend=0)
+    tokens_per_step[0] = tokens_per_step[-1]  # a branch's first row also counts steps of its parent's size
     step_seconds = (tokens_per_step / metrics["tokens_per_s"])[has_speed]
 
     def total_seconds(values: Columns) -> Floats:

@@ -24,6 +24,7 @@ from rankwise.report.tables import used_headings
 from rankwise.report.telemetry import TimeGrid, read_ranks
 from rankwise.report.timeline import Activity, Timeline, build_timeline
 from rankwise.store.events import ReadyEvent, StartEvent
+from rankwise.store.fork import Fork
 from rankwise.store.history import Attempt, History
 from rankwise.store.run import RunFolder
 from rankwise.verdict import CauseId, Verdict
@@ -31,6 +32,7 @@ from rankwise.verdict import CauseId, Verdict
 LOG_TAIL_LINES = 40
 LOG_TAIL_BYTES = 2**14
 MAX_WARNINGS = 20
+PARENT_COLOUR = 2  # a branch's own curves have the first two
 MAX_SKIPPED_STEPS = 5000  # that are considered for a marker
 MAX_MARKERS_PER_PERCENT = 2
 MIN_LEGEND_SHARE = 0.005  # a smaller share of the time would be shown as 0%
@@ -51,6 +53,13 @@ SMALL_CHARTS = {
 }
 
 
+class BeforeFork(NamedTuple):
+    """Where a branch forked, and what was logged up to there."""
+
+    fork: Fork
+    metrics: Columns
+
+
 class TimeSpent(NamedTuple):
     activity: Activity
     seconds: float
@@ -66,11 +75,13 @@ def describe_run(status: Status) -> dict[str, Any]:
     metrics = read_metrics(run.metrics_file, (*METRICS, *loss_figures))
     ranks = read_ranks(run)
     scores = read_scores(run)
-    last_step = metrics["step"].max(initial=1)
+    fork = run.manifest().fork if is_training else None
+    before = BeforeFork(fork, read_metrics(run.parent_metrics_file, (*METRICS, *loss_figures))) if fork else None
+    last_step = metrics["step"].max(initial=fork.step if fork else 1)
 
     record_times = np.concatenate([metrics["time"], *(rank.values["time"] for rank in ranks)])
     timeline = build_timeline(history, status.state, record_times, time.time(), is_training=is_training)
-    seconds = timeline.seconds_by_activity(_seconds_in_steps(metrics))
+    seconds = timeline.seconds_by_activity(_seconds_in_steps(metrics, fork))
     attempts = list_attempts(history, timeline, status.attempts)
 
     settings = {}
@@ -88,8 +99,8 @@ def describe_run(status: Status) -> dict[str, Any]:
         "status": status,
         "verdict": find_verdict(status),
         "warnings": warnings[-MAX_WARNINGS:],
-        "figures": _training_figures(status, metrics) | _time_figures(status, timeline, seconds),
-        "charts": _metric_charts(metrics, loss_figures, history, last_step),
+        "figures": _training_figures(status, metrics, fork) | _time_figures(status, timeline, seconds),
+        "charts": _metric_charts(metrics, loss_figures, history, last_step, before),
         "scores": scores,
         "score_charts": _score_charts(scores, last_step),
         "timeline": draw_timeline(timeline, history),
@@ -117,20 +128,22 @@ def find_verdict(status: Status) -> Verdict | None:
     return None
 
 
-def _seconds_in_steps(metrics: Columns) -> float:
+def _seconds_in_steps(metrics: Columns, fork: Fork | None) -> float:
     """Return the time that the logged steps took, without validating and saving."""
     with np.errstate(all="ignore"):
-        seconds = np.diff(metrics["tokens"], prepend=0) / metrics["tokens_per_s"]
+        seconds = np.diff(metrics["tokens"], prepend=fork.tokens if fork else 0) / metrics["tokens_per_s"]
     return float(finite(seconds).sum())
 
 
-def _training_figures(status: Status, metrics: Columns) -> dict[str, str]:
+def _training_figures(status: Status, metrics: Columns, fork: Fork | None) -> dict[str, str]:
     """Return the headline figures about progress and speed, by their label."""
     figures = {}
     if status.step is not None:
         figures["Step"] = f"{status.step:,}"
         if status.steps:
             figures["Step"] += f" of {status.steps:,}"
+    if fork:
+        figures["Branch of"] = f"{Path(fork.path).name}@{fork.step}"
     if status.loss is not None:
         figures["Loss"] = axis.format_loss(status.loss, decimals=3)
     if status.val_loss is not None:
@@ -168,28 +181,42 @@ def _list_time_spent(timeline: Timeline, seconds: dict[Activity, float]) -> list
     return [entry for entry in entries if entry.share >= MIN_LEGEND_SHARE]
 
 
-def _metric_charts(metrics: Columns, loss_figures: list[str], history: History, last_step: float) -> list[Chart]:
+def _metric_charts(
+    metrics: Columns, loss_figures: list[str], history: History, last_step: float, before: BeforeFork | None
+) -> list[Chart]:
     """Return the chart of the loss, followed by the charts of the other metrics that were logged."""
-    charts = [_loss_chart(metrics, history, last_step)]
+    charts = [_loss_chart(metrics, history, last_step, before)]
     figure_charts = {name: MetricChart(name) for name in loss_figures}
     for key, spec in (figure_charts | SMALL_CHARTS).items():
-        curve = Curve(spec.title, metrics["step"], metrics[key])
-        charts.append(chart_over_steps(spec.title, [curve], last_step, spec.formatter, from_zero=spec.from_zero))
-    return [chart for chart in charts if chart]
+        curves = [Curve(spec.title, metrics["step"], metrics[key])]
+        if before:
+            curves.append(Curve("parent", before.metrics["step"], before.metrics[key], PARENT_COLOUR))
+        charts.append(chart_over_steps(spec.title, curves, last_step, spec.formatter, from_zero=spec.from_zero))
+    drawn = [chart for chart in charts if chart]
+    if before:
+        text = f"forked from {before.fork.path} at step {before.fork.step:,}"
+        for chart in drawn:
+            chart.markers.append(Marker(chart.x.position(before.fork.step), "fork", text))
+    return drawn
 
 
-def _loss_chart(metrics: Columns, history: History, last_step: float) -> Chart | None:
+def _loss_chart(metrics: Columns, history: History, last_step: float, before: BeforeFork | None) -> Chart | None:
     curves = [
         Curve("training", metrics["step"], metrics["loss"]),
         Curve("validation", metrics["step"], metrics["val_loss"], colour=1),
     ]
+    first_losses = metrics["loss"][:1]
+    if before:
+        steps = before.metrics["step"]
+        curves.append(Curve("parent's training", steps, before.metrics["loss"], PARENT_COLOUR))
+        curves.append(Curve("parent's validation", steps, before.metrics["val_loss"], PARENT_COLOUR + 1))
+        first_losses = before.metrics["loss"][:1]
     chart = chart_over_steps("Loss", curves, last_step, skip_start=True)
     if chart is None:
         return None
     chart.markers = _make_markers(metrics, history, chart.x)
-    first_loss = metrics["loss"][0]
-    if first_loss > chart.y.high:
-        chart.caption = f"The loss began at {first_loss:.3f}, above the chart."
+    if (first_losses > chart.y.high).any():
+        chart.caption = f"The loss began at {first_losses[0]:.3f}, above the chart."
     return chart
 
 
