@@ -14,6 +14,7 @@ from rankwise import api
 from rankwise.data.batches import Batches
 from rankwise.data.chat_data import ChatData
 from rankwise.errors import UserError
+from rankwise.jobs.step_time import measure_step_seconds
 from rankwise.store.checkpoints import Checkpoints
 from rankwise.store.run import RunFolder
 from rankwise.store.sweep import Rungs, SweepManifest
@@ -123,6 +124,15 @@ def test_a_branch_with_another_batch_trains_on_and_counts_its_tokens(parent, tmp
     assert "goes on after the 210 sequences" in rankwise_on_ranks(1, *words).err
     assert [(row["step"], row["tokens"]) for row in curve(branch)] == [(31, tokens - 3 * 16), (32, tokens)]
     assert "already taken 32 steps" in rankwise_on_ranks(1, *words).err
+    rows = RunFolder(branch).metrics()
+    assert measure_step_seconds(rows) == pytest.approx(3 * 16 / rows[-1]["tokens_per_s"])
+
+    shutil.rmtree(parent)
+    page = api.report(branch).read_text()
+    assert f"forked from {parent} at step 30" in page
+    assert "training, step 30:" in page
+    assert "validation, step 20:" in page
+    assert "step 40:" not in page
 
 
 def test_each_path_goes_on_where_the_parent_left_it(parent, tokens, other_tokens, tmp_path):

@@ -6,6 +6,7 @@ import time
 from rankwise import slurm
 from rankwise.core import files
 from rankwise.errors import UserError, ignore
+from rankwise.jobs.step_time import measure_step_seconds
 from rankwise.store.events import CheckpointEvent
 from rankwise.store.run import RunFolder
 from rankwise.store.single_job import SingleJobFolder
@@ -68,8 +69,4 @@ def margin(folder: SingleJobFolder) -> float:
 def _step_seconds(folder: SingleJobFolder) -> float:
     if not isinstance(folder, RunFolder):
         return 0
-    rows = [row for row in files.tail_jsonl(folder.metrics_file) if row.get("tokens_per_s")]
-    if not rows:
-        return 0
-    last = rows[-1]
-    return last["tokens"] / last["step"] / last["tokens_per_s"]
+    return measure_step_seconds(files.tail_jsonl(folder.metrics_file))
