@@ -43,8 +43,7 @@ def plan(
     recipe: str | Path | None = None,
     overrides: Mapping[str, object] | None = None,
     *,
-    site: str | Path | None = None,
-    gpu: str | None = None,
+    site: str | Path,
     ranks: int = 1,
     time: str | None = None,
     data_size: str | None = None,
@@ -52,7 +51,7 @@ def plan(
     like: str | Path | None = None,
     trust_code: bool = False,
 ) -> Plan:
-    """Estimate a run's memory, time and cost, on a `site` or on a kind of `gpu` such as "a100-80gb".
+    """Estimate a run's memory, time and cost.
 
     `data_size` is an amount such as "10B" (tokens) or "80M words". `like` is an earlier run whose MFU is used.
     A user's own code runs in another process. `trust_code` allows that for the config.toml of somebody else's run.
@@ -65,8 +64,7 @@ def plan(
     return plan(
         recipe,
         overrides or {},
-        None if site is None else load_site(user_path(site)),
-        gpu_name=gpu,
+        load_site(user_path(site)),
         ranks=ranks,
         seconds=parse_limit(time),
         data_size=data_size,
