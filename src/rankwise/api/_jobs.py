@@ -43,7 +43,8 @@ def plan(
     recipe: str | Path | None = None,
     overrides: Mapping[str, object] | None = None,
     *,
-    site: str | Path,
+    site: str | Path | None = None,
+    gpu: str | None = None,
     ranks: int = 1,
     time: str | None = None,
     data_size: str | None = None,
@@ -51,7 +52,7 @@ def plan(
     like: str | Path | None = None,
     trust_code: bool = False,
 ) -> Plan:
-    """Estimate a run's memory, time and cost.
+    """Estimate a run's memory, time and cost, on a `site` or on a kind of `gpu` such as "a100-80gb".
 
     `data_size` is an amount such as "10B" (tokens) or "80M words". `like` is an earlier run whose MFU is used.
     A user's own code runs in another process. `trust_code` allows that for the config.toml of somebody else's run.
@@ -64,7 +65,8 @@ def plan(
     return plan(
         recipe,
         overrides or {},
-        load_site(user_path(site)),
+        None if site is None else load_site(user_path(site)),
+        gpu_name=gpu,
         ranks=ranks,
         seconds=parse_limit(time),
         data_size=data_size,

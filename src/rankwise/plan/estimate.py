@@ -1,4 +1,4 @@
-"""`rankwise plan`: estimates the memory, time and cost of a run on a site, without training."""
+"""`rankwise plan`: estimates the memory, time and cost of a run, without training."""
 
 import math
 import re
@@ -17,7 +17,7 @@ from rankwise.model.measured import MeasuredModel, ModelFacts, TrialResult
 from rankwise.model.shape import resolve_shape
 from rankwise.own_code.gather import gather_code
 from rankwise.own_code.kept import RunCode
-from rankwise.plan import advice
+from rankwise.plan import advice, no_site
 from rankwise.plan.auto import derive
 from rankwise.plan.calibration import calibrate
 from rankwise.plan.disk import checkpoint_bytes, checkpoints_at_once
@@ -47,8 +47,9 @@ DATA_SIZE = re.compile(
 def plan(
     recipe: str | Path | None,
     overrides: Mapping[str, Any],
-    site: Site,
+    site: Site | None,
     *,
+    gpu_name: str | None,
     ranks: int,
     seconds: int | None,
     data_size: str | None,
@@ -61,6 +62,7 @@ def plan(
 
     `seconds` is the time limit of each job, and `try_out` measures a run that is not stock.
     """
+    site = _choose_site(site, gpu_name, ranks)
     recipe = recipe or DEFAULT_RECIPE
     config = load_config(recipe, overrides)
     gpu = _find_site_gpu(site)
@@ -76,7 +78,7 @@ def plan(
         shape = try_out(config.with_train(device="cuda"), code).model
     if not shape.parameters:
         raise UserError("The model cannot be built without a GPU, so its size is not known. Plan on a node with one.")
-    config, epochs = resolve_length(config, shape, data_tokens if data_size else corpus)
+    config, epochs, source_epochs = resolve_length(config, shape, data_tokens if data_size else corpus)
     nodes, node_ranks = script.place_ranks(site, ranks)
     hardware = site.hardware(ranks)
 
@@ -94,14 +96,19 @@ def plan(
     # A save copies each rank's part of the checkpoint to the host.
     host_bytes = max(node_ranks * checkpoint / ranks, _count_building_bytes(config, shape, node_ranks))
     host_gib = math.ceil(node_ranks * HOST_GIB_PER_RANK + host_bytes / GIB)
+    scaling = [scenario.best_scale(count) for count in _list_scaling_ranks(site.gpus_per_node)]
     all_advice = [
         *advice.on_layout(scenario, layout, nodes),
+        *advice.on_waste(scenario, scale, scaling),
         *advice.on_data(scenario, data_tokens),
+        *advice.on_repeats(config, source_epochs),
         *advice.on_batch(config, shape, ranks),
         advice.on_loading(scale.tokens_per_s, ranks, CPUS_PER_RANK * ranks),
     ]
     if site.memory_per_gpu and site.memory_per_gpu * node_ranks < 1024 * host_gib:  # the site's figure is in MiB
         all_advice.append(f"Raise the site's memory_per_gpu to {math.ceil(host_gib / node_ranks)}G.")
+    if gpu_name:
+        all_advice.append(no_site.describe_assumptions(site))
 
     return Plan(
         **asdict(scale),
@@ -122,10 +129,21 @@ def plan(
         mfu_source=mfu_source,
         requeues=_count_requeues(scale.hours, script.time_limit(site, seconds)),
         advice=all_advice,
-        scaling=[scenario.best_scale(count) for count in _list_scaling_ranks(site.gpus_per_node)],
+        scaling=scaling,
         trained_parameters=count_trained(shape),
         memory_is_known=explain_unknown_memory(shape) is None,
+        cost_unit=site.cost_unit,
     )
+
+
+def _choose_site(site: Site | None, gpu_name: str | None, ranks: int) -> Site:
+    if site and gpu_name is not None:
+        raise UserError("--gpu and --site both choose the GPU. Give only one of them, and the number with --ranks.")
+    if gpu_name is not None:
+        return no_site.imagine_site(gpu_name, ranks)
+    if site is None:
+        raise UserError(f"A plan needs --site, or --gpu with one of {', '.join(no_site.list_gpus())}.")
+    return site
 
 
 def _count_building_bytes(config: Config, shape: ModelFacts, node_ranks: int) -> int:
@@ -141,7 +159,7 @@ def _find_site_gpu(site: Site) -> gpus.Gpu:
         raise UserError("The site has gpus_per_node=0, and a plan is for GPUs. Give another site.")
     gpu = site.known_gpu()
     if gpu is None:
-        known = ", ".join(known.name for known in gpus.KNOWN)
+        known = ", ".join(no_site.list_gpus())
         raise UserError(
             f"The site's gpu is {site.gpu or 'not given'}, so its memory and speed are not known. "
             f"Set it to one of {known}; or describe it with gpu_memory and gpu_tflops."
