@@ -265,7 +265,7 @@ def test_a_model_that_gathers_fp32_waits_twice_as_long_for_its_weights():
     config = load_config("tiny", {"train.batch": 8, "train.parallel": "fsdp", "train.keep_weights": True})
     gpu = gpus.find("a6000")
     machines = Machines(gpu, node_ranks=8, network_bytes_per_s=1e9, bf16=True)
-    model = MeasuredModel(arch="own", vocab=257, parameters=10**9, trained_parameters=10**9, flops=1)
+    model = MeasuredModel(arch="own", vocab=257, context=256, parameters=10**9, trained_parameters=10**9, flops=1)
     layout = best_layout(config, model, Hardware("cuda", 8, 8, 2**40, bf16=True))
     in_bf16 = gpu_seconds(config, model, layout, machines)
     in_fp32 = gpu_seconds(config, replace(model, works_in_bf16=False), layout, machines)
