@@ -53,7 +53,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, minimum in MIN_VALUES.items():
-            _check_integer(name, getattr(self, name), minimum)
+            check_integer(name, getattr(self, name), minimum)
         if self.corpus_format not in FORMATS:
             raise UserError(f"--corpus-format {self.corpus_format} is unknown. {suggest(self.corpus_format, FORMATS)}")
         if self.until_error is not None and not 0 < self.until_error < 1:
@@ -76,6 +76,18 @@ class Options:
         if sources[-1] >= target:
             raise UserError(f"--layers has {sources[-1]}, which is not below the target layer {target}. Leave it out.")
         return Layers(sources, target)
+
+
+def split_words(given: str | Sequence[str], flag: str) -> list[str]:
+    """Return the words in a list, or in a text such as "Paris,Rome". `flag` is for messages."""
+    if given == ",":
+        return [","]
+    if isinstance(given, str):
+        given = given.split(",")
+    words = [word for word in given if word != ""]
+    if not words:
+        raise UserError(f"{flag} is empty. Give one or more words, as in Paris,Rome.")
+    return words
 
 
 def parse_layers(given: str | Sequence[int], blocks: int) -> list[int]:
@@ -113,7 +125,8 @@ def _count_from_start(layer: int, blocks: int) -> int:
     return layer
 
 
-def _check_integer(name: str, value: object, minimum: int) -> None:
+def check_integer(name: str, value: object, minimum: int) -> None:
+    """Refuse a value of the flag for the field `name` unless it is None or a whole number in range."""
     if value is None:
         return
     if not isinstance(value, int) or not minimum <= value < 2**31:
