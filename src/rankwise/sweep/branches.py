@@ -57,8 +57,8 @@ def keep_parent(out: Path, parent: ForkPoint) -> None:
         shutil.rmtree(folder, ignore_errors=True)
     partial.path.mkdir()
     run = parent.run
-    for file in (run.manifest_file, run.config_file):
-        files.write_atomic(partial.path / file.name, file.read_bytes())
+    files.write_json(partial.manifest_file, parent.manifest.model_dump(mode="json"))
+    files.write_atomic(partial.config_file, run.config_file.read_bytes())
     if parent.manifest.code:
         shutil.copytree(run.code, partial.code, copy_function=link_or_copy)
     if parent.manifest.tokenizer:
