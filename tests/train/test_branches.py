@@ -284,6 +284,8 @@ def test_a_sweep_adds_branches_after_its_parent_is_gone(parent, finished_run, tm
     api.sweep(None, {"train.steps": 38}, grid={"optim.lr": [0.1, 0.2]}, out=out, from_run=parent, from_step=30)
     with pytest.raises(UserError, match=r"started from .*parent@30, not from .*parent@40"):
         api.sweep(grid={"optim.lr": [0.3]}, out=out, from_run=parent, from_step=40)
+    with pytest.raises(UserError, match="is a sweep"):
+        check(out, parent, 30)
     shutil.rmtree(parent)
     out = out.rename(tmp_path / "moved")
     api.sweep(grid={"optim.lr": [0.3]}, out=out)

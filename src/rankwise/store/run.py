@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rankwise.store.run_manifest import RunManifest
 
 WATCH_FORMAT = 1
+SWEEP_FILE = "sweep.json"
 SCORING = "scoring"  # the task that scores the checkpoints on eval.tasks
 
 
@@ -107,6 +108,8 @@ class RunFolder(SingleJobFolder, TaskOwner):
         ours = (self.config_file, self.metrics_file, self.scores_file, self.attempts_file, self.tokenizer)
         of_source = (self.inherited_file, self.parent_copy)
         taken = [path.name for path in (*ours, *of_source, self.checkpoints.folder) if path.exists()]
+        if (self.path / SWEEP_FILE).is_file() and not self.is_training_run():
+            raise UserError(f"{self.path} is a sweep. Give the run a folder of its own, or name one of the trials.")
         if taken and not self.is_training_run():
             raise UserError(
                 f"{self.path} is not a rankwise run of `train`, but it holds {', '.join(taken)}. Give another --out."

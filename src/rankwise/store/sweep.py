@@ -11,10 +11,10 @@ from rankwise.core import files
 from rankwise.core.validation import has_declared_types
 from rankwise.errors import UserError
 from rankwise.store.folder import JobFolder
-from rankwise.store.run import RunFolder
+from rankwise.store.run import SWEEP_FILE, RunFolder
 
 FORMAT = 1
-FILE = "sweep.json"
+FILE = SWEEP_FILE
 SEED = "train.seed"
 # Each of these chooses a part of the run, and so decides which other settings have an effect.
 CHOICE_KEYS = ("model.code", "model.hf_config", "model.init_from", "optim.code", "train.loss", "lora.rank")
