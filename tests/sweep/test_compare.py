@@ -210,3 +210,15 @@ def test_status_takes_several_folders_and_wait_takes_a_sweep(tmp_path, capsys):
     assert "Mean loss of 2 seeds: 2.0500" in shown(capsys, "status", sweep)
     status = api.wait(sweep)
     assert (status.kind, status.state, status.path) == ("sweep", "finished", sweep)
+
+
+def test_many_differences_get_a_line_for_each_candidate_with_short_paths_and_no_secret(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, number in (("a", 1), ("b", 2)):
+        settings = {f"optim.{key}": number for key in ("lr", "warmup", "clip")}
+        settings |= {"model.code": f"{tmp_path}/{name}.py:Net", "model.args.api_key": f"hunter-{number}-secret"}
+        for seed in (1, 2):
+            short_run(tmp_path / f"{name}{seed}", number + seed / 10, settings | {"train.seed": seed})
+    text = shown(capsys, "compare", ".", "--csv", "curves.csv")
+    assert "b1 and 1 more: model.code=b.py:Net" in text
+    assert "hunter" not in text + (tmp_path / "curves.csv").read_text()

@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 from typing import Any, TextIO
 
-from rankwise.core import files
+from rankwise.core import files, redact
 from rankwise.errors import UserError
 from rankwise.report.series import list_figures
 from rankwise.report.tables import CSV_ENCODING, escape_cell
@@ -44,7 +44,7 @@ def write_curves(ranking: Ranking, file: TextIO) -> None:
     writer = csv.writer(file)
     writer.writerow(map(escape_cell, ["run", *keys, *metrics]))
     for trial, run in zip(ranking.trials, runs, strict=True):
-        values = {SEED: read_facts(run.path).settings.get(SEED)} | trial.values
+        values = {SEED: read_facts(run.path).settings.get(SEED)} | redact.without_in(trial.values)
         first_cells = [escape_cell(trial.name), *(_setting_cell(key, values[key]) for key in keys)]
         for row in read_progress(run):
             writer.writerow([*first_cells, *(escape_cell(row.get(name)) for name in metrics)])

@@ -2,10 +2,11 @@
 
 import csv
 import io
-import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rankwise.core import redact
 from rankwise.core.console import format_count, printable
 from rankwise.jobs.states import ACTIVE
 from rankwise.report.tables import Row, escape_cell, format_cell, format_table
@@ -34,9 +35,9 @@ def format_comparison(ranking: Ranking) -> str:
     setting_lines = []
     if len(keys) > MAX_SETTING_COLUMNS:
         keys = []
-        setting_lines = [printable(f"{each.name}: {format_values(each.values)}") for each in ranking.trials]
+        setting_lines = [f"{_name_runs(each)}: {format_values(each.values)}" for each in ranking.candidates]
     table = format_table([_trial_row(trial, keys) for trial in ranking.trials])
-    return _join_parts(table, "\n".join(map(_shorten_paths, setting_lines)), *_format_findings(ranking))
+    return _join_parts(table, _format_lines(setting_lines), *_format_findings(ranking))
 
 
 def ranking_csv(ranking: Ranking) -> str:
@@ -108,16 +109,23 @@ def _join_parts(*parts: str) -> str:
 
 def _shorten_paths(text: str) -> str:
     """Write the paths below the working directory as they would be typed there."""
-    folder = f"{Path.cwd()}{os.sep}"
-    return text.replace(folder, "")
+    return re.sub(rf"(?<![\w./-]){re.escape(str(Path.cwd()))}/", "", text)
 
 
 def _format_findings(ranking: Ranking) -> list[str]:
     candidate_rows = list_candidate_rows(ranking)
     tables = [format_table(rows) for rows in (candidate_rows, list_ladder_rows(ranking.ladder)) if rows]
     label, text = write_headline(ranking)
-    lines = [_shorten_paths(printable(line)) for line in (f"{label}: {text}", *ranking.warnings)]
-    return [*tables, "\n".join(lines)]
+    return [*tables, _format_lines([f"{label}: {text}", *ranking.warnings])]
+
+
+def _format_lines(lines: list[str]) -> str:
+    return "\n".join(_shorten_paths(redact.without(printable(line))) for line in lines)
+
+
+def _name_runs(candidate: Candidate) -> str:
+    first, *others = sorted(candidate.trials)
+    return f"{first} and {len(others)} more" if others else first
 
 
 def _format_law(ladder: Ladder) -> str:
@@ -127,6 +135,7 @@ def _format_law(ladder: Ladder) -> str:
 
 
 def _setting_cells(values: dict[str, Any], keys: list[str]) -> Row:
+    values = redact.without_in(values)
     return {key: _shorten_paths(format_setting(values[key], key)) or "-" for key in keys}
 
 
@@ -146,7 +155,7 @@ def _trial_row(trial: Trial, keys: list[str]) -> Row:
 def _candidate_row(candidate: Candidate) -> Row:
     row = _setting_cells(candidate.values, list(candidate.values))
     if len(row) > MAX_SETTING_COLUMNS:
-        row = {"RUN": candidate.trials[0]}
+        row = {"RUNS": _name_runs(candidate)}
     row["MEAN"] = f"{candidate.mean:.4f}"
     row["SPREAD"] = format_cell(candidate.spread, "{:.4f}".format)
     row["SEEDS"] = f"{candidate.finished} of {len(candidate.trials)}"
