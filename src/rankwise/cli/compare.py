@@ -15,6 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--csv", metavar="FILE", help="write all curves, with their settings, to FILE (- for standard output)"
     )
+    parser.add_argument(
+        "--predict", metavar="SIZES", help="for a ladder, the sizes to predict, as in 135M,1B (default: the next one)"
+    )
 
 
 def run(args: Namespace) -> None:
@@ -24,7 +27,8 @@ def run(args: Namespace) -> None:
     prints_csv = args.csv == "-"
     if prints_csv and args.json:
         raise UserError("--json and --csv - would both print. Give --csv the name of a file.")
-    ranking = api.compare(args.runs, csv=None if prints_csv else args.csv)
+    sizes = args.predict.split(",") if args.predict else []
+    ranking = api.compare(args.runs, csv=None if prints_csv else args.csv, predict=sizes)
     if prints_csv:
         write_curves(ranking, sys.stdout)
     elif args.json:

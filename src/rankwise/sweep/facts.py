@@ -10,11 +10,12 @@ from rankwise.model.inherited import read_inherited
 from rankwise.model.shape import default_hidden
 from rankwise.own_code.kept import name_in
 from rankwise.plan.layout import LAYOUT_KEYS
-from rankwise.recipe import SHAPE_KEYS
+from rankwise.recipe import DERIVED_KEYS, SHAPE_KEYS
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
 from rankwise.store.sweep import SEED, Values
 from rankwise.sweep.choices import applies
+from rankwise.sweep.chosen import find_chosen
 from rankwise.sweep.values import FORK
 
 INCIDENTAL_SECTIONS = ("checkpoint.", "log.")
@@ -102,4 +103,8 @@ def _find_derived_keys(manifest: RunManifest) -> frozenset[str]:
         "model.context": config.data.seq_len,
     }
     settings = config.flat()
-    return frozenset(key for key, value in filled_in.items() if settings.get(key) == value)
+    derived = {key for key, value in filled_in.items() if settings.get(key) == value}
+    if model.size:
+        chosen = find_chosen(config)
+        derived.update(key for key in DERIVED_KEYS if key not in chosen)
+    return frozenset(derived)

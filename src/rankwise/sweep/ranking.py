@@ -45,6 +45,8 @@ def _rank_entrants(entrants: list[Entrant], swept_keys: list[str], predict: Sequ
     contests = defaultdict(list)
     for group in ranked:
         contests[group.size if has_sizes else None].append(group)
+    if predict and not has_sizes:
+        raise UserError("--predict needs runs of several sizes, as from `rankwise sweep auto model.size=1M,2M,4M`.")
     unlike = _find_unlike(list(contests.values()))
     is_comparable = DECISIVE.isdisjoint(unlike)
 
@@ -60,8 +62,7 @@ def _rank_entrants(entrants: list[Entrant], swept_keys: list[str], predict: Sequ
     ladder = None
     warnings = [*unlike.values(), *doubts.warn_of_runs(groups)]
     if has_sizes:
-        winners = [contest[0] for contest in contests.values()]
-        ladder, ladder_warnings = fit_ladder(winners, unlike, predict)
+        ladder, ladder_warnings = fit_ladder(list(contests.values()), unlike, predict)
         warnings += ladder_warnings
     elif ranked and is_comparable:
         best = ranked[0].first.trial.name
