@@ -168,6 +168,7 @@ def _candidate_row(candidate: Candidate) -> Row:
 def _ladder_row(point: LadderPoint) -> Row:
     return {
         "SIZE": format_count(point.size),
+        "TOKENS": format_count(point.tokens),
         "FLOPS": f"{point.compute:.2e}",
         "LOSS": f"{point.loss:.4f}",
         "SOURCE": "predicted" if point.interval else "measured",

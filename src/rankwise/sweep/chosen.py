@@ -38,7 +38,7 @@ def _find_chosen(stored_json: str) -> Values:
         options = [chosen | {key: stored[key]} for key in unexplained]
         if "train.steps" in unexplained and not chosen["train.tokens"]:  # then the batch follows the length too
             tokens = stored["train.steps"] * stored["train.batch"] * stored["data.seq_len"]
-            options.append(chosen | {"train.tokens": tokens})
+            options.insert(0, chosen | {"train.tokens": tokens})
         chosen = min(options, key=lambda option: len(_list_unexplained(option, stored)))
         unexplained = _list_unexplained(chosen, stored)
     return chosen

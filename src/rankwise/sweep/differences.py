@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from rankwise.store.sweep import Values
 from rankwise.sweep.choices import applies
 from rankwise.sweep.facts import RunFacts, is_incidental
+from rankwise.sweep.values import SIZE
 
 
 def find_differing_keys(runs: Sequence[RunFacts]) -> list[str]:
@@ -46,4 +47,8 @@ def _differs(key: str, runs: Sequence[RunFacts]) -> bool:
     affected = [run for run in runs if run.settings and applies(key, run.settings)]
     if all(key in run.derived_keys for run in affected):
         return False
+    if key == "train.steps" and all(run.settings.get(SIZE) for run in affected):
+        # The sizes of a ladder differ in their length anyway, so only a size with two lengths counts.
+        lengths = {(run.settings[SIZE], run.settings[key]) for run in affected}
+        return len(lengths) > len({size for size, _ in lengths})
     return any(run.identity(key) != affected[0].identity(key) for run in affected)

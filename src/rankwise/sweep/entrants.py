@@ -46,7 +46,8 @@ class SeedGroup:
 
     @property
     def size(self) -> int | None:
-        return self.first.facts.settings.get(SIZE)
+        settings = self.first.facts.settings
+        return None if settings.get("model.init_from") else settings.get(SIZE)
 
     @cached_property
     def losses(self) -> dict[Any, float]:

@@ -107,4 +107,6 @@ def _find_derived_keys(manifest: RunManifest) -> frozenset[str]:
     if model.size:
         chosen = find_chosen(config)
         derived.update(key for key in DERIVED_KEYS if key not in chosen)
+        if chosen["train.tokens"]:
+            derived.discard("train.steps")
     return frozenset(derived)

@@ -43,7 +43,7 @@ def fit_ladder(
     predicted = _predict_sizes(law, ladder, _manifest(winners[-1]).config, predict)
     scale = law.scale * law.unit**law.exponent
     ladder = replace(ladder, predicted=predicted, floor=law.floor, scale=scale, exponent=law.exponent)
-    warnings = [_describe_limits(len(winners), len(runs)), *_warn_of_lengths(winners), *_warn_of_distance(ladder)]
+    warnings = [_describe_limits(len(winners), len(runs)), *_warn_of_lengths(ladder), *_warn_of_distance(ladder)]
     if any(len(contest) > 1 for contest in contests):
         warnings.append("The law is fitted to the best candidate of each size.")
     return ladder, warnings
@@ -60,15 +60,11 @@ def _count_flops(config: Config, tokens: int) -> float:
     return float(resolve_shape(config.model, seq_len).flops_per_token(seq_len) * tokens)
 
 
-def _count_tokens(group: SeedGroup) -> int:
-    manifest = _manifest(group)
-    return manifest.tokens_at(manifest.config.steps)
-
-
 def _measure(group: SeedGroup) -> LadderPoint:
     assert group.size is not None and group.mean is not None
-    compute = _count_flops(_manifest(group).config, _count_tokens(group))
-    return LadderPoint(size=group.size, compute=compute, loss=group.mean)
+    manifest = _manifest(group)
+    tokens = manifest.tokens_at(manifest.config.steps)
+    return LadderPoint(size=group.size, tokens=tokens, compute=_count_flops(manifest.config, tokens), loss=group.mean)
 
 
 def _predict_sizes(law: ScalingLaw, ladder: Ladder, largest: Config, sizes: Sequence[int]) -> list[LadderPoint]:
@@ -84,9 +80,10 @@ def _predict_sizes(law: ScalingLaw, ladder: Ladder, largest: Config, sizes: Sequ
 def _predict(law: ScalingLaw, largest: Config, size: int) -> LadderPoint:
     """Predict a run that differs from the largest one only in model.size, and in what follows from that."""
     config = derive_settings(find_chosen(largest) | {SIZE: size})
-    compute = _count_flops(config, config.steps * config.tokens_per_step)
+    tokens = config.steps * config.tokens_per_step
+    compute = _count_flops(config, tokens)
     loss, low, high = law.predict(compute)
-    return LadderPoint(size=size, compute=compute, loss=loss, interval=(low, high))
+    return LadderPoint(size=size, tokens=tokens, compute=compute, loss=loss, interval=(low, high))
 
 
 def _describe_limits(sizes: int, runs: int) -> str:
@@ -103,13 +100,13 @@ def _describe_limits(sizes: int, runs: int) -> str:
     return "The interval holds only if larger runs follow the same law, and have enough new data."
 
 
-def _warn_of_lengths(winners: list[SeedGroup]) -> list[str]:
-    ratios = [_count_tokens(group) / (group.size or 1) for group in winners]
+def _warn_of_lengths(ladder: Ladder) -> list[str]:
+    ratios = [point.tokens / point.size for point in ladder.measured]
     if max(ratios) <= MAX_LENGTH_RATIO * min(ratios):
         return []
     return [
         f"The sizes trained on {min(ratios):.3g} to {max(ratios):.3g} tokens per parameter, because their length was "
-        f"given or the data ran short. So the prediction is only for a run of the largest size's length."
+        "given or the data ran short. The law suits runs that grow in both, so trust its prediction less."
     ]
 
 

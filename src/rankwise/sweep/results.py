@@ -44,6 +44,7 @@ class LadderPoint:
     """A size, and its measured or predicted loss."""
 
     size: int
+    tokens: int
     compute: float  # in FLOPs
     loss: float
     interval: tuple[float, float] | None = None  # for a prediction, where one run will end with a chance of 95%
