@@ -50,6 +50,9 @@ def test_a_ladder_predicts_the_next_size_and_has_no_best(overrides, tmp_path, ca
     text = capsys.readouterr().out
     assert "three runs cannot test it" in text
     assert not any(word in text for word in ("Best", "edge", "tokens per parameter"))
+    page = api.report(tmp_path).read_text()
+    assert 'data-title="Final loss against compute"' in page
+    assert f"8M: {predicted.loss:.4f}" in page
 
 
 def test_any_size_can_be_predicted_but_a_far_one_gets_a_warning(tmp_path, capsys):
