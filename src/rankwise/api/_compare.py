@@ -8,7 +8,9 @@ from rankwise.core.files import user_path
 from rankwise.sweep.results import Ranking
 
 
-def compare(runs: str | Path | Sequence[str | Path], *, csv: str | Path | None = None, predict: Sequence[int | str] = ()) -> Ranking:
+def compare(
+    runs: str | Path | Sequence[str | Path], *, csv: str | Path | None = None, predict: Sequence[int | str] = ()
+) -> Ranking:
     """Rank any runs and sweeps by their validation loss. None of their code is executed.
 
     `csv` names a file that gets all their curves, with the settings in which they differ. For runs of several values of

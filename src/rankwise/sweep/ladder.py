@@ -1,4 +1,4 @@
-"""A scaling ladder: runs of several values of model.size. The largest nearly always wins, so a law is fitted instead."""
+"""A scaling ladder: runs of several values of model.size. They get a fitted law, and no winner."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
