@@ -8,7 +8,7 @@ import torch
 from rankwise import api
 from rankwise.errors import UserError
 from tests.null_gpu.commands import _run_all
-from tests.null_gpu.test_inference import CUDNN_ALLOWED
+from tests.null_gpu.test_inference import CUDNN_ALLOWED, FEW_PROMPTS
 
 pytestmark = pytest.mark.null_gpu
 
@@ -45,11 +45,25 @@ def test_the_interventions_run_on_the_gpu_and_weights_go_straight_to_it(null_gpu
     options = api.lens.Options(num_prompts=2, max_seq_len=16, skip_first=2, device="cpu")
     lens = api.lens.fit(exported, text, tmp_path / "lens", options).path
     common = [lens, "--model", exported, "--prompt", "the cat", "--max-tokens", 3, "--json"]
+    few = [
+        "--model",
+        exported,
+        "--ranks",
+        1,
+        "--data",
+        text,
+        "--out",
+        tmp_path / "few",
+        "--tokens",
+        "a,b",
+        *FEW_PROMPTS,
+    ]
     commands = {
         "steer": ["lens", "steer", *common, "--token", "a", "--html", tmp_path / "page.html"],
         "swap": ["lens", "swap", *common, "--from", "a", "--to", "b"],
         "ablate": ["lens", "ablate", *common, "--token", "a,b"],
         "decompose": ["lens", "decompose", *common],
+        "fit": ["lens", "fit", *few],
     }
     commands = {name: list(map(str, words)) for name, words in commands.items()}
     machine = null_gpu("h100", gpus=2)
@@ -65,3 +79,4 @@ def test_the_interventions_run_on_the_gpu_and_weights_go_straight_to_it(null_gpu
         assert "cudnn" not in result["attention"], name
     assert len(json.loads(results["swap"]["out"])["control"]["top"]) == 10
     assert (tmp_path / "page.html").exists()
+    assert "a lens of 2 prompts" in results["fit"]["out"]

@@ -50,6 +50,7 @@ class Options:
     tokenizer: str | Path | None = None
     stall_after: float = STALL_SECONDS
     trust_code: bool = False
+    tokens: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name, minimum in MIN_VALUES.items():
@@ -61,6 +62,8 @@ class Options:
         if self.dtype not in (None, "fp32", "bf16"):
             raise UserError(f"--dtype {self.dtype} is not supported. Give fp32 or bf16.")
         parse_device(self.device)
+        if self.tokens is not None:
+            split_words(self.tokens, "--tokens")
 
     def pick_layers(self, blocks: int) -> Layers:
         """Return the source layers and the target layer in a model with this many blocks."""

@@ -13,9 +13,11 @@ from rankwise.lens.accumulator import FitInput, JacobianSums, Origin, ScoredPart
 from rankwise.lens.corpus import CorpusKind, PromptCorpus
 from rankwise.lens.fingerprint import template_fingerprint, tokenizer_fingerprint
 from rankwise.lens.folder import FitFolder, FitPlan
-from rankwise.lens.options import Options
+from rankwise.lens.options import Options, split_words
 from rankwise.lens.prompts import Prompt, PromptEncoder, choose_prompts
 from rankwise.lens.source import ModelSource
+from rankwise.lens.token_text import format_words, token_text
+from rankwise.lens.words import find_token
 from rankwise.model.find import offline_tokenizer_name
 
 DEFAULT_TEXT_LENGTH = 128  # tokens
@@ -139,6 +141,7 @@ def wait_for_earlier_shards(folder: FitFolder) -> None:
 def _choose_inputs(source: ModelSource, corpus: PromptCorpus, options: Options) -> tuple[Origin, list[Prompt]]:
     """Choose all prompts of the fit, and describe what it is made from."""
     layers = options.pick_layers(source.config.num_hidden_layers)
+    tokens = _pick_tokens(source, options)
     max_seq_len = _pick_max_seq_len(source, corpus, options)
     encoder = PromptEncoder(
         source.tokenizer, options.skip_first, max_seq_len, options.response_window_len, options.generate
@@ -166,12 +169,31 @@ def _choose_inputs(source: ModelSource, corpus: PromptCorpus, options: Options) 
         settings["response_window_len"] = options.response_window_len
     if scored is not ScoredPart.TEXT:
         settings["chat_template"] = template_fingerprint(source.tokenizer)
+    if tokens:
+        settings["tokens"] = [list(pair) for pair in tokens.items()]
     origin = Origin(
         model=FitInput(name=Path(source.name).name or source.folder.name, fingerprint=source.fingerprint),
         corpora=[FitInput(name=corpus.name, fingerprint=corpus_fingerprint)],
         settings=settings,
     )
     return origin, prompts
+
+
+def _pick_tokens(source: ModelSource, options: Options) -> dict[int, str]:
+    """Return the text of each token of --tokens, by ascending id."""
+    if options.tokens is None:
+        return {}
+    words = split_words(options.tokens, "--tokens")
+    width = source.config.hidden_size
+    if len(words) >= width:
+        raise UserError(
+            f"--tokens has {len(words):,} words, but the lens of all tokens costs only as much as {width:,}. "
+            "Leave --tokens out."
+        )
+    ids = {find_token(source.tokenizer, word, source.vocab, "--tokens") for word in words}
+    tokens = {token: token_text(source.tokenizer, token) for token in sorted(ids)}
+    log.info(f"Fitting only the vectors of {format_words(tokens.values())}.")
+    return tokens
 
 
 def _pick_max_seq_len(source: ModelSource, corpus: PromptCorpus, options: Options) -> int:
