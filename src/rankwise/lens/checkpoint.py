@@ -167,12 +167,15 @@ def _not_a_lens_error(path: Path, contents: str) -> UserError:
 
 
 def _parse(content: dict[str, Any]) -> JacobianSums:
+    rows = 0
+    if "format" in content:
+        rows = len(Origin.model_validate(content).tokens)
     if "J" in content:  # a lens holds the means
         count = _check_count(content["n_prompts"])
-        total = _parse_matrices(content["J"], factor=count)
+        total = _parse_matrices(content["J"], rows, factor=count)
     else:
         count = _check_count(content["n_done"])
-        total = _parse_matrices(content["jacobian_sum"])
+        total = _parse_matrices(content["jacobian_sum"], rows)
     if count and not total:
         raise ValueError("it has no layers")
     if "format" not in content:
@@ -183,7 +186,7 @@ def _parse(content: dict[str, Any]) -> JacobianSums:
         origin=Origin.model_validate(content),
         total=total,
         count=count,
-        half=_parse_matrices(content.get("half_sum", {})),
+        half=_parse_matrices(content.get("half_sum", {}), rows),
         half_count=content.get("n_half", 0),
         prompts={prompt.id: prompt for prompt in prompts},
         rejected=content["rejected"],
@@ -216,14 +219,17 @@ def _parse_prompt(stored: dict[str, Any]) -> Prompt:
     return Prompt.model_validate(stored | {"tokens": tokens})
 
 
-def _parse_matrices(stored: Any, factor: int = 1) -> Matrices:
-    """Return the matrices in fp32, times `factor` and sorted by layer. They must be finite, square and of one size."""
+def _parse_matrices(stored: Any, rows: int, factor: int = 1) -> Matrices:
+    """Return the matrices in fp32, times `factor` and sorted by layer.
+
+    They must be finite and of one size. A fit with --tokens has `rows` rows, and 0 means that they are square.
+    """
     matrices = {int(layer): (matrix.detach().float() * factor).contiguous() for layer, matrix in stored.items()}
     width = None
     for layer, matrix in matrices.items():
         if width is None:
-            width = len(matrix)
-        if layer < 0 or matrix.shape != (width, width):
+            width = torch.atleast_1d(matrix).shape[-1]
+        if layer < 0 or matrix.shape != (rows or width, width):
             raise ValueError(f"layer {layer} has the shape {list(matrix.shape)}")
         if not matrix.isfinite().all():
             raise ValueError(f"layer {layer} has numbers that are not finite")
