@@ -201,13 +201,14 @@ def test_a_damaged_trial_does_not_hide_the_others(tmp_path, capsys):
     assert "0.003_seed-1 are not compared" in capsys.readouterr().err
 
 
-def test_status_takes_several_folders_and_wait_takes_a_sweep(tmp_path, capsys):
+def test_status_and_stop_take_several_folders_and_wait_takes_a_sweep(tmp_path, capsys):
     sweep = make_sweep(tmp_path / "sweep", losses={0.1: [2.0, 2.1]})
     run = short_run(tmp_path / "run", 2.0, {}).path
     result = json.loads(shown(capsys, "status", run, sweep, run, "--json"))
     assert [each["path"] for each in result["runs"]] == [str(run), f"{sweep}/0.1_seed-1", f"{sweep}/0.1_seed-2"]
     assert "compare --csv" in shown(capsys, "status", run, sweep, "--csv", "-", status=2)
     assert "Mean loss of 2 seeds: 2.0500" in shown(capsys, "status", sweep)
+    assert shown(capsys, "stop", run, sweep) == f"{run}: not running\n{sweep}: not running\n"
     status = api.wait(sweep)
     assert (status.kind, status.state, status.path) == ("sweep", "finished", sweep)
 
