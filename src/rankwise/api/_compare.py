@@ -9,7 +9,7 @@ from rankwise.sweep.results import Ranking
 
 
 def compare(
-    runs: str | Path | Sequence[str | Path], *, csv: str | Path | None = None, predict: Sequence[int | str] = ()
+    runs: str | Path | Sequence[str | Path], *, csv: str | Path | None = None, predict: Sequence[str] = ()
 ) -> Ranking:
     """Rank any runs and sweeps by their validation loss. None of their code is executed.
 
