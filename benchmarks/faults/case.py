@@ -210,6 +210,9 @@ class Case:
             if self.injector.committed and not self.injector.damage:
                 self.problems.append("status or doctor refuses a folder that holds work.")
             return None
+        if "runs" in status:
+            self.problems.append("status takes a folder within the job's folder for a job.")
+            return None
         if status["state"] in ("queued", "running"):
             self.problems.append(f"status says {status['state']}, but the job has ended.")
         if status["reason"] == "never started" and self.injector.committed:

@@ -95,6 +95,7 @@ class Injector:
         """Put the damaged file back, as a user who has a copy."""
         (self.out / self.damage.file).write_bytes(self.damage.before)
         self.damage = None
+        self.committed = self._reader.saved(self.out)
 
     def forget_repaired_damage(self) -> None:
         """Notice that the job has replaced the damaged file, or has removed it."""
