@@ -14,6 +14,7 @@ from rankwise.jobs.states import Status
 from rankwise.store.array_job import ArrayFolder
 from rankwise.store.folder import JobFolder
 from rankwise.store.kinds import find_job
+from rankwise.store.run import RunFolder
 from rankwise.store.single_job import SingleJobFolder
 
 DEPTH = 3
@@ -84,6 +85,8 @@ def _find_jobs(top: Path) -> Iterator[JobFolder]:
         if not waiting:
             return
         path, depth = waiting.pop()
+        if depth and path == RunFolder(path.parent).parent_copy:  # of a run that was killed before its first attempt
+            continue
         with ignore(OSError):
             folder = find_job(path)
             if isinstance(folder, SingleJobFolder):
