@@ -11,7 +11,7 @@ from tests.tiny import REPOSITORY
 pytestmark = pytest.mark.slow
 
 SEEDS = {14: "pretrain", 18: "branch", 25: "tokenize"}
-SEED_WITH_BUG = 0
+SEED_WITH_BUG = 1038
 
 
 def test_jobs_survive_their_faults_and_a_planted_bug_is_caught(tmp_path):

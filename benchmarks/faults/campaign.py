@@ -22,6 +22,12 @@ LIBRARIES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tenso
 NOT_PRELOADED = re.compile(
     r"__main__|\.cluster\b|\.evaluation\.|\.templates\.|_kernels|\.scoring$|\.custom\.hf|\.arrow$"
 )
+# Only lens fits and LoRA need these. A few cases are done sooner without them.
+TRANSFORMERS = (
+    "transformers.models.olmo2.modeling_olmo2",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+)
 MAX_SEEDS = 10**6
 
 
@@ -31,7 +37,7 @@ def run_campaign(arguments: Namespace, scratch: Path) -> int:
     if arguments.faults:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # under `&` or nohup, the jobs would ignore these
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
-        _preload()
+        _preload(LIBRARIES if arguments.seeds else LIBRARIES + TRANSFORMERS)
         os.environ["PYTHONPATH"] = str(Path(__file__).with_name("startup"))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         workers = [_fork_worker(arguments, scratch, number) for number in range(arguments.workers)]
@@ -42,10 +48,10 @@ def run_campaign(arguments: Namespace, scratch: Path) -> int:
     return int(any(statuses) or any(row.problems for row in rows.values()))
 
 
-def _preload() -> None:
+def _preload(libraries: tuple[str, ...]) -> None:
     """Import what the jobs would, so that their forked processes need not."""
     ours = [module.name for module in pkgutil.walk_packages(rankwise.__path__, "rankwise.")]
-    for name in (*LIBRARIES, *ours):
+    for name in (*libraries, *ours):
         if not NOT_PRELOADED.search(name):
             importlib.import_module(name)
     gc.freeze()

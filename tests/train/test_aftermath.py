@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from rankwise import api
+from rankwise.model.parent import find_parent
 from rankwise.store.run import RunFolder
 from tests.train.test_prepare import prepared
 
@@ -29,6 +30,13 @@ def test_a_run_that_was_killed_after_its_last_checkpoint_has_finished(run):
     shutil.rmtree(run.checkpoints.path(40))
     (status,) = api.status(run.path)
     assert (status.state, status.reason) == ("failed", "killed")
+
+
+def test_the_copy_of_a_parent_is_not_shown_as_a_job(run, tmp_path):
+    child = RunFolder(tmp_path / "child")
+    child.path.mkdir()
+    find_parent(str(run.path), child).keep_copy(child)
+    assert [status.path for status in api.status(tmp_path)] == [run.path]
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
