@@ -10,7 +10,7 @@ from tests.tiny import REPOSITORY
 
 pytestmark = pytest.mark.slow
 
-SEEDS = {14: "pretrain", 18: "branch", 25: "tokenize"}
+SEEDS = {10: "chat", 13: "own-model", 14: "pretrain", 18: "branch", 23: "lens", 25: "tokenize"}
 SEED_WITH_BUG = 1038
 
 

@@ -22,6 +22,7 @@ from benchmarks.faults.workloads import Workload
 from tests.slurm import Cluster
 
 NEEDS_SPACE = ("create", "write", "mkdir", "link")
+LARGE_FILES = (".safetensors", ".pt", ".tokens")
 ON_OPEN_FILE = ("write", "sync")
 SECONDS_BETWEEN_SIGNALS = 0.05
 
@@ -171,7 +172,7 @@ class Injector:
         for number in later:
             time.sleep(SECONDS_BETWEEN_SIGNALS)
             processes.send(targets, number)
-        return f"{fault.signals} to {' '.join(roles[each] for each in targets)}"
+        return f"{fault.signals} to {' '.join(sorted(roles[each] for each in targets))}"
 
     def _fill_disk(self, call: Call, choose: random.Random) -> str | None:
         """Make every call that needs space fail, until the command has ended."""
@@ -206,7 +207,7 @@ class Injector:
         processes.kill_all()
         names = [name for name in self._list_files() if not CLOCKED.search(f" {name}")]
         if choose.random() < 0.5:  # the newest large file holds work
-            large = [name for name in names if name.endswith((".safetensors", ".pt", ".tokens"))]
+            large = [name for name in names if name.endswith(LARGE_FILES) and ".partial" not in name]
             names = [max(large or names, key=lambda name: (self.out / name).stat().st_mtime_ns)]
         return self._change_file(choose_evenly(fault.seed, names), fault.kind, choose)
 

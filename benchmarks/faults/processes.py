@@ -13,7 +13,7 @@ POLL_SECONDS = 0.02
 
 
 def find_processes() -> dict[psutil.Process, str]:
-    """Return the job's living processes with their roles, the oldest first."""
+    """Return the job's living processes with their roles."""
     roles = {}
     for process in sorted(psutil.Process().children(recursive=True), key=lambda process: process.pid):
         with suppress(psutil.NoSuchProcess):
