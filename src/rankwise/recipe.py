@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from rankwise.config import GENERAL_MODEL_KEYS, LENGTH_NAMES, Config, InitConfig, flatten
 from rankwise.core.console import log
-from rankwise.core.files import read_toml
+from rankwise.core.files import is_deeper, read_toml
 from rankwise.core.user_code import NONE
 from rankwise.core.validation import describe_problem
 from rankwise.errors import UserError, ignore, suggest
@@ -24,6 +24,7 @@ DEFAULT_RECIPE = "tiny"
 MAX_RECIPE_BYTES = 2**20
 KEYS = tuple(Config().flat())
 ARGUMENT_PREFIXES = ("model.args.", "optim.args.")  # any name may follow
+MAX_SETTING_DEPTH = 50  # so that the files that store a setting can be read again
 MAX_ARGUMENT_LENGTH = 10_000
 MODEL_SOURCES = ("model.code", "model.hf_config")
 MODEL_SECTIONS = ("model.", "init.")
@@ -220,7 +221,7 @@ def _parse_value(key: str, text: str) -> Any:
     if key.startswith(ARGUMENT_PREFIXES) or f"{key}." in ARGUMENT_PREFIXES:
         return _parse_argument(key, text)
     if key in ("data.path", "data.val") and text.startswith("["):
-        with ignore(tomllib.TOMLDecodeError):  # then it is a glob pattern, not a list
+        with ignore(tomllib.TOMLDecodeError, RecursionError):  # then it is a glob pattern, not a list
             return tomllib.loads(f"paths = {text}")["paths"]
     if key == "data.weights" and text:
         return [number.strip() for number in text.strip("[]").split(",")]
@@ -242,6 +243,9 @@ def _parse_argument(key: str, text: str) -> Any:
 
 def _group_by_section(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Turn dotted keys into nested dicts. Leave out unknown keys, and settings whose value is None."""
+    for key, value in settings.items():
+        if is_deeper(value, MAX_SETTING_DEPTH - key.count(".")):
+            raise UserError(f"{key:.100} is nested more than {MAX_SETTING_DEPTH} levels deep. Give a simpler value.")
     sections: dict[str, dict[str, Any]] = {}
     for key in KEYS:
         value = settings.get(key)

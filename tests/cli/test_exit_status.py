@@ -12,6 +12,7 @@ from rankwise.core import exit_status
 from rankwise.doctor.causes import verdict
 from rankwise.store.events import EndEvent, EndState
 from rankwise.store.run import RunFolder
+from rankwise.train.supervise import verdict_of
 from rankwise.verdict import parse_verdict
 from tests.tiny import rankwise
 
@@ -52,6 +53,29 @@ def test_deep_toml_is_refused(text, tmp_path, capsys):
     for words in (["train", str(file), "--out", str(tmp_path / "run")], ["site", "show", str(file)]):
         assert main(words) == 2
         assert "nested more than 100 levels" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [f"data.path={nested(400)}", f"model.args.a={nested(150)}", "model.args" + ".a" * 3000 + "=1"],
+    ids=["paths", "value", "key"],
+)
+def test_a_deep_setting_is_refused(setting, tmp_path, capsys):
+    assert main(["train", "tiny", setting, "--out", str(tmp_path / "run")]) == 2
+    assert "nested more than 50 levels" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (api.UserError("The data has changed."), "bad-input"),
+        (api.JobFailed("A file has become shorter."), "bad-input"),
+        (PermissionError(errno.EACCES, "Permission denied", "a"), "bad-input"),
+        (OSError(errno.EFBIG, "File too large", "a"), "disk-full"),
+    ],
+)
+def test_a_foreseen_failure_is_not_called_the_users_exception(error, cause):
+    assert verdict_of(error).cause == cause
 
 
 @pytest.mark.parametrize("depth", [600, 100_000])

@@ -260,3 +260,4 @@ def test_somebody_elses_program_is_requeued_only_so_often(slurm, tmp_path):
         slurm.run("scancel", "--batch", "--signal=USR1", job.status.job_id)
     assert (job.ends().state, job.status.attempts) == ("failed", ["time-limit"] * 2)
     assert "--attempts allows more" in job.log
+    assert "Cause: unknown" not in job.log

@@ -88,14 +88,21 @@ def parse_nested(parse: Callable[[Any], Any], text: str | bytes) -> Any:
         content = parse(text)
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
+    if is_deeper(content, MAX_DEPTH):
+        raise ValueError(TOO_DEEP)
+    return content
+
+
+def is_deeper(content: Any, levels: int) -> bool:
+    """Tell whether a value has more than so many levels of lists and tables."""
     level = [content]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(levels + 1):
         tables = [value.values() for value in level if isinstance(value, dict)]
         lists = [value for value in level if isinstance(value, list)]
         level = [item for container in (*tables, *lists) for item in container]
         if not level:
-            return content
-    raise ValueError(TOO_DEEP)
+            return False
+    return True
 
 
 def read_json(path: Path) -> dict[str, Any]:

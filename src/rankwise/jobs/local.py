@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rankwise.core import guard, processes
 from rankwise.core.console import log
-from rankwise.core.exit_status import REFUSED
+from rankwise.core.exit_status import REFUSED, note_work_began
 from rankwise.core.files import LogFollower, read_tail
 from rankwise.errors import JobStopped, ignore
 from rankwise.jobs import roles
@@ -68,6 +68,7 @@ def run_jobs(
     After a stop signal, or `rankwise stop`, the running jobs save and no more are started. Returns the signals.
     If the caller holds the parent's folder and loses it, this raises once the running jobs have ended.
     """
+    note_work_began()
     waiting = deque(jobs)
     free_slots = deque(slots)
     running: dict[subprocess.Popen[bytes], tuple[LocalJob, Slot]] = {}
@@ -108,7 +109,7 @@ def run_jobs(
 def _record_failed_start(job: LocalJob, status: int) -> None:
     """Record the failure of a job that ended before it could record anything, as when its data has gone."""
     last_line = read_tail(job.log, MAX_QUOTE).strip().rpartition("\n")[2]
-    cause = CauseId.USER_EXCEPTION if status == REFUSED else CauseId.UNKNOWN
+    cause = CauseId.BAD_INPUT if status == REFUSED else CauseId.UNKNOWN
     summary = f"It {processes.describe_exit(status)} before it started. Its log ends: {last_line}"
     found = Verdict(cause, summary, "Fix the error, then run the same command again.")
     with ignore(OSError):

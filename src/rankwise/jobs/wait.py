@@ -1,5 +1,6 @@
 """Waiting until a job is neither queued nor running."""
 
+import shlex
 import sys
 import time
 from collections import Counter
@@ -156,7 +157,7 @@ class _Obstacles:
             return
         others = [entry for entry in entries if not find_obstacle(entry)]
         if not obstacle.is_hold and all(entry.reason in WAITS_FOR_OTHER_JOBS for entry in others):
-            stop = f"It is still in the queue. `rankwise stop {self._folder.path}` takes it out."
+            stop = f"It is still in the queue. `rankwise stop {shlex.quote(str(self._folder.path))}` takes it out."
             raise JobFailed(f"{obstacle} {stop}", diagnose_obstacle(obstacle))
         if blocked[0].reason not in self._announced:
             self._announced.add(blocked[0].reason)

@@ -9,9 +9,10 @@ from typing import TypeVar
 
 from rankwise.core import guard
 from rankwise.core.console import log
-from rankwise.core.exit_status import FAILED
+from rankwise.core.exit_status import FAILED, note_work_began
 from rankwise.core.processes import has_slurm_driver
 from rankwise.doctor.causes import verdict
+from rankwise.doctor.foreseen import diagnose_file_error, diagnose_own_error
 from rankwise.errors import JobFailed, UserError, ignore
 from rankwise.jobs.recovery import Overrides
 from rankwise.jobs.supervisor import StopSignals, catch_stop_signals, failure, supervise
@@ -60,6 +61,7 @@ def train_under_srun(request: TrainRequest, tasks: SrunTasks, options: WatchOpti
 
 def record_end(plan: TrainPlan, work: Callable[[], Result], signals: StopSignals) -> Result:
     """Do the work of an attempt, and record in the run folder how it ended."""
+    note_work_began()
     ending: Outcome | Verdict | None = None
     try:
         result = work()
@@ -78,10 +80,10 @@ def record_end(plan: TrainPlan, work: Callable[[], Result], signals: StopSignals
 
 def verdict_of(error: Exception) -> Verdict:
     """Return the verdict for an exception in rankwise's own code."""
-    if isinstance(error, UserError):
-        return Verdict(CauseId.USER_EXCEPTION, str(error), "Fix the error, then run the same command to resume.")
-    if isinstance(error, JobFailed) and error.verdict:
-        return error.verdict
+    if isinstance(error, UserError | JobFailed):
+        return diagnose_own_error(error)
+    if isinstance(error, OSError):
+        return diagnose_file_error(error)
     return verdict(CauseId.UNKNOWN, summary=f"{type(error).__name__}: {error!s:.500}")
 
 
@@ -94,7 +96,7 @@ def _lead_tasks(request: TrainRequest, tasks: SrunTasks, options: WatchOptions) 
         try:
             plan = stack.enter_context(prepare(request, rendezvous_file.check_together))
         except BaseException as error:  # whatever went wrong, the other tasks must not wait for us
-            if isinstance(error, UserError | JobFailed):
+            if isinstance(error, UserError | JobFailed | OSError):
                 rendezvous_file.store_verdict(verdict_of(error))
             rendezvous_file.post_refused()
             raise
