@@ -10,6 +10,7 @@ from rankwise import api
 from rankwise.cli import main
 from rankwise.core import exit_status
 from rankwise.doctor.causes import verdict
+from rankwise.jobs.task import diagnose_error
 from rankwise.store.events import EndEvent, EndState
 from rankwise.store.run import RunFolder
 from rankwise.train.supervise import verdict_of
@@ -76,6 +77,7 @@ def test_a_deep_setting_is_refused(setting, tmp_path, capsys):
 )
 def test_a_foreseen_failure_is_not_called_the_users_exception(error, cause):
     assert verdict_of(error).cause == cause
+    assert diagnose_error(error).cause == cause
 
 
 @pytest.mark.parametrize("depth", [600, 100_000])
@@ -93,6 +95,9 @@ def test_rows_with_values_of_a_wrong_type_are_left_out(finished_run, tmp_path):
         for row in ({"event": "checkpoint", "step": [1]}, {"event": "start", "time": "soon"}):
             print(json.dumps(row), file=file)
     run.scores_file.write_text('{"step": 40, "task": "a", "metrics": []}\n')
+    with run.metrics_file.open("a") as file:
+        print(json.dumps({"step": "41", "loss": []}), file=file)
+    assert api.status(run.path)[0].step == 40
     assert run.events() == events
     assert list(run.scores.rows()) == []
 

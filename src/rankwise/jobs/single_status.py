@@ -7,6 +7,7 @@ from typing import Any
 
 from rankwise import slurm
 from rankwise.core import files
+from rankwise.core.validation import fits
 from rankwise.errors import ignore
 from rankwise.jobs.queued import Queue
 from rankwise.jobs.states import ACTIVE, Reason, State, Status, plain_status
@@ -160,7 +161,7 @@ def _has_reached(step: int, run: RunFolder, attempt: Attempt | None) -> bool:
 
 def _read_length(run: RunFolder) -> int | None:
     """Return train.steps, from config.toml or else from run.json."""
-    with ignore(OSError, ValueError, KeyError):
+    with ignore(OSError, ValueError, KeyError, TypeError):
         return files.read_toml(run.config_file)["train"]["steps"]
     with ignore(OSError, TypeError, KeyError):
         return (run.checkpoints.describe_run() or {})["config"]["train"]["steps"]
@@ -169,7 +170,12 @@ def _read_length(run: RunFolder) -> int | None:
 
 def _recent_metrics(run: RunFolder) -> list[dict[str, Any]]:
     """Read the last rows of metrics, and more of them if those hold no validation."""
-    rows = files.tail_jsonl(run.metrics_file)
+    rows = _only_numbers(files.tail_jsonl(run.metrics_file))
     if any("val_loss" in row for row in rows):
         return rows
-    return files.tail_jsonl(run.metrics_file, 2**16)
+    return _only_numbers(files.tail_jsonl(run.metrics_file, 2**16))
+
+
+def _only_numbers(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Leave out the rows of metrics that are damaged."""
+    return [row for row in rows if fits(row, dict[str, float | None])]

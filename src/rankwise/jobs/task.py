@@ -15,6 +15,7 @@ from dataclasses import replace
 from rankwise.core.exit_status import MACHINE_ERRNOS
 from rankwise.core.files import explain
 from rankwise.doctor.causes import verdict
+from rankwise.doctor.foreseen import diagnose_file_error, diagnose_own_error
 from rankwise.doctor.logs.diagnose import diagnose_text
 from rankwise.errors import JobFailed, UserError, ignore
 from rankwise.jobs.supervisor import StopSignals, catch_stop_signals
@@ -119,11 +120,13 @@ def diagnose_error(error: Exception) -> Verdict:
     if isinstance(error, JobFailed) and error.verdict:
         return error.verdict
     if isinstance(error, UserError | JobFailed):
-        cause = error.cause if isinstance(error, UserError) else None
-        return Verdict(cause or CauseId.USER_EXCEPTION, str(error)[:MAX_SUMMARY], fix="")
+        found = diagnose_own_error(error, fix="")
+        return replace(found, summary=found.summary[:MAX_SUMMARY])
     found = diagnose_text("".join(traceback.format_exception(error)))
     text = explain(error) if isinstance(error, OSError) else str(error)
     summary = f"{type(error).__name__}: {text}"[:MAX_SUMMARY]
     if found.cause in (CauseId.UNKNOWN, CauseId.USER_EXCEPTION):
+        if isinstance(error, OSError):
+            return diagnose_file_error(error, "The task")
         return verdict(found.cause, summary=summary, evidence=found.evidence)
     return replace(found, rank=None)
