@@ -262,7 +262,8 @@ def test_the_epochs_are_the_same_number_everywhere(tokens, tmp_path, caplog):
 
 
 def test_a_model_that_gathers_fp32_waits_twice_as_long_for_its_weights():
-    config = load_config("tiny", {"train.batch": 8, "train.parallel": "fsdp", "train.keep_weights": True})
+    settings = {"model.code": "own.py:Model", "train.batch": 8, "train.parallel": "fsdp", "train.keep_weights": True}
+    config = load_config("tiny", settings)
     gpu = gpus.find("a6000")
     machines = Machines(gpu, node_ranks=8, network_bytes_per_s=1e9, bf16=True)
     model = MeasuredModel(arch="own", vocab=257, context=256, parameters=10**9, trained_parameters=10**9, flops=1)
