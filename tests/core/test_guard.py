@@ -95,6 +95,23 @@ def test_a_link_may_lead_to_the_moved_folder_but_not_to_another(tmp_path):
             (out / "file").write_text("ours")
 
 
+def test_no_row_is_added_if_the_folder_is_replaced_just_after_the_check(tmp_path, monkeypatch):
+    real_open = Path.open
+
+    def replace_and_open(path, mode):
+        with monkeypatch.context() as unguarded:
+            unguarded.setattr(guard, "check", lambda _: None)
+            move(path.parent)
+            start_other_job(path.parent)
+            return real_open(path, mode)
+
+    with lock.claim(tmp_path / "out"), monkeypatch.context() as patch:
+        patch.setattr(Path, "open", replace_and_open)
+        with pytest.raises(guard.WriteRefused):
+            files.append_jsonl(tmp_path / "out/file", {})
+    assert (tmp_path / "out/file").read_text() == "theirs\n"
+
+
 def test_a_child_that_starts_too_late_holds_the_folder_of_its_parent(tmp_path):
     out = tmp_path / "out"
     with lock.claim(out):

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import orjson
 
+from rankwise.core import guard
 from rankwise.core.text_files import detect_encoding
 from rankwise.errors import UserError, ignore
 
@@ -147,6 +148,7 @@ def append_jsonl(path: Path, *records: dict[str, Any], synced: bool = False) -> 
     """Add a line for each. NaN and infinity are written as null, so every line is strict JSON."""
     lines = b"".join(orjson.dumps(record) + b"\n" for record in records)
     with naming(path), path.open("ab+") as file:
+        guard.check(path)  # again, in case the folder was replaced between the guard's check and the opening
         size = file.tell()
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
         if torn:  # a kill cut the last line short
