@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import orjson
 
+from rankwise.core import guard
 from rankwise.core.text_files import detect_encoding
 from rankwise.errors import UserError, ignore
 
@@ -88,14 +89,21 @@ def parse_nested(parse: Callable[[Any], Any], text: str | bytes) -> Any:
         content = parse(text)
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
+    if is_deeper(content, MAX_DEPTH):
+        raise ValueError(TOO_DEEP)
+    return content
+
+
+def is_deeper(content: Any, levels: int) -> bool:
+    """Tell whether a value has more than so many levels of lists and tables."""
     level = [content]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(levels + 1):
         tables = [value.values() for value in level if isinstance(value, dict)]
         lists = [value for value in level if isinstance(value, list)]
         level = [item for container in (*tables, *lists) for item in container]
         if not level:
-            return content
-    raise ValueError(TOO_DEEP)
+            return False
+    return True
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -140,6 +148,7 @@ def append_jsonl(path: Path, *records: dict[str, Any], synced: bool = False) -> 
     """Add a line for each. NaN and infinity are written as null, so every line is strict JSON."""
     lines = b"".join(orjson.dumps(record) + b"\n" for record in records)
     with naming(path), path.open("ab+") as file:
+        guard.check(path)  # again, in case the folder was replaced between the guard's check and the opening
         size = file.tell()
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
         if torn:  # a kill cut the last line short
