@@ -10,8 +10,10 @@ from rankwise import api
 from rankwise.cli import main
 from rankwise.core import exit_status
 from rankwise.doctor.causes import verdict
+from rankwise.jobs.task import diagnose_error
 from rankwise.store.events import EndEvent, EndState
 from rankwise.store.run import RunFolder
+from rankwise.train.supervise import verdict_of
 from rankwise.verdict import parse_verdict
 from tests.tiny import rankwise
 
@@ -54,6 +56,30 @@ def test_deep_toml_is_refused(text, tmp_path, capsys):
         assert "nested more than 100 levels" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [f"data.path={nested(400)}", f"model.args.a={nested(150)}", "model.args" + ".a" * 3000 + "=1"],
+    ids=["paths", "value", "key"],
+)
+def test_a_deep_setting_is_refused(setting, tmp_path, capsys):
+    assert main(["train", "tiny", setting, "--out", str(tmp_path / "run")]) == 2
+    assert "nested more than 50 levels" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (api.UserError("The data has changed."), "bad-input"),
+        (api.JobFailed("A file has become shorter."), "bad-input"),
+        (PermissionError(errno.EACCES, "Permission denied", "a"), "bad-input"),
+        (OSError(errno.EFBIG, "File too large", "a"), "disk-full"),
+    ],
+)
+def test_a_foreseen_failure_is_not_called_the_users_exception(error, cause):
+    assert verdict_of(error).cause == cause
+    assert diagnose_error(error).cause == cause
+
+
 @pytest.mark.parametrize("depth", [600, 100_000])
 @pytest.mark.parametrize(("name", "command"), [("manifest.json", "inspect"), ("sweep.json", "status")])
 def test_deep_json_is_refused(name, command, depth, tmp_path, capsys):
@@ -69,6 +95,9 @@ def test_rows_with_values_of_a_wrong_type_are_left_out(finished_run, tmp_path):
         for row in ({"event": "checkpoint", "step": [1]}, {"event": "start", "time": "soon"}):
             print(json.dumps(row), file=file)
     run.scores_file.write_text('{"step": 40, "task": "a", "metrics": []}\n')
+    with run.metrics_file.open("a") as file:
+        print(json.dumps({"step": "41", "loss": []}), file=file)
+    assert api.status(run.path)[0].step == 40
     assert run.events() == events
     assert list(run.scores.rows()) == []
 
