@@ -14,7 +14,8 @@ from rankwise.core.console import format_bytes, log
 from rankwise.errors import UserError
 from rankwise.lens import autograd
 from rankwise.lens.decoder import Decoder, Rows
-from rankwise.lens.fast import backward, memory
+from rankwise.lens.fast import backward, families, memory
+from rankwise.lens.fast.mlp import MlpMethod
 from rankwise.lens.own_decoder import OwnDecoder
 from rankwise.lens.window import Layers, OnProgress, ScoredWindow, ignore_progress
 from rankwise.verdict import CauseId
@@ -46,7 +47,7 @@ class Estimator:
             self._rows = decoder.head[list(tokens)].float()
         self._has_all_rows = not tokens
         self.fast_path: backward.BackwardPass | None = None
-        if not isinstance(decoder, OwnDecoder) and backward.supports(decoder.model.config):
+        if not isinstance(decoder, OwnDecoder) and families.supports(decoder.model.config):
             self.fast_path = backward.BackwardPass(decoder, layers, few_rows=bool(tokens))
         self._on_gpu = decoder.device.type == "cuda"
         self._is_checked = False
@@ -81,8 +82,8 @@ class Estimator:
             return
 
         # Check the same method for the MLP that the full prompt will use.
-        by_matrices = self._tiling(window, self._rows_at_once(window)).by_matrices
-        tiling = memory.make_tiling(self._sizes(opening), CHECK_ROWS, on_gpu=self._on_gpu, by_matrices=by_matrices)
+        method = self._tiling(window, self._rows_at_once(window)).mlp_method
+        tiling = memory.make_tiling(self._sizes(opening), CHECK_ROWS, on_gpu=self._on_gpu, mlp_method=method)
         actual = self.fast_path.jacobians(opening, rows, tiling, ignore_progress)
         errors = (actual - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))
         error = float(errors.max())
@@ -95,7 +96,7 @@ class Estimator:
         self._is_checked = True
         if error <= tolerance:
             log.info(f"The fast path agrees with autograd to {error:.0e} on {CHECK_ROWS} rows.")
-            if self.dim_batch and self._has_all_rows and not by_matrices:
+            if self.dim_batch and self._has_all_rows and method is MlpMethod.ROWS:
                 log.info(f"Without --dim-batch {self.dim_batch}, the fast path would be about twice as fast.")
         else:
             log.warning(f"The fast path differs from autograd by {error:.0e} on this model, so autograd is used.")
@@ -122,7 +123,7 @@ class Estimator:
     def _rows_for_fast_path(self, window: ScoredWindow) -> int:
         wanted = len(self._rows)
         tiling = memory.tiling_for_budget(self._sizes(window), self.budget, on_gpu=self._on_gpu)
-        is_slow = tiling.rows < wanted and not tiling.by_matrices
+        is_slow = tiling.rows < wanted and tiling.mlp_method is MlpMethod.ROWS
         if is_slow and not self._has_warned_of_memory:
             self._has_warned_of_memory = True
             log.warning(
