@@ -292,6 +292,7 @@ def test_a_sweep_adds_branches_after_its_parent_is_gone(parent, finished_run, tm
 
     sweep = SweepManifest.read(out)
     assert [status.path.name for status in api.status(out)] == list(sweep.trials) == ["lr-0.1", "lr-0.2", "lr-0.3"]
+    assert {status.step for status in api.status(out)} == {30}
     for name in sweep.trials:
         validated = check(out / name)
         assert (validated.manifest.fork.path, validated.resume.step) == (str(parent), 30)

@@ -11,6 +11,7 @@ from rankwise.core.validation import fits
 from rankwise.errors import ignore
 from rankwise.jobs.queued import Queue
 from rankwise.jobs.states import ACTIVE, Reason, State, Status, plain_status
+from rankwise.jobs.step_time import measure_step_seconds
 from rankwise.slurm.pending import find_obstacle
 from rankwise.slurm.script import SCRIPT_FAILED
 from rankwise.store.events import EndState
@@ -133,7 +134,7 @@ def _script_failed(log: Path) -> bool:
 def _add_training_progress(found: Status, run: RunFolder, history: History) -> Status:
     rows = _recent_metrics(run)
     row = rows[-1] if rows else {}
-    step = row.get("step", 0)
+    step = row.get("step") or max(run.saved_steps(), default=0)  # a new branch has a checkpoint, but no row
     if history.last and history.last.end and not history.awaits_attempt:  # a stop may fall between two rows
         step = max(step, history.last.end.step or 0)
     steps = _read_length(run)
@@ -145,10 +146,10 @@ def _add_training_progress(found: Status, run: RunFolder, history: History) -> S
         step = max(step, saved_step)
     elif found.state not in ACTIVE and steps and _has_reached(steps, run, history.last):
         found = replace(found, state="finished", reason="")  # even if the job died just after its last checkpoint
-    steps_per_second = row.get("tokens_per_s", 0) * row.get("step", 0) / row.get("tokens", 1)
+    step_seconds = measure_step_seconds(rows)
     seconds_left = None
-    if steps and steps_per_second and found.state != "finished":
-        seconds_left = round((steps - step) / steps_per_second)
+    if steps and step_seconds and found.state != "finished":
+        seconds_left = round((steps - step) * step_seconds)
     val_loss = next((each["val_loss"] for each in reversed(rows) if "val_loss" in each), None)
     return replace(found, step=step, steps=steps, loss=row.get("loss"), val_loss=val_loss, seconds_left=seconds_left)
 
