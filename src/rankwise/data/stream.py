@@ -183,8 +183,8 @@ class TokenStream:
 
 
 def _changed_error(file: TokenFile, what: str) -> JobFailed:
-    summary = f"{file.path} {what} since the job started. No step has used the changed file."
-    return fault(CauseId.DATA_CHANGED, summary, "Restore it, then run the same command to resume.")
+    summary = f"{file.path.name} {what} since the job started. No step has used the changed file."
+    return fault(CauseId.DATA_CHANGED, summary, f"Restore {file.path}, then run the same command to resume.")
 
 
 def divide_up(numerator: int, denominator: int) -> int:

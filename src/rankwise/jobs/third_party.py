@@ -53,11 +53,8 @@ def watch(command: Sequence[str], run: RunFolder, options: WatchOptions) -> tupl
     check_program(command)
     _check_folder(run)
     run.path.mkdir(parents=True, exist_ok=True)
-    with guard.hold(run.path) as held:
-        result = _run_watched(command, run, options)
-        if held.is_lost():  # the program saves where it likes, so it was not ended for that
-            log.warning(f"{run.path} was moved, deleted or replaced meanwhile, so the record is incomplete.")
-    return result
+    with guard.hold(run.path):
+        return _run_watched(command, run, options)
 
 
 def _run_watched(command: Sequence[str], run: RunFolder, options: WatchOptions) -> tuple[int, Verdict | None]:
@@ -233,6 +230,8 @@ class _WatchedCommand:
             if process.poll() is not None:
                 return None
             polls += 1
+            if guard.is_lost(self._run.path):  # the program saves where it likes, so it is not ended for that
+                self._watcher.warn_of_lost_folder()
             if self.stop_signals:
                 self._check_for_hang_once()
             if kill_at is None and polls % POLLS_PER_STOP_CHECK == 0 and self._is_asked_to_stop():

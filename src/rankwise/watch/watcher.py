@@ -119,6 +119,11 @@ class Watcher:
         self._run_guarded(self._record)
         return self._run_guarded(self._check)
 
+    def warn_of_lost_folder(self) -> None:
+        """Say once that nothing more is recorded. A write that failed during the deletion has said so already."""
+        if self._is_new_subject(f"error {FileNotFoundError}"):
+            warn_signed(f"the job continues unwatched, because {self._run.path} was moved, deleted or replaced.")
+
     def check_before_ending(self) -> Verdict | None:
         """Return a verdict if a job that is being ended from outside had already stalled."""
         return self._run_guarded(self._hangs.check_before_ending)
