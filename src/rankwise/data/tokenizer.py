@@ -68,9 +68,14 @@ class Tokenizer:
         """Give it each text with its ids, so that the user learns of any text that was lost."""
         return LossCheck(self.backend, self.name)
 
+    @property
+    def is_plain_bytes(self) -> bool:
+        """Whether the ids of a text are simply its bytes, so that the backend is not needed."""
+        return self.name == BYTES and self.backend.encode_special_tokens
+
     def encode(self, texts: Sequence[str]) -> list[NDArray[np.unsignedinteger]]:
         """Return the ids of each text, without adding special tokens."""
-        if self.name == BYTES and self.backend.encode_special_tokens:
+        if self.is_plain_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]

@@ -122,7 +122,7 @@ class Engine:
         return replace(encoded, losses=self._losses.check(texts, encoded.ids))
 
     def _encode_any_length(self, texts: Sequence[str]) -> EncodedTexts:
-        if self.name is EngineName.BYTES or max(map(len, texts), default=0) <= long_texts.WINDOW_CHARS:
+        if self.tokenizer.is_plain_bytes or max(map(len, texts), default=0) <= long_texts.WINDOW_CHARS:
             return self._encode_short(texts)
         ids_of_texts: list[Ids] = []
         for is_long, group in groupby(texts, lambda text: len(text) > long_texts.WINDOW_CHARS):
