@@ -3,6 +3,7 @@
 import json
 import sys
 import venv
+from unittest.mock import Mock
 
 import pytest
 
@@ -109,6 +110,26 @@ def test_tokenizing_on_snellius_uses_the_cores_that_it_pays_for(tmp_path):
 
 
 @pytest.mark.slurm
+def test_a_refusal_that_comes_after_the_trial_leaves_no_job_behind(slurm, tokens, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankwise.jobs.submit.try_script", lambda _: Mock(lacks_nodes=False))  # it has missed the limit
+    slurm.add_partition("single", "MaxNodes=1")
+    (tmp_path / "site.toml").write_text('gpus_per_node = 2\npartition = "single"')
+    options = {"ranks": 4, "queueing": api.Queueing(tmp_path / "site.toml")}
+    settings = SETTINGS | {"data.path": tokens}
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/notes.txt").touch()
+    for submit in (
+        lambda: api.submit(["true"], out=tmp_path / "mine", **options),
+        lambda: api.submit_training("tiny", settings, out=tmp_path / "out", **options),
+        lambda: api.sweep("tiny", settings, grid={"train.seed": [1, 2]}, out=tmp_path / "out", **options),
+    ):
+        with pytest.raises(UserError, match="taken the job out of the queue"):
+            submit()
+        assert sorted(path.name for path in tmp_path.rglob("*")) == ["mine", "notes.txt", "site.toml"]
+    assert not client.queue()
+
+
+@pytest.mark.slurm
 def test_drained_nodes_delay_a_valid_job_and_do_not_save_an_impossible_one(slurm, tmp_path, capsys):
     slurm.add_partition("single", "MaxNodes=1")
     slurm.run("scontrol", "update", f"NodeName={','.join(slurm.nodes)}", "State=DRAIN", "Reason=test")
@@ -121,10 +142,9 @@ def test_drained_nodes_delay_a_valid_job_and_do_not_save_an_impossible_one(slurm
     # If the scheduler replaces the trial job's reason before we have read it, the real job's reason gives the refusal.
     site.write_text('gpus_per_node = 4\npartition = "single"')
     reasons = r"node configuration is not available|more than its partition allows"
-    with pytest.raises(UserError, match=reasons) as refusal:
+    with pytest.raises(UserError, match=reasons):
         api.submit(["true"], out=tmp_path / "too-large", ranks=8, queueing=api.Queueing(site))
-    if refusal.errisinstance(client.Refused):  # the trial refused it
-        assert not (tmp_path / "too-large").exists()
+    assert not (tmp_path / "too-large").exists()
     assert not client.queue()
     capsys.readouterr()
 
