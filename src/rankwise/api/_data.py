@@ -47,6 +47,8 @@ class Tokenized:
     val_documents: int
     empty_documents: int
     skipped_records: int
+    unknown_tokens: int = 0  # which the tokenizer wrote for text that is not in its vocabulary
+    dropped_characters: int = 0  # by a tokenizer that has no unknown token
     chats: ChatCounts | None = None  # None for plain text. Otherwise a document is a chat
 
 
@@ -81,6 +83,7 @@ def tokenize(
     skip_bad: bool = False,
     chat_template: str | Path | None = None,
     train_on: Literal["assistant", "last", "all"] | None = None,
+    input_format: Literal["text", "jsonl", "json", "csv", "tsv", "unquoted"] | None = None,
 ) -> Tokenized:
     """Write a token folder, or resume writing it.
 
@@ -92,7 +95,7 @@ def tokenize(
 
     names = [str(path) for path in as_list(inputs)]
     settings = (val_fraction, text_field, eos, workers, skip_bad, optional_name(chat_template), train_on)
-    request = TokenizeRequest(names, str(tokenizer), user_path(out), *settings)
+    request = TokenizeRequest(names, str(tokenizer), user_path(out), *settings, input_format)
     return _count_folder(request.out, tokenize(request))
 
 
@@ -109,6 +112,7 @@ def submit_tokenizing(
     skip_bad: bool = False,
     chat_template: str | Path | None = None,
     train_on: Literal["assistant", "last", "all"] | None = None,
+    input_format: Literal["text", "jsonl", "json", "csv", "tsv", "unquoted"] | None = None,
 ) -> Submitted:
     """Queue the work of `tokenize` on Slurm, as an array of CPU tasks and a merge job. The id is the merge job's."""
     from rankwise.tokenize.job import submit_tokenizing
@@ -116,7 +120,7 @@ def submit_tokenizing(
 
     names = [str(path) for path in as_list(inputs)]
     settings = (val_fraction, text_field, eos, workers, skip_bad, optional_name(chat_template), train_on)
-    request = TokenizeRequest(names, str(tokenizer), user_path(out), *settings)
+    request = TokenizeRequest(names, str(tokenizer), user_path(out), *settings, input_format)
     return to_submitted(submit_tokenizing(request, read_queueing(queueing)))
 
 
@@ -220,6 +224,7 @@ def _add_up(manifests: Sequence["TokenManifest"]) -> Tokenized:
     """Add up the counts of some token folders."""
     train = [shard for manifest in manifests for shard in manifest.train]
     val = [shard for manifest in manifests for shard in manifest.val]
+    losses = sum((Counter(manifest.losses) for manifest in manifests), Counter[str]())
     return Tokenized(
         train_tokens=sum(shard.tokens for shard in train),
         train_documents=sum(shard.documents for shard in train),
@@ -227,4 +232,6 @@ def _add_up(manifests: Sequence["TokenManifest"]) -> Tokenized:
         val_documents=sum(shard.documents for shard in val),
         empty_documents=sum(manifest.empty_documents for manifest in manifests),
         skipped_records=sum(manifest.skipped_records for manifest in manifests),
+        unknown_tokens=losses["unknown_tokens"],
+        dropped_characters=losses["dropped_characters"],
     )

@@ -67,6 +67,9 @@ def _describe(data: api.Inspected) -> dict[str, str]:
     lines = {"train": f"{data.train_tokens:,} tokens", "val": f"{data.val_tokens:,} tokens"}
     if data.counts:
         lines |= _describe_counts(data.counts)
+        losses = describe_losses(data.counts)
+        if losses:
+            lines["lost text"] = losses
     lines["dtype"] = data.dtype
     lines["tokenizer"] = _describe_tokenizer(data)
     if data.verified:
@@ -99,6 +102,16 @@ def _describe_counts(counts: api.Tokenized) -> dict[str, str]:
         lines["markers"] = f"typed as ordinary text in {plural(chats.typed_markers, 'chat')}"
     lines["end of turn"] = "id " + " or ".join(map(str, chats.end_of_turn))
     return lines
+
+
+def describe_losses(counts: api.Tokenized) -> str:
+    """Say how much text the tokenizer had no tokens for. It is empty if there was none."""
+    parts = []
+    if counts.dropped_characters:
+        parts.append(f"{plural(counts.dropped_characters, 'character')} dropped")
+    if counts.unknown_tokens:
+        parts.append(plural(counts.unknown_tokens, "unknown token"))
+    return " and ".join(parts)
 
 
 def _describe_tokenizer(data: api.Inspected) -> str:

@@ -4,7 +4,7 @@ import shlex
 from argparse import SUPPRESS, ArgumentParser, Namespace
 
 from rankwise import api
-from rankwise.cli.inspect import describe_chats
+from rankwise.cli.inspect import describe_chats, describe_losses
 from rankwise.cli.queueing import add_queueing, follow_submission, name_job, queueing
 from rankwise.report.tables import align_columns
 
@@ -18,6 +18,7 @@ API_OPTIONS = (
     "skip_bad",
     "chat_template",
     "train_on",
+    "input_format",
 )
 
 
@@ -37,6 +38,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--out", "--output_dir", required=True, metavar="DIR", help="the token folder to write")
     add("--val-fraction", type=float, metavar="F", help="the share of documents kept for validation (default: 0.01)")
     add("--text-field", metavar="K", help="the field or column with the text, as in meta.body (default: text)")
+    add(
+        "--format",
+        dest="input_format",
+        choices=("text", "jsonl", "json", "csv", "tsv", "unquoted"),
+        help="how to read text files; unquoted is a table whose quotes are ordinary text (default: by their contents)",
+    )
     add("--eos", "--eos_token", metavar="ID", help="the id or token after each document (default: the tokenizer's EOS)")
     add("--workers", "--num_procs", type=int, metavar="N", help="threads (default: one per core; 4 in a Slurm task)")
     add("--skip-bad", action="store_true", help="skip and count broken records instead of stopping (default: False)")
@@ -89,6 +96,9 @@ def _print_counts(out: str, counts: api.Tokenized) -> int:
     if counts.skipped_records:
         documents += f"; {counts.skipped_records:,} broken skipped"
     print(f"{out}: {counts.train_tokens:,} training and {counts.val_tokens:,} validation tokens ({documents})")
+    losses = describe_losses(counts)
+    if losses:
+        print(f"The tokenizer has lost text: {losses}.")
     if counts.chats:
         print(align_columns(list(describe_chats(counts.chats, counts.train_tokens).items())))
         print(f"`rankwise inspect {shlex.quote(out)}` shows which tokens are trained.")

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from rankwise.core import files
+from rankwise.data.readers.input_file import InputFormat
 from rankwise.data.stream import DTYPES, TokenFile
 from rankwise.errors import UserError
 from rankwise.store.tokens import MANIFEST
@@ -59,11 +60,13 @@ class TokenManifest(BaseModel):
     tokenizer: TokenizerIdentity
     inputs: list[InputIdentity]
     text_field: str
+    input_format: InputFormat | None = None  # the value of --format
     val_fraction: float
     text_sha256: str = ""
     engines: list[str] = []
     empty_documents: int = 0
     skipped_records: int = 0
+    losses: dict[str, int] | None = None  # if the tokenizer has lost text: see `LossCheck`
     train: list[Shard] = []
     val: list[Shard] = []
     chats: ChatSettings | None = None

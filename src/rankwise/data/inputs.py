@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from rankwise.core import files, hub
 from rankwise.core.console import log
 from rankwise.data.local_files import select_files
-from rankwise.data.readers.input_file import InputFile, identify
+from rankwise.data.readers.input_file import InputFile, InputFormat, identify
 from rankwise.data.selection import Selection, find_held_out, is_data_name, list_names
 from rankwise.errors import UserError
 
@@ -41,7 +41,9 @@ def is_stream(name: str) -> bool:
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def find_sources(names: Sequence[str], out: Path, stream_folder: Path) -> list[InputFile]:
+def find_sources(
+    names: Sequence[str], out: Path, stream_folder: Path, given_format: InputFormat | None
+) -> list[InputFile]:
     """Return the files to read, downloading those on the hub and copying each stream into `stream_folder`.
 
     A folder or a glob never supplies a file that is inside `out`.
@@ -52,15 +54,17 @@ def find_sources(names: Sequence[str], out: Path, stream_folder: Path) -> list[I
     for number, name in enumerate(names):
         if name.startswith("hf://"):
             downloads = hub.fetch_dataset(name, partial(_select_on_hub, name))
-            sources += [identify(path, url) for url, path in downloads]
+            sources += [identify(path, url, given_format) for url, path in downloads]
         elif re.match(r"\w+://", name):
             raise UserError(f"{name} is a URL, but rankwise only downloads hf://datasets/... Download the file first.")
         elif is_stream(name):
-            sources.append(_copy_stream(name, stream_folder / f"{STREAM_COPY_PREFIX}{number}"))
+            copy = stream_folder / f"{STREAM_COPY_PREFIX}{number}"
+            _copy_stream(name, copy)
+            sources.append(identify(copy, "standard input" if name == STDIN else name, given_format))
         elif files.user_path(name).is_file():
-            sources.append(identify(files.user_path(name)))
+            sources.append(identify(files.user_path(name), given_format=given_format))
         else:
-            sources += _find_in_folder_or_glob(name, out.resolve())
+            sources += _find_in_folder_or_glob(name, out.resolve(), given_format)
     _warn_of_repeats(sources)
     _warn_of_held_out(sources)
     return sources
@@ -100,10 +104,10 @@ def _warn_of_held_out(sources: list[InputFile]) -> None:
         )
 
 
-def _find_in_folder_or_glob(name: str, out: Path) -> list[InputFile]:
+def _find_in_folder_or_glob(name: str, out: Path, given_format: InputFormat | None) -> list[InputFile]:
     """Return the files that hold text, and tell the user which ones were skipped."""
     matches = _expand_outside(name, out)
-    sources = select_files(name, _existing_part(files.user_path(name)), matches, out)
+    sources = select_files(name, _existing_part(files.user_path(name)), matches, out, given_format)
     if not sources:
         raise UserError(f"There are no files with text in {name}. Check the path, and keep --out separate from it.")
     return sources
@@ -119,7 +123,7 @@ def _expand_outside(pattern: str, out: Path) -> list[Path]:
     return [match for match in matches if not match.parent.resolve().is_relative_to(out)]
 
 
-def _copy_stream(name: str, copy: Path) -> InputFile:
+def _copy_stream(name: str, copy: Path) -> None:
     """Save a stream as a file, because planning, tokenizing and resuming each read the input.
 
     The copy need not be written atomically, since every attempt makes its own.
@@ -130,7 +134,6 @@ def _copy_stream(name: str, copy: Path) -> InputFile:
     if name == STDIN:
         with copy.open("wb") as file:
             shutil.copyfileobj(sys.stdin.buffer, file, 2**20)
-        return identify(copy, "standard input")
+        return
     with Path(name).open("rb") as stream, copy.open("wb") as file:
         shutil.copyfileobj(stream, file, 2**20)
-    return identify(copy, name)

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from rankwise.core import files
 from rankwise.core.console import log
 from rankwise.data.readers.base import BrokenRecord
-from rankwise.data.readers.input_file import COMPRESSION_SUFFIXES, FileKind, InputFile, NotText, identify
+from rankwise.data.readers.input_file import COMPRESSION_SUFFIXES, FileKind, InputFile, InputFormat, NotText, identify
 from rankwise.data.records import open_reader
 from rankwise.data.selection import HIDDEN_PREFIXES, Reason, Selection, is_data_name, list_names
 from rankwise.errors import UserError, ignore
@@ -25,7 +25,9 @@ COMPARED_RECORDS = 3
 PREFERRED_KINDS = (FileKind.PARQUET, FileKind.ARROW, FileKind.JSON_LINES, FileKind.JSON, FileKind.CSV, FileKind.TEXT)
 
 
-def select_files(place: str, root: Path, matches: list[Path], out: Path) -> list[InputFile]:
+def select_files(
+    place: str, root: Path, matches: list[Path], out: Path, given_format: InputFormat | None
+) -> list[InputFile]:
     """Return the files to read at or below `matches`, which are in `root`. Tell the user which ones are skipped."""
     # A glob's ** matches both a folder and its files, so a file may come twice.
     paths = dict.fromkeys(path for match in matches for path in _walk(match, out))
@@ -40,7 +42,7 @@ def select_files(place: str, root: Path, matches: list[Path], out: Path) -> list
     sources = {}
     for name in selection.names:
         with ignore(NotText):
-            sources[name] = identify(root / name)
+            sources[name] = identify(root / name, given_format=given_format)
     selection.leave_out(set(selection.names) - set(sources), Reason.NOT_DATA)
     selection.leave_out(_find_copies(sources), Reason.COPY)
     selection.report(place)

@@ -63,6 +63,7 @@ def _compare_settings(found: TokenManifest, wanted: TokenManifest) -> str | None
     settings = [
         ("--eos", found.tokenizer.eos, wanted.tokenizer.eos),
         ("--text-field", found.text_field, wanted.text_field),
+        ("--format", found.input_format or "auto", wanted.input_format or "auto"),
         ("--val-fraction", found.val_fraction, wanted.val_fraction),
     ]
     for flag, old, new in settings:

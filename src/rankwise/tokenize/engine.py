@@ -136,7 +136,7 @@ class Engine:
     def _encode_short(self, texts: Sequence[str]) -> EncodedTexts:
         if self._fastokens and texts:
             return self._encode_fast(texts)
-        return concatenate(self._encode_with_reference(texts))
+        return concatenate(encode_with_reference(self.tokenizer, texts))
 
     def _encode_long(self, text: str) -> Ids:
         ids, is_exact = long_texts.encode_in_windows(partial(self._encode_span, text), len(text))
@@ -186,24 +186,26 @@ class Engine:
             except BaseException as error:  # a panic in Rust is not an Exception
                 log.debug(f"fastokens refused a text: {error}")  # such as a byte that SmolLM2 has no token for
         if len(texts) == 1:
-            return concatenate(self._encode_with_reference(texts))
+            return concatenate(encode_with_reference(self.tokenizer, texts))
         return concatenate([self._encode_fast([text]).ids for text in texts])
-
-    def _encode_with_reference(self, texts: Sequence[str]) -> list[Ids]:
-        try:
-            return self.tokenizer.encode(texts)
-        except MemoryError:
-            raise
-        except Exception as error:  # the tokenizers library raises nothing narrower
-            raise UserError(
-                f"The tokenizer {self.tokenizer.name} cannot encode this text ({first_line(error)}). Use another one."
-            ) from None
 
     def _expected_ids(self, text: str) -> Ids:
         try:
-            return self._encode_with_reference([text])[0]
+            return encode_with_reference(self.tokenizer, [text])[0]
         except UserError:  # that need not stop the job, because the corpus may have nothing like this text
             raise FastokensFailed(f"cannot be checked with {self.tokenizer.name}") from None
+
+
+def encode_with_reference(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Ids]:
+    """Return the ids that Hugging Face's tokenizers gives for each text."""
+    try:
+        return tokenizer.encode(texts)
+    except MemoryError:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise UserError(
+            f"The tokenizer {tokenizer.name} cannot encode this text ({first_line(error)}). Use another one."
+        ) from None
 
 
 def _added_token_probes(tokenizer: Tokenizer) -> list[str]:

@@ -24,6 +24,7 @@ from rankwise.slurm.site import CpuJobs
 from rankwise.store.task import MERGE
 from rankwise.store.tokens import TokenFolder
 from rankwise.tokenize import pipeline
+from rankwise.tokenize.doubts import warn_before_queue
 from rankwise.tokenize.engine import Engine
 from rankwise.tokenize.parts import run_parts
 from rankwise.tokenize.pipeline import TokenizeRequest
@@ -70,6 +71,7 @@ def submit_tokenizing(request: TokenizeRequest, options: SubmitOptions) -> Submi
             return JobSpec([], set_up=None)
         with pipeline.explain_broken_record(work):
             pipeline.check_chats(plan, tokenizer)
+        warn_before_queue(plan, tokenizer)
         tasks, merge_in_task = fit_array(count_tasks(len(plan.parts)), options)
 
         def set_up() -> None:

@@ -6,7 +6,7 @@ past those records without encoding them, and the hash shows whether they are st
 
 import hashlib
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -284,6 +284,8 @@ class _PartTokenizer:
             notes = count_notes(cast(list[ChatText], batch.texts["train"] + batch.texts["val"]))
             notes.update(receipt.notes or {})
             receipt.notes = dict(notes)
+        if encoded.losses:
+            receipt.losses = dict(Counter(receipt.losses) + encoded.losses)
         receipt.records += batch.records
         receipt.empty += batch.empty
         receipt.skipped += batch.skipped

@@ -7,6 +7,7 @@
 """
 
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -27,15 +28,14 @@ from rankwise.data.folder import (
     read_manifest,
 )
 from rankwise.data.inputs import STREAM_COPY_PREFIX, find_sources, list_names
-from rankwise.data.readers.base import BrokenRecord, normalize_name
-from rankwise.data.readers.input_file import FileKind, InputFile
-from rankwise.data.records import is_plain_text
+from rankwise.data.readers.base import BrokenRecord
+from rankwise.data.readers.input_file import InputFormat
 from rankwise.data.rendering.template import read_chat_template
 from rankwise.data.tokenizer import SAVED_FILES, Tokenizer, load_tokenizer
 from rankwise.errors import UserError
 from rankwise.jobs.task import Task
 from rankwise.store.tokens import CHAT_SUFFIX, TEXT_SUFFIX
-from rankwise.tokenize import chats
+from rankwise.tokenize import chats, doubts
 from rankwise.tokenize import plan as planning
 from rankwise.tokenize.changes import check_finished_folder, check_unfinished_folder
 from rankwise.tokenize.engine import Engine
@@ -62,6 +62,7 @@ class TokenizeRequest:
     skip_bad: bool
     chat_template: str | None = None
     train_on: TrainOn | None = None
+    input_format: InputFormat | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.val_fraction < 1:
@@ -72,6 +73,8 @@ class TokenizeRequest:
             raise UserError("--text-field is empty. Give the name of the field that holds the text.")
         if self.train_on not in (None, *get_args(TrainOn)):
             raise UserError(f"--train-on {self.train_on} should be assistant, last or all.")
+        if self.input_format not in (None, *get_args(InputFormat)):
+            raise UserError(f"--format {self.input_format} should be one of {', '.join(get_args(InputFormat))}.")
 
 
 def make_plan(request: TokenizeRequest, tokenizer: Tokenizer) -> TokenizePlan:
@@ -80,10 +83,10 @@ def make_plan(request: TokenizeRequest, tokenizer: Tokenizer) -> TokenizePlan:
         tokenizer.eos = _choose_eos(tokenizer, request.eos)
     if request.chat_template is not None:
         tokenizer.settings["chat_template"] = read_chat_template(request.chat_template)
-    sources = find_sources(request.inputs, request.out, WorkFolder(request.out).path)
+    sources = find_sources(request.inputs, request.out, WorkFolder(request.out).path, request.input_format)
     inputs = [planning.input_identity(source.path, source.name) for source in sources]
     sizes = [each.bytes for each in inputs]
-    pieces = [FilePiece(source, (0, size)) for source, size in zip(sources, sizes, strict=True)]
+    pieces = [FilePiece(source.quietly(), (0, size)) for source, size in zip(sources, sizes, strict=True)]
     manifest = _plan_manifest(request, tokenizer, pieces, inputs)
 
     records = planning.open_documents(pieces, request.text_field, planning.make_renderer(manifest, tokenizer)).hashed()
@@ -113,7 +116,8 @@ def _plan_manifest(
         if tokenizer.eos is None:
             tokenizer.eos = settings.end_of_turn[0]
     else:
-        _warn_of_plain_text([piece.source for piece in pieces if piece.size > 0], request.text_field)
+        doubts.warn_of_formats([piece.source for piece in pieces if piece.size > 0], request.text_field)
+        doubts.warn_of_one_message(pieces, request.text_field)
         chats.warn_of_markers_in_text(pieces, request.text_field, tokenizer)
 
     eos = _choose_eos(tokenizer, None)
@@ -125,6 +129,7 @@ def _plan_manifest(
         ),
         inputs=inputs,
         text_field=request.text_field,
+        input_format=request.input_format,
         val_fraction=request.val_fraction,
         chats=settings,
     )
@@ -290,6 +295,8 @@ def _merge_receipts(work: WorkFolder, plan: TokenizePlan) -> tuple[TokenManifest
     manifest.engines = sorted({engine for receipt in receipts for engine in receipt.engines})
     manifest.empty_documents = sum(receipt.empty for receipt in receipts)
     manifest.skipped_records = sum(receipt.skipped for receipt in receipts)
+    losses = sum((Counter(receipt.losses) for receipt in receipts), Counter[str]())
+    manifest.losses = dict(sorted(losses.items())) or None
     if manifest.chats:
         chats.store_notes(manifest.chats, [receipt.notes for receipt in receipts])
 
@@ -302,16 +309,6 @@ def _merge_receipts(work: WorkFolder, plan: TokenizePlan) -> tuple[TokenManifest
                 moves[f"{work.part_folder(part).name}/{shard.file}"] = final_name
                 final_shards.append(shard.model_copy(update={"file": final_name}))
     return manifest, moves
-
-
-def _warn_of_plain_text(sources: Sequence[InputFile], field: str) -> None:
-    """Warn of plain text where records are expected. It is most often a script, a log, or a table without `field`."""
-    expects_records = normalize_name(field) != "text" or any(source.kind is not FileKind.TEXT for source in sources)
-    if not expects_records:
-        return
-    names = [source.name for source in sources if is_plain_text(source, field)]
-    if names:
-        log.warning(f"These files have no field {field!r}, and are read as plain text: {list_names(names, 3)}.")
 
 
 def _warn_of_uneven_split(manifest: TokenManifest) -> None:

@@ -49,7 +49,7 @@ class TokenizePlan(BaseModel):
         pieces = []
         for index, start, stop in self.parts[part]:
             path, name = self.paths[index]
-            pieces.append(FilePiece(identify(Path(path), name), (start, stop)))
+            pieces.append(FilePiece(identify(Path(path), name, self.wanted.input_format), (start, stop)))
         return open_documents(pieces, self.wanted.text_field, renderer)
 
     def size(self, part: int) -> int:

@@ -40,6 +40,7 @@ class Receipt(BaseModel):
     shards: dict[Side, list[Shard]] = {"train": [], "val": []}
     done: bool = False
     notes: dict[str, int] | None = None  # only for chats: see `count_notes`
+    losses: dict[str, int] | None = None  # see `LossCheck`
 
 
 def read_receipt(work: WorkFolder, plan: TokenizePlan, part: int) -> Receipt:
@@ -144,7 +145,7 @@ class ShardWriter:
 
     def _add_chats(self, side: Side, ids: NDArray[np.unsignedinteger], bounds: Sequence[int]) -> None:
         """Write chats whose trained ids have TRAINED_BIT set, and keep their rows for the shard's table."""
-        words = ids[bounds[0] : bounds[-1]].astype(self._dtype)
+        words = ids[bounds[0] : bounds[-1]].astype(self._dtype, copy=False)
         starts = np.array(bounds[:-1]) - bounds[0]
         trained_counts = np.add.reduceat(words >= TRAINED_BIT, starts, dtype=np.int64)
 
@@ -160,7 +161,7 @@ class ShardWriter:
         """Write documents, each followed by EOS."""
         documents = len(bounds) - 1
         first = bounds[0]
-        stored_ids = ids[first : bounds[-1]].astype(self._dtype)
+        stored_ids = ids[first : bounds[-1]].astype(self._dtype, copy=False)
         view = stored_ids.data
         pieces = [view[start - first : stop - first] for start, stop in pairwise(bounds)]
         eos = np.array(self._eos, self._dtype).tobytes()
