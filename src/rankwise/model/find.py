@@ -15,7 +15,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from rankwise.core import files, hub
-from rankwise.data.tokenizer import BYTES, HUB_FILES, LEGACY_FILES, Tokenizer, load_tokenizer
+from rankwise.data.tokenizer import BYTES, HUB_FILES, LEGACY_FILES, Tokenizer, load_tokenizer, switch_off_dropout
 from rankwise.errors import UserError
 from rankwise.model import adapter, convert
 from rankwise.model.custom import exported
@@ -115,7 +115,10 @@ class FolderModel(FoundModel):
             name = self._tokenizer_name or self.name
             raise UserError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer.")
         with explain_load_errors(self.name):
-            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if hasattr(tokenizer, "backend_tokenizer"):
+            switch_off_dropout(tokenizer.backend_tokenizer, self._tokenizer_name or self.name)
+        return tokenizer
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for path in self._weight_files():
