@@ -2,16 +2,18 @@
 
 import json
 
+import pyarrow
 import pytest
 
 from rankwise import api
 from rankwise.cli import main
+from rankwise.data.readers import arrow
 from rankwise.data.rendering.template import PLAIN_TEMPLATE, read_chat_template
 from rankwise.data.tokenizer import character_tokenizer
-from rankwise.errors import UserError
+from rankwise.errors import JobFailed, UserError
 from rankwise.tokenize.doubts import warn_before_queue
 from rankwise.tokenize.pipeline import TokenizeRequest, make_plan
-from tests.data.folders import manifest, texts_in, use_small_parts
+from tests.data.folders import columnar_file, manifest, texts_in, use_small_parts
 from tests.tiny import write_jsonl
 
 CHAT = {"messages": [{"role": "user", "content": "a 河"}, {"role": "assistant", "content": "b 河水"}]}
@@ -92,3 +94,13 @@ def test_blank_lines_around_a_template_get_a_warning_if_they_become_tokens(tmp_p
     (tmp_path / "a.jinja").write_bytes(source.encode())
     read_chat_template(str(tmp_path / "a.jinja"))
     assert [message.split()[2] for message in caplog.messages] == ([end] if end else [])
+
+
+def test_a_lack_of_memory_fails_the_job_and_is_never_skipped(tmp_path, monkeypatch):
+    def fail(batch):
+        raise pyarrow.ArrowMemoryError("malloc of size 64 failed")
+
+    monkeypatch.setattr(arrow, "_to_records", fail)
+    (tmp_path / "in.parquet").write_bytes(columnar_file({"text": ["a"]}))
+    with pytest.raises(JobFailed, match="ran out of memory"):
+        api.tokenize(tmp_path / "in.parquet", tokenizer="bytes", out=tmp_path / "out", skip_bad=True)

@@ -12,6 +12,7 @@ from rankwise.core.console import log
 from rankwise.core.units import format_ranges
 from rankwise.data.chat import Turns, Unusable
 from rankwise.data.documents import SURROGATE
+from rankwise.data.loss.check import check_with_transformers
 from rankwise.errors import UserError
 from rankwise.lens import checkpoint
 from rankwise.lens.accumulator import JacobianSums
@@ -78,6 +79,7 @@ class Lens:
         else:
             text = self._chat_text(prompt)
         tokens = self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+        check_with_transformers(self.tokenizer, [text], tokens)
         context = self.context
         if not 0 < len(tokens) <= context:
             raise UserError(f"The prompt {text!r:.60} has {len(tokens):,} tokens. {self.name} takes 1 to {context:,}.")

@@ -32,7 +32,7 @@ from rankwise.data.readers.base import BrokenRecord
 from rankwise.data.readers.input_file import InputFormat
 from rankwise.data.rendering.template import read_chat_template
 from rankwise.data.tokenizer import SAVED_FILES, Tokenizer, load_tokenizer
-from rankwise.errors import UserError
+from rankwise.errors import UserError, fault
 from rankwise.jobs.task import Task
 from rankwise.store.tokens import CHAT_SUFFIX, TEXT_SUFFIX
 from rankwise.tokenize import chats, doubts
@@ -43,6 +43,7 @@ from rankwise.tokenize.parts import join_digests, run_parts
 from rankwise.tokenize.plan import TokenizePlan, WorkFolder
 from rankwise.tokenize.shards import Receipt, read_receipt
 from rankwise.tokenize.split import SIDES, ValidationSplit, plan_split
+from rankwise.verdict import CauseId
 
 MAX_WORKERS = 1024
 MAX_ID_DIGITS = 19
@@ -244,7 +245,10 @@ def tidy_work_folder(work: WorkFolder) -> Iterator[None]:
 
 @contextmanager
 def explain_broken_record(work: WorkFolder) -> Iterator[None]:
-    """Add the advice about --skip-bad to the message of a broken record that ends the block."""
+    """Add the advice about --skip-bad to the message of a broken record that ends the block.
+
+    A lack of memory gets a message too. It says nothing about the input, so it is never skipped.
+    """
     try:
         yield
     except BrokenRecord as error:
@@ -252,6 +256,9 @@ def explain_broken_record(work: WorkFolder) -> Iterator[None]:
         if work.has_shards():
             message += " The shards made so far are kept."
         raise UserError(message) from None
+    except MemoryError:
+        fix = "Give fewer --workers, or run the command where it may use more memory, as with --site."
+        raise fault(CauseId.HOST_OOM, "Tokenizing ran out of memory. The shards made so far are kept.", fix) from None
 
 
 def _choose_eos(tokenizer: Tokenizer, given: int | str | None) -> int:
