@@ -9,6 +9,7 @@ from rankwise.data.chat import Example
 from rankwise.data.rendering.prompt import ChatPrompter
 from rankwise.data.rendering.template import PLAIN_TEMPLATE
 from rankwise.data.tokenizer import character_tokenizer
+from rankwise.lens.corpus import PromptCorpus
 from rankwise.lens.prompts import PromptEncoder
 from rankwise.lens.source import ModelSource
 
@@ -50,3 +51,10 @@ def test_a_lens_fit_warns_and_has_no_dropout(lossy, example, caplog):
     assert tokenizer.backend_tokenizer.model.dropout is None
     PromptEncoder(tokenizer, 1, 64, 64, generate=False).encode(example)
     assert WARNING in caplog.text
+
+
+def test_a_corpus_is_read_in_the_given_format(tmp_path):
+    (tmp_path / "a.txt").write_text('{"text": "a"}')
+    for given_format, text in ((None, "a"), ("text", '{"text": "a"}')):
+        [drawn] = PromptCorpus([tmp_path / "a.txt"], "auto", 100, given_format).head(1, 0).examples
+        assert drawn.example.text == text

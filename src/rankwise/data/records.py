@@ -7,7 +7,7 @@ from pathlib import Path
 from rankwise.data.readers.base import BrokenRecord, Record, RecordReader, Span
 from rankwise.data.readers.csv_layout import is_table
 from rankwise.data.readers.delimited import CsvReader
-from rankwise.data.readers.input_file import FileKind, InputFile, identify
+from rankwise.data.readers.input_file import FileKind, InputFile, InputFormat, identify
 from rankwise.data.readers.json_array import JsonReader
 from rankwise.data.readers.json_lines import JsonLinesReader
 from rankwise.data.readers.text import PlainTextReader
@@ -44,9 +44,9 @@ def open_reader(source: InputFile, field: str | None = None, span: Span | None =
         yield reader_class(source, raw, field, span)
 
 
-def read_records(path: Path) -> Iterator[tuple[int, Record]]:
+def read_records(path: Path, given_format: InputFormat | None = None) -> Iterator[tuple[int, Record]]:
     """Yield each record with the number of its line, item or row. A bare string becomes {"text": ...}."""
-    with open_reader(identify(path)) as reader:
+    with open_reader(identify(path, given_format=given_format)) as reader:
         for record in reader:
             if isinstance(record, BrokenRecord):
                 raise record

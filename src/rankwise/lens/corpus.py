@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 from rankwise.core.console import Progress
 from rankwise.data.chat import Example, Unusable, examples_in, reasoning_key
-from rankwise.data.documents import Documents, last_break, refuse_invalid
-from rankwise.data.records import Record, kind_of, read_records
+from rankwise.data.documents import Documents, FilePiece, last_break, refuse_invalid
+from rankwise.data.readers.input_file import FileKind, InputFormat, identify
+from rankwise.data.records import Record, read_records
 from rankwise.errors import UserError
 
 RECORDS_TO_DETECT_KIND = 1000
@@ -50,12 +51,15 @@ class CorpusHead:
 
 
 class PromptCorpus:
-    def __init__(self, paths: Sequence[Path], corpus_format: str, passage_length: int) -> None:
+    def __init__(
+        self, paths: Sequence[Path], corpus_format: str, passage_length: int, given_format: InputFormat | None = None
+    ) -> None:
         """Open the files. A plain text file is cut into passages of at most `passage_length` characters."""
         self._paths = paths
         self._format = corpus_format
         self._passage_length = passage_length
-        self._text_files = {path for path in paths if kind_of(path) == "text"}
+        self._given_format = given_format
+        self._text_files = {path for path in paths if identify(path, given_format=given_format).kind is FileKind.TEXT}
         self.name = paths[0].name
         if len(paths) > 1:
             self.name += f" and {len(paths) - 1} more"
@@ -113,12 +117,13 @@ class PromptCorpus:
             if path in self._text_files:
                 numbered = enumerate(self._passages(path), 1)
             else:
-                numbered = read_records(path)
+                numbered = read_records(path, self._given_format)
             for number, record in numbered:
                 yield path, number, record
 
     def _passages(self, path: Path) -> Iterator[Record]:
-        for document in Documents([path], "text"):
+        whole_file = FilePiece(identify(path, given_format=self._given_format), (0, path.stat().st_size))
+        for document in Documents([whole_file], "text"):
             text = document.replace("\r\n", "\n")
             start = 0
             while start < len(text):

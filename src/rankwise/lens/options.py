@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rankwise.core.units import parse_ranges
 from rankwise.data.chat import FORMATS
+from rankwise.data.readers.input_file import InputFormat, check_format
 from rankwise.errors import UserError, suggest
 from rankwise.lens.window import Layers
 from rankwise.model.device_flag import parse_device
@@ -31,6 +32,7 @@ class Options:
     """How to fit a lens. Each field is the flag of the same name, and None means that the flag is left out."""
 
     corpus_format: str = "auto"
+    format: InputFormat | None = None
     num_prompts: int = 20
     offset: int = 0
     seed: int = 17
@@ -55,6 +57,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, minimum in MIN_VALUES.items():
             check_integer(name, getattr(self, name), minimum)
+        check_format(self.format)
         if self.corpus_format not in FORMATS:
             raise UserError(f"--corpus-format {self.corpus_format} is unknown. {suggest(self.corpus_format, FORMATS)}")
         if self.until_error is not None and not 0 < self.until_error < 1:

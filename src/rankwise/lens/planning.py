@@ -36,7 +36,7 @@ def open_corpus(data: Sequence[Path], options: Options) -> PromptCorpus:
     if options.generate and corpus_format == "auto":
         corpus_format = "prompt-only"
     passage_length = CHARACTERS_PER_TOKEN * (options.max_seq_len or DEFAULT_TEXT_LENGTH)
-    corpus = PromptCorpus(data, corpus_format, passage_length)
+    corpus = PromptCorpus(data, corpus_format, passage_length, options.format)
     if options.generate:
         if corpus.kind is CorpusKind.TEXT:
             raise UserError(f"--generate answers prompts, but {corpus.name} is plain text. Leave the flag out.")

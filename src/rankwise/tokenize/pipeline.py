@@ -29,7 +29,7 @@ from rankwise.data.folder import (
 )
 from rankwise.data.inputs import STREAM_COPY_PREFIX, find_sources, list_names
 from rankwise.data.readers.base import BrokenRecord
-from rankwise.data.readers.input_file import InputFormat
+from rankwise.data.readers.input_file import InputFormat, check_format
 from rankwise.data.rendering.template import read_chat_template
 from rankwise.data.tokenizer import SAVED_FILES, Tokenizer, load_tokenizer
 from rankwise.errors import UserError, fault
@@ -74,8 +74,7 @@ class TokenizeRequest:
             raise UserError("--text-field is empty. Give the name of the field that holds the text.")
         if self.train_on not in (None, *get_args(TrainOn)):
             raise UserError(f"--train-on {self.train_on} should be assistant, last or all.")
-        if self.input_format not in (None, *get_args(InputFormat)):
-            raise UserError(f"--format {self.input_format} should be one of {', '.join(get_args(InputFormat))}.")
+        check_format(self.input_format)
 
 
 def make_plan(request: TokenizeRequest, tokenizer: Tokenizer) -> TokenizePlan:

@@ -33,6 +33,9 @@ def add_fit_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--generate", action="store_true", help="fit on responses sampled from the model")
     add_option("tokens", str, "WORD,...", "fit only these tokens' vectors, for steer, swap and ablate; much faster")
+    add_option(
+        "format", str, "FORMAT", "how to read text files, as in tokenize: text, jsonl, json, csv, tsv or unquoted"
+    )
     add_option("corpus-format", str, "FORMAT", f"one of {', '.join(FORMATS)}")
     add_option("num-prompts", int, "N", "the number of prompts, in all shards together")
     add_option("offset", int, "N", "skip this many prompts of the shuffled corpus")

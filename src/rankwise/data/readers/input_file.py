@@ -8,7 +8,7 @@ from enum import StrEnum
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path
-from typing import IO, Any, BinaryIO, Literal
+from typing import IO, Any, BinaryIO, Literal, get_args
 
 import orjson
 
@@ -106,6 +106,12 @@ class InputFile:
         """
         errors = "surrogateescape" if self.is_utf8 else "surrogatepass"
         return io.TextIOWrapper(open_decompressed(raw), self.encoding, errors, newline="")
+
+
+def check_format(given_format: str | None) -> None:
+    """Refuse an unknown value of --format."""
+    if given_format not in (None, *get_args(InputFormat)):
+        raise UserError(f"--format {given_format} should be one of {', '.join(get_args(InputFormat))}.")
 
 
 def suffix_of(name: str) -> str:
