@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rankwise.core import redact
 from rankwise.core.console import log
 from rankwise.errors import UserError, ignore
 from rankwise.model.inherited import read_inherited
@@ -55,7 +56,7 @@ def read_facts(path: Path) -> RunFacts:
     except UserError as error:
         log.warning(f"The settings of {path} are not compared: {error}")
         return RunFacts()
-    flat = manifest.config.flat()
+    flat = redact.without_in(manifest.config.flat())
     settings = {key: value for key, value in flat.items() if applies(key, flat)}
     if manifest.fork:
         settings[FORK] = f"{manifest.fork.path}@{manifest.fork.step}"
