@@ -33,6 +33,7 @@ class Scale:
 
     run: Settings  # of every run but the ladder's
     steps: int
+    short_steps: int  # for the ablation and the rates
     widths: tuple[int, int]
     savings: tuple[float, ...]  # auto gets this many times fewer steps
     muon_rates: tuple[float, ...]  # these two are the grid for tuning the defaults
@@ -45,6 +46,7 @@ class Scale:
 ON_GPU = Scale(
     run={"model.layers": 4, "data.seq_len": 128, "train.batch": 16},
     steps=1000,
+    short_steps=800,
     widths=(128, 256),
     savings=(1.15, 1.3, 1.6, 2.0),
     muon_rates=(0.0025, 0.005, 0.01, 0.02),
@@ -56,17 +58,17 @@ ON_GPU = Scale(
 ON_CPU = Scale(
     run={"model.layers": 2, "train.batch": 8},
     steps=600,
+    short_steps=150,
     widths=(64, 128),
     savings=(1.15, 1.3),
     muon_rates=(0.005, 0.01, 0.02),
     adamw_rates=(3e-3, 1e-2),
     rate_factors=(0.5, 1, 2),
-    ladder=("30k", "50k", "80k", "130k", "260k"),
+    ladder=("30k", "42k", "60k", "120k"),
     settings={"data.seq_len": 64, "train.precision": "fp32", "eval.tokens": 2**16},
 )
 SCALE = ON_GPU if DEVICE.type == "cuda" else ON_CPU
 SEEDS = (1, 2, 3)
-SHORT_STEPS = int(SCALE.steps / 1.3)
 # The keys that go back to their defaults, to take one part out of auto.
 ABLATIONS = {
     "Nothing": (),
@@ -154,7 +156,7 @@ def measure_speed(bench: Bench) -> None:
 
 def measure_ablation(bench: Bench) -> None:
     defaults = Config().flat()
-    run = fix_run(SCALE.widths[0], SHORT_STEPS)
+    run = fix_run(SCALE.widths[0], SCALE.short_steps)
     runs = {name: bench.auto(run | {key: defaults[key] for key in keys}) for name, keys in ABLATIONS.items()}
     print("| Taken out | Mean loss | By seed |\n|---|---|---|")
     for name, losses in bench.losses_by_seed(runs).items():
@@ -165,7 +167,7 @@ def measure_widths(bench: Bench) -> None:
     runs = {}
     rows = list(itertools.product(("optim.muon_lr", "optim.lr"), (64, 256)))
     for key, width in rows:
-        run = fix_run(width, SHORT_STEPS)
+        run = fix_run(width, SCALE.short_steps)
         rate = bench.auto(run).flat()[key]
         runs |= {(key, width, factor): bench.auto(run | {key: rate * factor}) for factor in SCALE.rate_factors}
     losses = bench.losses(runs)

@@ -1,7 +1,7 @@
 """Trains many small models at once on one GPU, with rankwise's own step, first weights and order of the data.
 
 Alone, such a model keeps a GPU waiting for the host. Here each run's step is recorded as a CUDA graph, and is replayed
-on a stream of its own. On a CPU, the runs simply take turns.
+on a stream of its own. On a CPU, the runs simply take turns. Only that way has been run: the graphs are untried.
 """
 
 import gc
