@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.gpu_check import nccl, speed, train
+from tests.gpu_check import failures, models, nccl, speed, train
 from tests.gpu_check.marked import MarkedTests
 
 PARTS = {
@@ -36,5 +36,16 @@ PARTS = {
     "eval": {
         "Tests of eval and generate": MarkedTests("tests/evaluation", "tests/model"),
         "Tests of the lens": MarkedTests("tests/lens"),
+    },
+    "models": {
+        "Packed chats": models.packed_chats,
+        "LoRA": models.lora,
+        "A transformers model on chats": models.transformers_model,
+        "An own model, loss and optimizer": models.own_code,
+    },
+    "failures": {
+        "Too little GPU memory": partial(failures.names_the_cause, "cuda-oom"),
+        "A token id that is too large": partial(failures.names_the_cause, "token-out-of-range"),
+        "GPU metrics": failures.reads_gpu_metrics,
     },
 }
