@@ -1,5 +1,6 @@
 """Checks that `rankwise watch` names real CUDA errors, and reads the GPU's metrics."""
 
+import json
 import sys
 
 from rankwise.store.kinds import open_job
@@ -9,6 +10,7 @@ PROGRAMS = {
     "cuda-oom": "torch.empty(2**40, dtype=torch.uint8, device='cuda')",
     "token-out-of-range": "print(torch.nn.Embedding(8, 4).cuda()(torch.tensor([9], device='cuda')))",
 }
+BUSY_PERCENT = 50
 BUSY_PROGRAM = """
 import time
 torch.distributed.init_process_group('nccl', store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -36,5 +38,9 @@ def names_the_cause(cause, workspace):
 
 def reads_gpu_metrics(workspace):
     files = watch(workspace, "busy", BUSY_PROGRAM, status=0).telemetry_files()
-    print(files[0].read_text(), file=workspace.log)
-    return Finding("", "", True)
+    rows = [json.loads(line) for line in files[0].read_text().splitlines()]
+    print(*rows, sep="\n", file=workspace.log)
+    samples = [row["gpu"] for row in rows if row.get("gpu")]
+    utilisation = max((sample["utilisation"] for sample in samples), default=0)
+    power = max((sample["power"] for sample in samples), default=0)
+    return Finding(f"up to {utilisation}% busy, at {power:.0f} W", f"{BUSY_PERCENT}% busy", utilisation >= BUSY_PERCENT)
