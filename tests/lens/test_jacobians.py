@@ -11,17 +11,22 @@ from rankwise.errors import UserError
 from rankwise.lens import autograd
 from rankwise.lens.decoder import Decoder
 from rankwise.lens.estimator import Estimator
-from rankwise.lens.fast import backward, memory
+from rankwise.lens.fast import backward, families, memory
 from rankwise.lens.fast.attention import AttentionTile
+from rankwise.lens.fast.mlp import MlpMethod
 from rankwise.lens.source import ModelSource
 from rankwise.lens.window import Layers, ScoredWindow
-from tests.lens.models import FAST, GENERAL, brute_force_jacobian, distance, make_model
+from tests.lens.models import FAST, GENERAL, QWEN3_4B, brute_force_jacobian, distance, make_model
 
 WINDOW = ScoredWindow(torch.randint(256, (23,), generator=torch.Generator().manual_seed(0)).tolist(), 5)
 LAYERS = Layers([0, 2], 3)
 AMPLE_BUDGET = 2**32
-QWEN3_4B = {"num_hidden_layers": 36, "hidden_size": 2560, "intermediate_size": 9728, "head_dim": 128}
-QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936, "tie_word_embeddings": True}
+
+
+@pytest.fixture
+def by_matrices(monkeypatch):
+    """Make the estimator form the MLP's matrices, as it does for a model of real size."""
+    monkeypatch.setattr(memory, "CPU_FORMING_COST", 0)
 
 
 def check_progress(fraction):
@@ -60,8 +65,8 @@ def test_the_fast_path_is_exact_however_its_work_is_tiled(family, monkeypatch):
     fast = backward.BackwardPass(decoder, LAYERS)
     expected = by_brute_force(decoder)
     assert all(basis.unit_columns for basis in fast.bases.values())
-    for by_matrices in (True, False):
-        large = memory.make_tiling(sizes(decoder, WINDOW), 24, on_gpu=True, by_matrices=by_matrices)
+    for method in MlpMethod:
+        large = memory.make_tiling(sizes(decoder, WINDOW), 24, on_gpu=True, mlp_method=method)
         small = replace(large, rows=13, mlp_positions=3, attention_rows=5, attention_tile=AttentionTile(4, 7))
         for tiling in (large, small):
             assert worst_distance(fast.jacobians(WINDOW, range(24), tiling, check_progress), expected) < 1e-4
@@ -91,7 +96,7 @@ def test_the_widest_and_narrowest_windows_and_a_lower_target(start, layers):
     )
 
 
-def test_a_down_projection_of_low_rank_gets_the_standard_basis():
+def test_a_down_projection_of_low_rank_gets_the_standard_basis(by_matrices):
     decoder = Decoder(make_model("llama"))
     decoder.blocks[2].mlp.down_proj.weight[:, 3:] = 0
     decoder.blocks[3].mlp.down_proj.weight.zero_()
@@ -112,18 +117,23 @@ def test_each_precision_is_as_close_as_its_rounding_allows(family, device):
         estimator = Estimator(Decoder(model), LAYERS, AMPLE_BUDGET)
         assert worst_distance(estimator(WINDOW, check_progress), expected) < tolerance
         assert (estimator.fast_path is not None) == (family in FAST)
+        for method in MlpMethod if estimator.fast_path else []:
+            on_gpu = device == "cuda"
+            tiling = memory.make_tiling(sizes(estimator.decoder, WINDOW), 24, on_gpu=on_gpu, mlp_method=method)
+            actual = estimator.fast_path.jacobians(WINDOW, range(24), tiling, check_progress)
+            assert worst_distance(actual, expected) < tolerance
 
 
 def test_a_block_that_computes_something_else_is_left_to_autograd(notices):
     decoder = Decoder(make_model("llama"))
-    decoder.blocks[1].mlp.act_fn = torch.nn.GELU()
+    decoder.blocks[1].mlp.register_forward_hook(lambda _mlp, _inputs, output: output.tanh())
     assert (
         worst_distance(Estimator(decoder, LAYERS, AMPLE_BUDGET)(WINDOW, check_progress), by_brute_force(decoder)) < 1e-5
     )
     assert "so autograd is used" in notices()
 
 
-def test_a_basis_that_loses_too_much_is_dropped_before_the_fast_path_is():
+def test_a_basis_that_loses_too_much_is_dropped_before_the_fast_path_is(by_matrices):
     decoder = Decoder(make_model("llama"))
     estimator = Estimator(decoder, LAYERS, AMPLE_BUDGET)
     estimator.fast_path.bases[2].inverse.mul_(1.001)
@@ -131,9 +141,20 @@ def test_a_basis_that_loses_too_much_is_dropped_before_the_fast_path_is():
     assert estimator.fast_path.bases == {}
 
 
-def test_sliding_windows_are_left_to_autograd():
-    config = make_model("qwen2", use_sliding_window=True, sliding_window=64, max_window_layers=2).config
-    assert not backward.supports(config)
+def test_sliding_windows_in_some_layers_and_a_model_with_a_vision_tower():
+    qwen = make_model("qwen2", use_sliding_window=True, sliding_window=3, max_window_layers=2)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 4, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=make_model("gemma3_text").config, vision_config=vision)
+    for model in (qwen, transformers.Gemma3ForConditionalGeneration(config)):
+        decoder = Decoder(model)
+        estimator = Estimator(decoder, LAYERS, AMPLE_BUDGET)
+        expected = autograd.jacobians(decoder, WINDOW, LAYERS, range(24), 24, check_progress)
+        assert worst_distance(estimator(WINDOW, check_progress), expected) < 1e-4
+        assert estimator.fast_path
+
+
+def test_attention_that_sees_the_future_is_left_to_autograd():
+    assert not families.supports(make_model("gemma3_text", use_bidirectional_attention=True).config)
 
 
 def test_running_out_of_memory_takes_fewer_rows_unless_the_user_chose_them(monkeypatch):
@@ -182,7 +203,7 @@ class PeakMemory(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("family", "budget"), [("qwen3", 9e6), ("qwen3", 15e6), ("olmo2", 15e6), ("gpt2", 15e6)])
-def test_the_tensors_stay_within_the_budget(family, budget):
+def test_the_tensors_stay_within_the_budget(family, budget, by_matrices):
     shape = {"hidden_size": 64}
     if family in FAST:
         shape["intermediate_size"] = 200
@@ -193,8 +214,10 @@ def test_the_tensors_stay_within_the_budget(family, budget):
     assert budget / 3 < peak.bytes <= budget
 
 
-@pytest.mark.parametrize(("dtype", "sweeps"), [(torch.bfloat16, 1), (torch.float32, 2)])
-def test_qwen3_4b_with_a_window_of_1024_fits_a_48_gb_gpu(dtype, sweeps):
+@pytest.mark.parametrize(
+    ("dtype", "sweeps", "method"), [(torch.bfloat16, 1, MlpMethod.MATRICES), (torch.float32, 2, MlpMethod.INNER)]
+)
+def test_qwen3_4b_with_a_window_of_1024_fits_a_48_gb_gpu(dtype, sweeps, method):
     with torch.device("meta"):
         decoder = Decoder(transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**QWEN3_4B)).to(dtype))
     weights = sum(weight.nbytes for weight in decoder.model.parameters())
@@ -203,7 +226,7 @@ def test_qwen3_4b_with_a_window_of_1024_fits_a_48_gb_gpu(dtype, sweeps):
     tiling = memory.tiling_for_budget(sizes(decoder, window), budget, on_gpu=True)
     assert weights / dtype.itemsize == pytest.approx(4.02e9, rel=0.002)
     assert tiling.rows * sweeps == 2560
-    assert tiling.by_matrices
+    assert tiling.mlp_method is method
     assert tiling.peak_bytes <= budget
 
 
@@ -217,6 +240,6 @@ def test_the_fast_path_is_exact_through_all_of_a_published_model(published):
     window = ScoredWindow(
         source.tokenizer.encode("The river rose all night, and by morning the old bridge was gone."), 9
     )
-    tiling = memory.make_tiling(sizes(decoder, window), len(rows), on_gpu=False, by_matrices=True)
+    tiling = memory.make_tiling(sizes(decoder, window), len(rows), on_gpu=False, mlp_method=MlpMethod.MATRICES)
     actual = backward.BackwardPass(decoder, layers).jacobians(window, rows, tiling, check_progress)
     assert worst_distance(actual, autograd.jacobians(decoder, window, layers, rows, 4, check_progress)) < 1e-4
