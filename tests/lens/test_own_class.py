@@ -9,8 +9,8 @@ from torch import nn
 from rankwise.errors import UserError
 from rankwise.lens import changes
 from rankwise.lens.estimator import Estimator
+from rankwise.lens.experiment import Arm, Experiment, ExperimentPlan
 from rankwise.lens.own_decoder import OwnDecoder, find_config
-from rankwise.lens.trial import Arm, Trial, TrialPlan
 from rankwise.lens.window import Layers, ScoredWindow, ignore_progress
 from rankwise.model.custom.inference import OwnModel
 
@@ -110,8 +110,8 @@ def test_steering_is_that_of_a_plain_hook_up_to_the_end_of_the_context(style):
     digits = SimpleNamespace(decode=lambda ids, **_: "".join(f"{token:x}" for token in ids))
     decoder = OwnDecoder(model, find_config("run", model))
     lens = SimpleNamespace(decoder=decoder, tokenizer=digits, token_text=str, vocab=VOCAB, context=LENGTH, stops=[])
-    plan = TrialPlan(TOKENS, {1: changes.steer(vector, 0.5)}, named_tokens=[], seed=0)
-    after = Trial(lens, plan).continuation(Arm.AFTER, max_tokens=100)
+    plan = ExperimentPlan(TOKENS, {1: changes.steer(vector, 0.5)}, named_tokens=[], seed=0)
+    after = Experiment(lens, plan).continuation(Arm.AFTER, max_tokens=100)
     torch.testing.assert_close(after.logits, expected)
     assert after.text == digits.decode(tokens[len(TOKENS) :])
 

@@ -35,8 +35,10 @@ def _module(prefix, module):
 
 def _function(name, function):
     for place, each in enumerate(inspect.signature(function).parameters.values()):
-        default = "" if each.default is each.empty else f"={each.default!r}"
-        yield f"{name}({'*' if each.kind is each.KEYWORD_ONLY else place}, {each.name}{default})"
+        argument = f"{'*' if each.kind is each.KEYWORD_ONLY else place}, {each.name}"
+        yield f"{name}({argument})"  # a call that gives it still works after it has gained a default
+        if each.default is not each.empty:
+            yield f"{name}({argument}={each.default!r})"
 
 
 def _command(name, parser):

@@ -15,7 +15,7 @@ from rankwise.core.console import log
 from rankwise.data.readers.base import BrokenRecord
 from rankwise.data.readers.input_file import COMPRESSION_SUFFIXES, FileKind, InputFile, InputFormat, NotText, identify
 from rankwise.data.records import open_reader
-from rankwise.data.selection import HIDDEN_PREFIXES, Reason, Selection, is_data_name, list_names
+from rankwise.data.selection import HIDDEN_PREFIXES, Selection, SkipReason, is_data_name, list_names
 from rankwise.errors import UserError, ignore
 from rankwise.store.tokens import TokenFolder
 
@@ -35,7 +35,7 @@ def select_files(
     not_data = {name for name in selection.names if not is_data_name(name)}
     matched = {PurePosixPath(match.relative_to(root)) for match in matches}
     if not matched <= not_data:  # a glob that matches only metadata, such as **/README.md, asks for those files
-        selection.leave_out(not_data, Reason.NOT_DATA)
+        selection.leave_out(not_data, SkipReason.NOT_DATA)
         _follow_tools(selection, root)
     selection.keep_training_data(_find_hub_downloads(selection.names, root))
 
@@ -43,8 +43,8 @@ def select_files(
     for name in selection.names:
         with ignore(NotText):
             sources[name] = identify(root / name, given_format=given_format)
-    selection.leave_out(set(selection.names) - set(sources), Reason.NOT_DATA)
-    selection.leave_out(_find_copies(sources), Reason.COPY)
+    selection.leave_out(set(selection.names) - set(sources), SkipReason.NOT_DATA)
+    selection.leave_out(_find_copies(sources), SkipReason.COPY)
     selection.report(place)
     return [sources[name] for name in selection.names]
 
@@ -88,8 +88,8 @@ def _follow_tools(selection: Selection, root: Path) -> None:
             not_data += [name for name in names if name.is_relative_to(folder / "downloads")]
         else:
             stale += _find_unlisted(root, folder, names)
-    selection.leave_out(not_data, Reason.NOT_DATA)
-    selection.leave_out(stale, Reason.STALE)
+    selection.leave_out(not_data, SkipReason.NOT_DATA)
+    selection.leave_out(stale, SkipReason.STALE)
 
 
 def _find_current_snapshot(repository: Path) -> str:

@@ -33,7 +33,7 @@ SPLIT_NAME = re.compile(rf"(?:split=)?{SPLIT_WORDS}[-_\d]*(?:\..*)?", re.IGNOREC
 MAX_LISTED = 5
 
 
-class Reason(Enum):
+class SkipReason(Enum):
     """Why a file is left out. Each value continues the words "are skipped"."""
 
     NOT_DATA = "because they are not text or not data"
@@ -49,9 +49,9 @@ class Selection:
 
     def __init__(self, names: Iterable[PurePosixPath]) -> None:
         self.names = list(names)
-        self._left_out: dict[Reason, list[PurePosixPath]] = defaultdict(list)
+        self._left_out: dict[SkipReason, list[PurePosixPath]] = defaultdict(list)
 
-    def leave_out(self, names: Iterable[PurePosixPath], reason: Reason) -> None:
+    def leave_out(self, names: Iterable[PurePosixPath], reason: SkipReason) -> None:
         """Remove these files."""
         unwanted = set(names)
         self._left_out[reason] += [name for name in self.names if name in unwanted]
@@ -59,18 +59,18 @@ class Selection:
 
     def keep_training_data(self, data_sets: Iterable[PurePosixPath]) -> None:
         """Leave out the other splits, and what lies beside the data. `data_sets` are folders as the hub has them."""
-        self.leave_out(_find_scripts(self.names), Reason.BESIDE_RECORDS)
-        self.leave_out(find_held_out(self.names), Reason.HELD_OUT)
+        self.leave_out(_find_scripts(self.names), SkipReason.BESIDE_RECORDS)
+        self.leave_out(find_held_out(self.names), SkipReason.HELD_OUT)
         for folder in data_sets:
             inside = [name for name in self.names if name.is_relative_to(folder)]
             others = [name for name in inside if name.suffix.lower() != ".parquet"]
             if len(others) < len(inside):  # they are pictures, scripts, or the same data in another format
-                self.leave_out(others, Reason.BESIDE_PARQUET)
+                self.leave_out(others, SkipReason.BESIDE_PARQUET)
 
     def leave_out_compressed_copies(self) -> None:
         """Leave out a.jsonl beside a.jsonl.gz. This is for files whose contents cannot be compared yet."""
         unpacked = [name.with_suffix("") for name in self.names if name.suffix.lower() in COMPRESSION_SUFFIXES]
-        self.leave_out(unpacked, Reason.COPY)
+        self.leave_out(unpacked, SkipReason.COPY)
 
     def report(self, place: str, prefix: str = "") -> None:
         """Tell the user which files of `place` were left out. Each name is shown after `prefix`."""
@@ -79,7 +79,7 @@ class Selection:
                 continue
             listed = list_names([f"{prefix}{name}" for name in names], MAX_LISTED)
             message = f"Files of {place} are skipped {reason.value}: {listed}."
-            if reason is Reason.NOT_DATA:
+            if reason is SkipReason.NOT_DATA:
                 log.info(message)
             else:
                 log.warning(f"{message} Name such files to read them.")

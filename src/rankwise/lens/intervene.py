@@ -16,12 +16,12 @@ from rankwise.core.units import format_ranges
 from rankwise.errors import UserError
 from rankwise.lens import changes, page
 from rankwise.lens.changes import Change
+from rankwise.lens.experiment import Arm, Experiment, ExperimentPlan
 from rankwise.lens.options import check_integer, split_words
 from rankwise.lens.outcomes import Decomposition, Intervention, Part
 from rankwise.lens.pursuit import LensVectors, SparseFit
 from rankwise.lens.readout import Lens
 from rankwise.lens.token_text import format_words
-from rankwise.lens.trial import Arm, Trial, TrialPlan
 
 # The default layers, as fractions of the model's depth. Steering adds up over layers, so it takes only one.
 ONE_LAYER = (0.8, 0.8)
@@ -140,10 +140,10 @@ def _run(
 ) -> Any:
     """Continue the prompt before the changes, after them and with the control, and write the page if it is wanted."""
     lens = request.lens
-    plan = TrialPlan(request.prompt, by_layer, named_tokens, request.seed)
-    trial = Trial(lens, plan)
+    plan = ExperimentPlan(request.prompt, by_layer, named_tokens, request.seed)
+    experiment = Experiment(lens, plan)
     try:
-        runs = {arm: trial.continuation(arm, request.max_tokens) for arm in Arm}
+        runs = {arm: experiment.continuation(arm, request.max_tokens) for arm in Arm}
     except torch.OutOfMemoryError:
         raise UserError(
             f"Three copies of a prompt of {len(request.prompt):,} tokens do not fit on {lens.decoder.device}. "

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from rankwise.core import files
 from rankwise.errors import UserError
+from rankwise.lens.experiment import Arm, Experiment, ExperimentPlan
 from rankwise.lens.outcomes import Grid
 from rankwise.lens.readout import Lens, Residuals
 from rankwise.lens.token_text import prompt_labels
-from rankwise.lens.trial import Arm, Trial, TrialPlan
 
 MAX_POSITIONS = 512
 MAX_COMPARED_POSITIONS = 128  # three runs make the page up to nine times as large
@@ -78,11 +78,11 @@ def check_comparison(lens: Lens, tokens: list[int]) -> None:
         )
 
 
-def compare(lens: Lens, plan: TrialPlan, description: str, texts: dict[Arm, str]) -> str:
+def compare(lens: Lens, plan: ExperimentPlan, description: str, texts: dict[Arm, str]) -> str:
     """Return a page with an intervention beside the clean run. `texts` has what the model wrote in each run."""
     layers = _below_output(lens, list(lens.matrices)) or [lens.last_layer]
-    trial = Trial(lens, plan)
-    cells = _read_cells(lens, [trial.residuals(arm, layers) for arm in Arm])
+    experiment = Experiment(lens, plan)
+    cells = _read_cells(lens, [experiment.residuals(arm, layers) for arm in Arm])
     intervention = {
         "description": description,
         "layers": list(plan.changes),

@@ -10,6 +10,7 @@ import torch
 from rankwise.core import device as devices
 from rankwise.core import guard
 from rankwise.core.console import log
+from rankwise.core.exit_status import note_work_began
 from rankwise.data.batches import Batches
 from rankwise.data.chat_batches import ChatBatches
 from rankwise.data.chat_data import ChatData
@@ -34,6 +35,7 @@ def train(plan: TrainPlan, world: Communicator, signalled: Callable[[], bool]) -
     `signalled` tells whether this process has received a signal that asks it to stop.
     """
     check_shared_folder(plan, world)
+    note_work_began()
     try:
         with guard.hold(plan.run.path):  # under torchrun, no launcher holds it for this rank
             trainer = build_trainer(plan, world)

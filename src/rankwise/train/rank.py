@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankwise.core import redact
 from rankwise.core.console import format_traceback, log, show_notices
-from rankwise.core.exit_status import REFUSED, note_work_began
+from rankwise.core.exit_status import REFUSED
 from rankwise.core.processes import STOP_SIGNALS, has_slurm_driver
 from rankwise.doctor.foreseen import diagnose_file_error, diagnose_own_error
 from rankwise.errors import JobFailed, UserError, fault, ignore
@@ -176,7 +176,6 @@ def _train_under_torchrun(plan: TrainPlan, world: "Communicator", signals: StopS
 
 
 def _train(plan: TrainPlan, world: "Communicator", signals: StopSignals) -> Outcome:
-    note_work_began()
     redact.remember([f"{key}={value}" for key, value in plan.config.flat().items()])
     with importing():
         from rankwise.train.loop import train

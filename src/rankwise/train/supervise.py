@@ -61,7 +61,6 @@ def train_under_srun(request: TrainRequest, tasks: SrunTasks, options: WatchOpti
 
 def record_end(plan: TrainPlan, work: Callable[[], Result], signals: StopSignals) -> Result:
     """Do the work of an attempt, and record in the run folder how it ended."""
-    note_work_began()
     ending: Outcome | Verdict | None = None
     try:
         result = work()
@@ -131,6 +130,7 @@ def _run_attempt(
     with ExitStack() as stack:
         if not has_slurm_driver():
             stack.enter_context(score_during(plan))
+        note_work_began()
         return record_end(plan, lambda: launch(plan.run, plan, rendezvous, options, signals), signals)
 
 

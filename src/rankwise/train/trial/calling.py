@@ -33,7 +33,7 @@ def summarise(error: BaseException) -> str:
     """Describe an exception in one sentence."""
     if isinstance(error, SystemExit):
         return f"The code ends the program, with sys.exit({error.code!r:.{MAX_ERROR_CHARACTERS}})."
-    text = error.msg if isinstance(error, SyntaxError) else first_line(error)  # type: ignore[arg-type]
+    text = error.msg if isinstance(error, SyntaxError) else first_line(error)
     text = text.partition(" Hint: ")[0]  # torch suggests what the trial has done already
     if not text:
         return f"{type(error).__name__}."

@@ -27,7 +27,7 @@ TOP_TOKENS = 10
 
 
 class Arm(StrEnum):
-    """The three runs of a trial."""
+    """The three runs of an experiment."""
 
     BEFORE = "before"
     AFTER = "after"
@@ -35,7 +35,7 @@ class Arm(StrEnum):
 
 
 @dataclass(frozen=True)
-class TrialPlan:
+class ExperimentPlan:
     """A prompt, and the change to make at each of some layers."""
 
     prompt: list[int]
@@ -44,8 +44,8 @@ class TrialPlan:
     seed: int  # of the control's direction
 
 
-class Trial:
-    def __init__(self, lens: Lens, plan: TrialPlan) -> None:
+class Experiment:
+    def __init__(self, lens: Lens, plan: ExperimentPlan) -> None:
         self.lens = lens
         self.tokens = plan.prompt
         self._plan = plan
