@@ -13,17 +13,18 @@ from rankwise.recipe import KEYS
 from tests.tiny import REPOSITORY, SETTINGS, free_port, rankwise, write_corpus
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-SMALL = SETTINGS | {"train.steps": 5, "data.seq_len": 32, "train.precision": "fp32"}
-del SMALL["optim.lr"]  # the README sweeps it
+SMALL = SETTINGS | {"train.steps": 4, "data.seq_len": 32, "train.precision": "fp32"}
+del SMALL["optim.muon_lr"]  # the README sweeps it
 SMALL_WORDS = " ".join(f"{key}={value}" for key, value in SMALL.items())
 FILE_SUFFIXES = (".py", ".job", ".out", ".err", ".log", ".bin", ".safetensors")
 LOOPBACK = 'rendezvous_host = "127.0.0.1"'
 # The commands run as they are typed, with settings added that make the work small and keep it on this machine.
+# The branch forks at step 2 instead of 500.
 PRELUDE = f"""
 set -e
 rankwise() {{
     case $1 in
-        train | sweep) command rankwise "$@" {SMALL_WORDS} ;;
+        train | sweep) command rankwise "${{@/%500/2}}" {SMALL_WORDS} ;;
         site) command rankwise "$@" && sed -i 's/^cpus_per_gpu.*/cpus_per_gpu = 1\\n{LOOPBACK}/' site.toml ;;
         *) command rankwise "$@" ;;
     esac
@@ -51,10 +52,11 @@ def test_the_readmes_commands_run(slurm, published, tmp_path):
     shown = rankwise(program=["bash", "-c", PRELUDE + "".join(others)], cwd=tmp_path, env=env).out
     assert LOOPBACK in (tmp_path / "site.toml").read_text()
     assert "bits per byte" in shown
+    assert "run@2" in shown
     assert "Cause: disk-full" in shown
     states = {each.path.name: each.state for each in api.status(tmp_path)}
     assert states.pop("big") in ("stopped", "finished")
-    assert states == dict.fromkeys(["lens", "mine", "run", "lr-0.0007", "lr-0.0014"], "finished")
+    assert states == dict.fromkeys(["lens", "mine", "run", "branch", "muon_lr-0.01", "muon_lr-0.02"], "finished")
     assert all((tmp_path / name).exists() for name in ("model/model.safetensors", "run/report.html", "lens.html"))
 
 
