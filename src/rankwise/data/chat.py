@@ -1,6 +1,6 @@
 """Turning a record of a corpus into plain text, or into a prompt and its response.
 
-Corpora name their fields in many ways. docs/lens.md lists the formats that this module recognises.
+Corpora name their fields in many ways. docs/lens-fitting.md lists the formats that this module knows.
 """
 
 import json
