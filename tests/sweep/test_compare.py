@@ -121,6 +121,8 @@ def test_only_settings_that_somebody_chose_and_that_matter_are_listed(tmp_path):
     assert values({"checkpoint.keep": 100}, {"optim.lr": 0.5, "train.micro_batch": 2}) == {"optim.lr": 0.5}
     assert values({"checkpoint.keep": 100}, {}) == {"checkpoint.keep": 2}
     assert values({"model.head_dim": 32}, {"model.width": 64, "model.head_dim": 16}) == {"model.width": 64}
+    assert values({"model.context": 256}, {"optim.lr": 0.5}) == {"optim.lr": 0.5}  # own code leaves the context unset
+    assert values({"model.context": 2048}, {}) == {"model.context": None}
     assert values({}, {}, train_data="edited") == {"data.path": "/tokens (version 2)"}
 
 

@@ -109,6 +109,12 @@ def test_a_decay_from_a_trunk_equals_the_shorter_run(tokens, tmp_path):
     assert saved_steps(trunk) == [6, 12, 14]
 
 
+def test_a_branch_with_another_muon_rate_names_that_rate(parent, tmp_path, caplog):
+    caplog.set_level("INFO", "rankwise")
+    make(tmp_path / "branch", parent, 30, {"optim.muon_lr": 0.001, "optim.schedule": "wsd"}).announce("1 rank")
+    assert "Their rate goes from 0.000521 to 0.001." in caplog.text
+
+
 def test_all_ranks_save_by_the_clock(tokens, tmp_path):
     settings = ["train.steps=12", "checkpoint.every=1000", "checkpoint.keep=100", *WSD]
     rankwise_on_ranks(2, *train_words(tokens, tmp_path, *settings, "checkpoint.minutes=1e-9"))

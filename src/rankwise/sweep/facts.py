@@ -104,7 +104,7 @@ def _find_derived_keys(manifest: RunManifest) -> frozenset[str]:
         "model.context": config.data.seq_len,
     }
     settings = config.flat()
-    derived = {key for key, value in filled_in.items() if settings.get(key) == value}
+    derived = {key for key, value in filled_in.items() if settings.get(key) in (value, None)}
     if model.size:
         chosen = find_chosen(config)
         derived.update(key for key in DERIVED_KEYS if key not in chosen)

@@ -139,7 +139,11 @@ def _announce_rate(old: Config, new: Config, step: int) -> None:
         f"{before:.3g} at step {step}. It is {after:.3g} in the next step, and {last:.3g} in the last."
     )
     has_muon = new.optim.name == "muon" and not new.optim.code
-    if has_muon and new.optim.lr != old.optim.lr and new.optim.muon_lr == old.optim.muon_lr:
+    if has_muon and new.optim.muon_lr != old.optim.muon_lr:
+        before = old.optim.muon_lr * schedule(old.optim, step, old.steps)
+        after = new.optim.muon_lr * schedule(new.optim, step + 1, new.steps)
+        log.info(f"Most weights follow optim.muon_lr instead. Their rate goes from {before:.3g} to {after:.3g}.")
+    elif has_muon and new.optim.lr != old.optim.lr:
         log.info(f"Most weights follow optim.muon_lr, which stays at {new.optim.muon_lr:g}.")
 
 
