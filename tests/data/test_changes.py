@@ -75,6 +75,28 @@ def test_a_shard_that_was_only_touched_is_read_on(copy):
     assert (stream.read(0, 100) == before).all()
 
 
+def test_every_shard_may_be_touched_again_and_again(tmp_path, monkeypatch):
+    use_small_parts(monkeypatch)
+    api.tokenize(write_corpus(tmp_path / "in.jsonl", 200), tokenizer="bytes", out=tmp_path / "out")
+    stream = open_path(tmp_path / "out").train
+    before = stream.read(0, len(stream))
+    for seconds in (2, 3):
+        for shard in stream.files:
+            os.utime(shard.path, (seconds, seconds))
+        assert (stream.read(0, len(stream)) == before).all()
+    flip(stream.files[-1].path)
+    with pytest.raises(JobFailed, match="rewritten"):
+        stream.read(0, len(stream))
+
+
+def test_a_touch_of_a_file_without_a_checksum_asks_only_for_a_resume(copy):
+    stream = open_path(copy / SHARD).train
+    os.utime(copy / SHARD, ns=(0, 10**9))
+    with pytest.raises(JobFailed) as failure:
+        stream.read(0, 10)
+    assert failure.value.verdict.fix.startswith("If it was only touched, run the same command to resume.")
+
+
 def test_a_run_ends_with_one_sentence_when_its_tokens_are_cut(copy, tmp_path, monkeypatch):
     pickle_for_rank = TokenStream.__reduce__
 

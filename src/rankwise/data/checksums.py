@@ -11,10 +11,11 @@ from pathlib import Path
 
 from rankwise.core import files
 from rankwise.core.console import log
-from rankwise.data.stream import QUICK_CHECK_BYTES, TokenFile
+from rankwise.data.stream import TokenFile
 from rankwise.errors import UserError
 from rankwise.verdict import CauseId
 
+QUICK_CHECK_BYTES = 2**30  # so much can be compared with its checksums in a second or two
 READERS = 8
 
 

@@ -4,6 +4,7 @@ The files are read with `pread` and not through memory maps. Mapped pages would 
 memory, and a failure of the file system under a map would be a bus error that names no file.
 
 After each read, the file's size and time are compared with those at the job's start. So no step uses changed tokens.
+A file with only a new time is checked against its checksum, since users touch files to save them from a purge.
 """
 
 import hashlib
@@ -25,7 +26,6 @@ from rankwise.verdict import CauseId
 
 DTYPES: dict[str, np.dtype[Any]] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 MAX_OPEN_FILES = 128
-QUICK_CHECK_BYTES = 2**30  # so much can be compared with its checksums in a second or two
 # Runs store the fingerprint that these two numbers define, so they are part of the run format.
 SURVEY_BLOCK_TOKENS = 2**20
 MAX_SURVEY_BLOCKS = 256
@@ -87,7 +87,6 @@ class TokenStream:
         self._starts = [0, *accumulate(file.tokens for file in self.files)]
         self._open_files: dict[Path, BinaryIO] = {}
         self._stamps = {file.path: file.stamp for file in self.files}
-        self._bytes_to_check = QUICK_CHECK_BYTES
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -163,9 +162,9 @@ class TokenStream:
             raise _changed_error(file, "has been rewritten")
         if stamp.size < file.stamp.size:
             raise _changed_error(file, "has become shorter")
-        if file.sha256 is None or stamp.size > self._bytes_to_check:
-            raise _changed_error(file, "has been rewritten or touched")
-        self._bytes_to_check -= stamp.size
+        if file.sha256 is None:
+            fix = f"If it was only touched, run the same command to resume. Otherwise restore {file.path} first."
+            raise _changed_error(file, "has been rewritten or touched", fix)
         self._open_files.pop(file.path).close()  # the next read must be of the file that is checked here
         self._stamps[file.path] = FileStamp.of(file.path)
         if not file.path.exists() or sha256(file.path) != file.sha256:
@@ -182,9 +181,9 @@ class TokenStream:
         return self._open_files[path].fileno()
 
 
-def _changed_error(file: TokenFile, what: str) -> JobFailed:
+def _changed_error(file: TokenFile, what: str, fix: str | None = None) -> JobFailed:
     summary = f"{file.path.name} {what} since the job started. No step has used the changed file."
-    return fault(CauseId.DATA_CHANGED, summary, f"Restore {file.path}, then run the same command to resume.")
+    return fault(CauseId.DATA_CHANGED, summary, fix or f"Restore {file.path}, then run the same command to resume.")
 
 
 def divide_up(numerator: int, denominator: int) -> int:
