@@ -53,6 +53,10 @@ HARMLESS = [
     "task-with-a-long-name-of-many-words",
     "--use-auth-token --output_dir out",
     "Enter the password again",
+    "train auto train.tokens=2.5B --tokenizer meta-llama/Llama-3.2-1B",
+    "--model_key gpt2-124M --dataset-key wikitext-103-raw-v1 --s3-key data/train-00001.parquet",
+    "Unexpected key: model.layers.12.self_attn.q_proj.weight",
+    "time per token: 12.345ms, loss/token=2.3456e-01",
 ]
 
 
@@ -67,6 +71,13 @@ def test_a_labelled_value_is_hidden(form):
 @pytest.mark.parametrize("line", HARMLESS)
 def test_everyday_words_stay(line):
     assert redact.without(line) == line
+
+
+@pytest.mark.parametrize(
+    "value", ["3f2b8c1e-9a4d-4e7b-b0c5-71d2e6a8f934", "lab_live_4eC39HqLyjWDarjt", "Zm9v/YmFy+c2VjcmV0"]
+)
+def test_a_random_value_is_hidden_after_any_key(value):
+    assert redact.without(f"--model-key {value}") == "--model-key [hidden]"
 
 
 def test_a_weak_password_in_the_environment_does_not_hide_paths(monkeypatch):

@@ -47,9 +47,12 @@ VALUE = re.compile(r"""(?:\w{1,20}\()?b?\\?(?:"([^"\n]{1,4000}?)\\?"|'([^'\n]{1,
 # A path, a variable, a placeholder or code only says where a secret is. The rest are switches and numbers.
 NO_SECRET = re.compile(
     r"(?:~?/|\.\.?/)[\w./ -]*$|\$[{(A-Z_]|[<{\[`*]|--[a-z]|[\w.]+[(\[]|(?:args|self|cfg|config|os)\.[\w.]+$"
-    r"|(?i:disabled|enabled|required|default)$|\d{1,9}$"
+    r"|(?i:disabled|enabled|required|default)$|\d{1,9}$|\d{1,9}\.\d{1,20}(?:e[+-]?\d{1,3})?[a-z]{0,2}$"
 )
 LIKE_KEY = re.compile(r"(?=.*[A-Za-z])(?=.{8})(?=.*\d.*\d|.*-.*-|[^_./]{20})[\w+][\w+/=.:~!@#%^*-]*", re.ASCII)
+# A key is also what looks something up. Then it has words and short numbers, as in gpt2-124M and layers.12.mlp.
+NAME_PART = r"[A-Za-z]{0,15}(?:\d{1,5}[A-Za-z]?)?"
+LIKE_NAME = re.compile(rf"(?=.*\d){NAME_PART}(?:[_./-]{NAME_PART}){{1,20}}")
 LIKE_KEY_IN_PROSE = re.compile(r"(?=.*[A-Za-z])(?=(?:.*\d){4})[\w+=-]{16,}", re.ASCII)
 KNOWN_FORMS = {
     "a password in a URL": re.compile(r"://[^\s/@:]{0,200}:(?!\$[{(A-Z_])([^\s/]{1,500})@"),
@@ -146,7 +149,11 @@ def _is_label(name: str) -> bool:
 def _is_secret(name: str, value: str) -> bool:
     if len(value) < MIN_LENGTH or not _is_label(name) or NO_SECRET.match(value):
         return False
-    return bool(SURE_NAME.search(name) or LIKE_KEY.fullmatch(value))
+    if SURE_NAME.search(name):
+        return True
+    if name.lower().endswith("key") and LIKE_NAME.fullmatch(value):
+        return False
+    return bool(LIKE_KEY.fullmatch(value))
 
 
 def _find_labelled(text: str) -> Iterator[Secret]:
