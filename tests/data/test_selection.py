@@ -3,14 +3,17 @@
 import gzip
 import json
 import shutil
+from contextlib import suppress
 from pathlib import PurePosixPath
+from unittest.mock import Mock
 
 import datasets
 import pytest
 
 from rankwise import api
 from rankwise.data.selection import find_held_out
-from rankwise.errors import UserError
+from rankwise.errors import JobFailed, UserError
+from rankwise.tokenize import pipeline
 from tests.data.folders import columnar_file, texts_in
 from tests.tiny import write_jsonl
 
@@ -141,3 +144,33 @@ def test_code_is_a_corpus_but_a_token_folder_is_not(tmp_path, read):
 def test_splits_are_known_by_their_names(kept, held_out):
     names = [PurePosixPath(name) for name in f"{kept} {held_out}".split()]
     assert [str(name) for name in find_held_out(names)] == held_out.split()
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_token_folder_that_was_started_with_a_test_split_keeps_it(is_finished, tmp_path, caplog, monkeypatch):
+    data = fill(tmp_path / "data", {"test/a.jsonl": lines("two"), "train/a.jsonl": lines("one")})
+    options = {"tokenizer": "bytes", "out": tmp_path / "old", "val_fraction": 0}
+    with monkeypatch.context() as patch, suppress(JobFailed, KeyboardInterrupt):
+        if not is_finished:
+            patch.setattr(pipeline, "_merge_receipts", Mock(side_effect=KeyboardInterrupt))
+        api.tokenize(sorted(data.glob("*/a.jsonl")), **options)  # earlier versions read these files of the folder
+    assert (tmp_path / "old" / "manifest.json").exists() == is_finished
+    api.tokenize(data, **options)
+    assert texts_in(tmp_path / "old") == ["two", "one"]
+    assert "so it keeps them: test/a.jsonl. For tokens without them, give another --out." in caplog.text
+    with pytest.raises(UserError, match=r"2 files, not 1 \(this command does not read a.jsonl\)"):
+        api.tokenize(data / "train", **options)
+
+    for _ in range(2):  # the skipped file has the name and the size of one that is read
+        api.tokenize(data, **options | {"out": tmp_path / "new"})
+        assert texts_in(tmp_path / "new") == ["one"]
+
+
+def test_the_name_of_a_skipped_file_stays_on_one_line(tmp_path, read, caplog):
+    read(fill(tmp_path, {"a.jsonl": lines("one"), "b\nError: c.bak": b"two"}))
+    assert r"b\u000aError: c.bak" in caplog.text
+
+
+def test_the_name_of_a_broken_file_stays_on_one_line(tmp_path, read):
+    with pytest.raises(UserError, match=r"b\\u000aError: c\.jsonl"):
+        read(fill(tmp_path, {"b\nError: c.jsonl": lines("one") + b"{broken\n"}))

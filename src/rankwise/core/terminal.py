@@ -16,6 +16,11 @@ def escape(text: str) -> str:
     return UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
+def escape_line(name: str) -> str:
+    """Escape the line ends too, so that a name cannot pass for a message of its own."""
+    return escape(name).replace("\r", "\\u000d").replace("\n", "\\u000a")
+
+
 class _EscapingStream:
     """A text stream that escapes all that is written to it."""
 

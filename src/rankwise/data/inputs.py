@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from rankwise.core import files, hub
 from rankwise.core.console import log
-from rankwise.data.local_files import select_files
+from rankwise.data.local_files import FileCounts, select_files
 from rankwise.data.readers.input_file import InputFile, InputFormat, identify
 from rankwise.data.selection import Selection, find_held_out, is_data_name, list_names
 from rankwise.errors import UserError
@@ -42,11 +42,11 @@ def is_stream(name: str) -> bool:
 
 
 def find_sources(
-    names: Sequence[str], out: Path, stream_folder: Path, given_format: InputFormat | None
+    names: Sequence[str], out: Path, stream_folder: Path, given_format: InputFormat | None, earlier: FileCounts
 ) -> list[InputFile]:
     """Return the files to read, downloading those on the hub and copying each stream into `stream_folder`.
 
-    A folder or a glob never supplies a file that is inside `out`.
+    A folder or a glob never supplies a file that is inside `out`. `earlier` has the files that `out` was started with.
     """
     if not names:
         raise UserError("No input was given. Name files, folders, globs or hf://datasets/..., or - for standard input.")
@@ -64,7 +64,7 @@ def find_sources(
         elif files.user_path(name).is_file():
             sources.append(identify(files.user_path(name), given_format=given_format))
         else:
-            sources += _find_in_folder_or_glob(name, out.resolve(), given_format)
+            sources += _find_in_folder_or_glob(name, out.resolve(), given_format, earlier)
     _warn_of_repeats(sources)
     _warn_of_held_out(sources)
     return sources
@@ -104,10 +104,12 @@ def _warn_of_held_out(sources: list[InputFile]) -> None:
         )
 
 
-def _find_in_folder_or_glob(name: str, out: Path, given_format: InputFormat | None) -> list[InputFile]:
+def _find_in_folder_or_glob(
+    name: str, out: Path, given_format: InputFormat | None, earlier: FileCounts
+) -> list[InputFile]:
     """Return the files that hold text, and tell the user which ones were skipped."""
     matches = _expand_outside(name, out)
-    sources = select_files(name, _existing_part(files.user_path(name)), matches, out, given_format)
+    sources = select_files(name, _existing_part(files.user_path(name)), matches, out, given_format, earlier)
     if not sources:
         raise UserError(f"There are no files with text in {name}. Check the path, and keep --out separate from it.")
     return sources

@@ -5,7 +5,7 @@ caches, and the first records of files that may be copies.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -15,7 +15,7 @@ from rankwise.core.console import log
 from rankwise.data.readers.base import BrokenRecord
 from rankwise.data.readers.input_file import COMPRESSION_SUFFIXES, FileKind, InputFile, InputFormat, NotText, identify
 from rankwise.data.records import open_reader
-from rankwise.data.selection import HIDDEN_PREFIXES, Selection, SkipReason, is_data_name, list_names
+from rankwise.data.selection import HIDDEN_PREFIXES, MAX_LISTED, Selection, SkipReason, is_data_name, list_names
 from rankwise.errors import UserError, ignore
 from rankwise.store.tokens import TokenFolder
 
@@ -24,11 +24,16 @@ COMPARED_RECORDS = 3
 # Of several copies, the first in this order is read. It is the fastest and the most exact.
 PREFERRED_KINDS = (FileKind.PARQUET, FileKind.ARROW, FileKind.JSON_LINES, FileKind.JSON, FileKind.CSV, FileKind.TEXT)
 
+FileCounts = Counter[tuple[str, int]]  # by the name of a file, without its folder, and its size
+
 
 def select_files(
-    place: str, root: Path, matches: list[Path], out: Path, given_format: InputFormat | None
+    place: str, root: Path, matches: list[Path], out: Path, given_format: InputFormat | None, earlier: FileCounts
 ) -> list[InputFile]:
-    """Return the files to read at or below `matches`, which are in `root`. Tell the user which ones are skipped."""
+    """Return the files to read at or below `matches`, which are in `root`. Tell the user which ones are skipped.
+
+    `earlier` has the files that `out` was started with. Those are not skipped, so the same command goes on working.
+    """
     # A glob's ** matches both a folder and its files, so a file may come twice.
     paths = dict.fromkeys(path for match in matches for path in _walk(match, out))
     selection = Selection(PurePosixPath(path.relative_to(root)) for path in paths)
@@ -45,8 +50,36 @@ def select_files(
             sources[name] = identify(root / name, given_format=given_format)
     selection.leave_out(set(selection.names) - set(sources), SkipReason.NOT_DATA)
     selection.leave_out(_find_copies(sources), SkipReason.COPY)
+
+    kept = _find_earlier_inputs(selection, root, earlier)
+    if kept:
+        selection.take_back(kept)
+        sources |= {name: identify(root / name, given_format=given_format) for name in kept}
+        log.warning(
+            f"{out} was started with files that rankwise now skips, such as test data or copies, so it keeps them: "
+            f"{list_names([str(name) for name in kept], MAX_LISTED)}. For tokens without them, give another --out."
+        )
     selection.report(place)
     return [sources[name] for name in selection.names]
+
+
+def _find_earlier_inputs(selection: Selection, root: Path, earlier: FileCounts) -> list[PurePosixPath]:
+    """Return the files that are left out now, but that an earlier version of rankwise has read."""
+    if not earlier:
+        return []
+    missing = earlier - Counter(_name_and_size(root / name) for name in selection.names)
+    found = []
+    for name in selection.list_left_out():
+        with ignore(FileNotFoundError):  # a broken link
+            key = _name_and_size(root / name)
+            if missing[key] > 0:
+                missing[key] -= 1
+                found.append(name)
+    return found
+
+
+def _name_and_size(path: Path) -> tuple[str, int]:
+    return path.name, path.stat().st_size
 
 
 def _walk(path: Path, out: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:

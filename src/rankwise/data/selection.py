@@ -11,6 +11,7 @@ from enum import Enum
 from pathlib import PurePosixPath
 
 from rankwise.core.console import log
+from rankwise.core.terminal import escape_line
 from rankwise.data.readers.input_file import COMPRESSION_SUFFIXES, KIND_OF_SUFFIX, suffix_of
 
 HIDDEN_PREFIXES = (".", "__MACOSX")
@@ -49,6 +50,7 @@ class Selection:
 
     def __init__(self, names: Iterable[PurePosixPath]) -> None:
         self.names = list(names)
+        self._all_names = list(self.names)
         self._left_out: dict[SkipReason, list[PurePosixPath]] = defaultdict(list)
 
     def leave_out(self, names: Iterable[PurePosixPath], reason: SkipReason) -> None:
@@ -56,6 +58,16 @@ class Selection:
         unwanted = set(names)
         self._left_out[reason] += [name for name in self.names if name in unwanted]
         self.names = [name for name in self.names if name not in unwanted]
+
+    def list_left_out(self) -> list[PurePosixPath]:
+        return [name for names in self._left_out.values() for name in names]
+
+    def take_back(self, names: Iterable[PurePosixPath]) -> None:
+        """Read these files after all, each in its old place in the order."""
+        wanted = {*self.names, *names}
+        self.names = [name for name in self._all_names if name in wanted]
+        for reason, left_out in self._left_out.items():
+            self._left_out[reason] = [name for name in left_out if name not in wanted]
 
     def keep_training_data(self, data_sets: Iterable[PurePosixPath]) -> None:
         """Leave out the other splits, and what lies beside the data. `data_sets` are folders as the hub has them."""
@@ -87,7 +99,7 @@ class Selection:
 
 def list_names(names: Sequence[str], limit: int) -> str:
     """List the first names for a message, as in "a, b and 3 more"."""
-    listed = ", ".join(names[:limit])
+    listed = ", ".join(map(escape_line, names[:limit]))
     if len(names) > limit:
         listed += f" and {len(names) - limit:,} more"
     return listed

@@ -1,8 +1,11 @@
 """Refusing to reuse a folder whose tokens were made from other input, or with other settings."""
 
+from collections import Counter
 from pathlib import Path
 
-from rankwise.data.folder import TokenManifest
+from rankwise.data.folder import TokenManifest, read_manifest
+from rankwise.data.local_files import FileCounts
+from rankwise.data.selection import MAX_LISTED, list_names
 from rankwise.data.tokenizer import Tokenizer, load_tokenizer
 from rankwise.errors import UserError
 from rankwise.tokenize.parts import hash_records, join_digests
@@ -10,6 +13,16 @@ from rankwise.tokenize.plan import TokenizePlan, WorkFolder, make_renderer
 
 CHANGED_TEXT = "other input: its text has changed"
 WAY_OUT = "Go back to that, give another --out, or remove that folder."
+
+
+def count_earlier_inputs(work: WorkFolder) -> FileCounts:
+    """Count the input files that the folder was made or started with. A new folder has none."""
+    inputs = []
+    if work.job.is_finished():
+        inputs = read_manifest(work.out).inputs
+    elif work.has_shards():
+        inputs = work.plan().wanted.inputs
+    return Counter((each.name, each.bytes) for each in inputs)
 
 
 def check_finished_folder(out: Path, found: TokenManifest, plan: TokenizePlan, tokenizer: Tokenizer) -> None:
@@ -75,7 +88,11 @@ def _compare_settings(found: TokenManifest, wanted: TokenManifest) -> str | None
 def _compare_sizes(found: TokenManifest, wanted: TokenManifest) -> str | None:
     """Describe the first difference in the number or the sizes of the input files."""
     if len(found.inputs) != len(wanted.inputs):
-        return f"other input: {len(found.inputs):,} files, not {len(wanted.inputs):,}"
+        difference = f"other input: {len(found.inputs):,} files, not {len(wanted.inputs):,}"
+        missing = Counter(each.name for each in found.inputs) - Counter(each.name for each in wanted.inputs)
+        if missing:
+            difference += f" (this command does not read {list_names(list(missing), MAX_LISTED)})"
+        return difference
     for old, new in zip(found.inputs, wanted.inputs, strict=True):
         if old.bytes != new.bytes:
             return f"other input: {old.name} of {old.bytes:,} bytes, not {new.name} of {new.bytes:,}"

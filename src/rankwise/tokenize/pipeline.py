@@ -37,7 +37,7 @@ from rankwise.jobs.task import Task
 from rankwise.store.tokens import CHAT_SUFFIX, TEXT_SUFFIX
 from rankwise.tokenize import chats, doubts
 from rankwise.tokenize import plan as planning
-from rankwise.tokenize.changes import check_finished_folder, check_unfinished_folder
+from rankwise.tokenize.changes import check_finished_folder, check_unfinished_folder, count_earlier_inputs
 from rankwise.tokenize.engine import Engine
 from rankwise.tokenize.parts import join_digests, run_parts
 from rankwise.tokenize.plan import TokenizePlan, WorkFolder
@@ -83,7 +83,8 @@ def make_plan(request: TokenizeRequest, tokenizer: Tokenizer) -> TokenizePlan:
         tokenizer.eos = _choose_eos(tokenizer, request.eos)
     if request.chat_template is not None:
         tokenizer.settings["chat_template"] = read_chat_template(request.chat_template)
-    sources = find_sources(request.inputs, request.out, WorkFolder(request.out).path, request.input_format)
+    work = WorkFolder(request.out)
+    sources = find_sources(request.inputs, request.out, work.path, request.input_format, count_earlier_inputs(work))
     inputs = [planning.input_identity(source.path, source.name) for source in sources]
     sizes = [each.bytes for each in inputs]
     pieces = [FilePiece(source.quietly(), (0, size)) for source, size in zip(sources, sizes, strict=True)]

@@ -12,6 +12,7 @@ from typing import IO, Any, BinaryIO, Literal, get_args
 
 import orjson
 
+from rankwise.core.terminal import escape_line
 from rankwise.core.text_files import detect_compression, detect_encoding, open_decompressed
 from rankwise.errors import UserError, ignore
 
@@ -128,7 +129,7 @@ def identify(path: Path, name: str | None = None, given_format: InputFormat | No
     `given_format` applies only to text. Parquet and Arrow cannot be mistaken.
     """
     _check_is_file(path)
-    source = InputFile(path, name or str(path), given_format=given_format)
+    source = InputFile(path, escape_line(name or str(path)), given_format=given_format)
     with path.open("rb") as raw:
         head = raw.read(HEAD_BYTES)
     # Four letters alone may begin a text, so Parquet also needs its next byte or its suffix.
