@@ -1,5 +1,6 @@
 """Each command that encodes text for a model warns if the tokenizer loses some of it."""
 
+import json
 import shutil
 
 import pytest
@@ -35,6 +36,23 @@ def lossy(model, tmp_path_factory):
 
 def test_generate_warns(lossy, caplog):
     api.generate(lossy, "a 河", max_tokens=1)
+    assert WARNING in caplog.text
+
+
+def test_an_eval_task_warns(lossy, tmp_path, caplog):
+    data = tmp_path / "texts.jsonl"
+    data.write_text(json.dumps({"text": "a 河 text"}))
+    task = {
+        "task": "rivers",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path)},
+        "test_split": "test",
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "text",
+    }
+    (tmp_path / "rivers.yaml").write_text(json.dumps(task))
+    api.evaluate(lossy, tasks=[str(tmp_path / "rivers.yaml")])
     assert WARNING in caplog.text
 
 

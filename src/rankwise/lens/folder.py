@@ -1,8 +1,9 @@
 """A fit's folder, and the plan in it that gives each shard its work."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from rankwise.core import files
+from rankwise.errors import UserError, ignore
 from rankwise.lens import checkpoint
 from rankwise.lens.accumulator import Origin
 from rankwise.lens.prompts import Prompt
@@ -46,5 +47,6 @@ class FitFolder(LensFolder):
 
     def plan(self) -> FitPlan:
         """Read the plan of the latest start."""
-        content = files.read_manifest(self.plan_file, FORMAT)
-        return FitPlan.model_validate(content)
+        with ignore(FileNotFoundError, ValidationError):
+            return FitPlan.model_validate(files.read_manifest(self.plan_file, FORMAT))
+        raise UserError(f"{self.plan_file} is lost or damaged. The finished prompts are safe. {self.resume_advice}")

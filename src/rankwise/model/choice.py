@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.config import GENERAL_MODEL_KEYS, Config, ModelConfig
-from rankwise.core import files
 from rankwise.core.files import user_path
 from rankwise.core.sources import Source
 from rankwise.core.user_code import absolute_spec
 from rankwise.errors import UserError
 from rankwise.model.custom.exported import is_own_export, open_own_export
 from rankwise.model.hf import fetch_weights, open_pretrained, stated_vocab, to_hf_config
-from rankwise.model.inherited import Inherited, inherit_from_folder, read_exported_context
+from rankwise.model.inherited import Inherited, inherit_from_folder, read_exported_context, write_inherited
 from rankwise.model.parent import Parent, drop_copy, find_parent, link_frozen_model
 from rankwise.model.shape import UNKNOWN_VOCAB, resolve_shape
 from rankwise.own_code.gather import KnownSources
@@ -42,7 +41,7 @@ class ChosenModel:
         else:
             drop_copy(run)
         if self.inherited:
-            files.write_json(run.inherited_file, self.inherited.model_dump())
+            write_inherited(run, self.inherited)
         else:
             run.inherited_file.unlink(missing_ok=True)
 

@@ -1,5 +1,7 @@
 """What a run takes over from model.init_from besides the weights. It keeps that, as the model may be deleted."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -87,10 +89,23 @@ def read_inherited(run: RunFolder) -> Inherited:
     """Return what a run has taken over. That is nothing for a run from scratch, or for a run of version 0.1.0."""
     if not run.inherited_file.exists():
         return Inherited(knows_start_token=run.manifest().config.model.init_from is not None)
+    content = files.read_manifest(run.inherited_file, FORMAT)
+    expected = content.pop("sha256", None)  # earlier versions wrote none
+    if expected not in (None, _checksum(content)):
+        raise UserError(
+            f"{run.inherited_file} does not match its checksum. Restore it from a copy. "
+            "If you have edited it on purpose, remove its sha256 line."
+        )
     try:
-        return Inherited.model_validate(files.read_manifest(run.inherited_file, FORMAT))
+        return Inherited.model_validate(content)
     except ValidationError:
         raise UserError(f"{run.inherited_file} is damaged. Restore it from a copy.") from None
+
+
+def write_inherited(run: RunFolder, inherited: Inherited) -> None:
+    """Store it with a checksum, since a damaged id would go into every export unnoticed."""
+    content = inherited.model_dump()
+    files.write_json(run.inherited_file, {"sha256": _checksum(content), **content})
 
 
 def add_model_settings(tokenizer: Tokenizer, of_model: Tokenizer, *, data_has_chats: bool) -> Tokenizer:
@@ -102,6 +117,10 @@ def add_model_settings(tokenizer: Tokenizer, of_model: Tokenizer, *, data_has_ch
     if "chat_template" in of_model.settings and not data_has_chats:
         settings["chat_template"] = of_model.settings["chat_template"]
     return Tokenizer(tokenizer.name, tokenizer.backend, tokenizer.eos, settings)
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _read_filled_keys(file: Path) -> dict[str, Any]:

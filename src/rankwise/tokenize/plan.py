@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from rankwise.core import files
 from rankwise.data.chat_documents import ChatDocuments
@@ -21,7 +21,7 @@ from rankwise.data.records import is_splittable
 from rankwise.data.rendering.masks import ChatRenderer
 from rankwise.data.rendering.style import ChatStyle
 from rankwise.data.tokenizer import Tokenizer
-from rankwise.errors import UserError
+from rankwise.errors import UserError, ignore
 from rankwise.store.tokens import TokenFolder
 from rankwise.tokenize.split import ValidationSplit
 
@@ -94,8 +94,9 @@ class WorkFolder:
 
     def plan(self) -> TokenizePlan:
         """Read the stored plan."""
-        content = files.read_manifest(self.plan_file, CHAT_FORMAT)
-        return TokenizePlan.model_validate(content)
+        with ignore(FileNotFoundError, ValidationError):
+            return TokenizePlan.model_validate(files.read_manifest(self.plan_file, CHAT_FORMAT))
+        raise UserError(f"{self.plan_file} is lost or damaged. Remove {self.path}, and tokenize again.")
 
 
 def make_renderer(manifest: TokenManifest, tokenizer: Tokenizer) -> ChatRenderer | None:

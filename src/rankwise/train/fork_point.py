@@ -16,7 +16,7 @@ import orjson
 from rankwise.core import files
 from rankwise.core.console import printable
 from rankwise.errors import UserError, ignore
-from rankwise.model.inherited import Inherited, read_inherited
+from rankwise.model.inherited import Inherited, read_inherited, write_inherited
 from rankwise.model.parent import drop_copy, link_frozen_model, link_or_copy
 from rankwise.store.checkpoints import Checkpoint
 from rankwise.store.fork import Fork
@@ -58,7 +58,7 @@ class ForkPoint:
     def hand_over(self, branch: RunFolder) -> None:
         """Give a folder that has its settings all else that it needs of the parent."""
         try:
-            files.write_json(branch.inherited_file, self.inherited.model_dump())
+            write_inherited(branch, self.inherited)
             self._copy_metrics(branch)
             self._copy_frozen_model(branch)
             self.held.add_to(branch.checkpoints)

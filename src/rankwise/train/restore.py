@@ -1,7 +1,6 @@
 """Making a run's small files again if they are lost: from a checkpoint, from each other or from the data."""
 
 import shutil
-import uuid
 from pathlib import Path
 
 from rankwise.core import files
@@ -12,6 +11,7 @@ from rankwise.errors import UserError, ignore
 from rankwise.recipe import load_config, to_toml
 from rankwise.store.run import RunFolder
 from rankwise.store.run_manifest import RunManifest
+from rankwise.train.manifest import make_manifest
 
 
 def restore_lost_files(run: RunFolder) -> None:
@@ -75,12 +75,4 @@ def _rebuild_manifest(run: RunFolder) -> RunManifest:
     tokenizer = corpus.tokenizer
     if tokenizer is None and run.tokenizer.is_dir():
         tokenizer = load_tokenizer(str(run.tokenizer.absolute()))
-    return RunManifest(
-        id=uuid.uuid4().hex[:16],
-        config=config,
-        first_steps=config.steps,
-        train_data=corpus.train_fingerprint,
-        val_data=corpus.val_fingerprint,
-        tokenizer=tokenizer.fingerprint if tokenizer else None,
-        eos=tokenizer.eos if tokenizer else None,
-    )
+    return make_manifest(config, corpus, tokenizer)

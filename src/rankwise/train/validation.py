@@ -4,7 +4,6 @@ The checks write nothing, except that they restore a lost run.json or config.tom
 """
 
 import shlex
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +35,7 @@ from rankwise.train.branching import announce_branch, check_branch, check_length
 from rankwise.train.chats import announce_chats, announce_few_validation_chats, check_loss_on_chats
 from rankwise.train.fork_point import ForkPoint, find_fork_point
 from rankwise.train.job import TrainRequest
+from rankwise.train.manifest import make_manifest
 from rankwise.train.restore import restore_lost_files, restore_tokenizer
 from rankwise.train.resuming import check_same_batches, check_same_data_as_planned, check_same_experiment
 from rankwise.train.trial.launch import Trials, try_out
@@ -175,7 +175,7 @@ def check_request(
     _check_data(config, corpus)
     _check_tasks(run, config.eval.tasks, tokenizer)
 
-    manifest = _make_manifest(config, corpus, tokenizer).model_copy(update={"code": code.describe()})
+    manifest = make_manifest(config, corpus, tokenizer).model_copy(update={"code": code.describe()})
     if saved:
         manifest = manifest.model_copy(update={"id": saved.id, "fork": saved.fork})
         check_same_experiment(run, saved, manifest, code)
@@ -302,19 +302,6 @@ def _resolve_config(config: Config, model: ModelConfig) -> Config:
     if config.data.tokenizer:
         settings["data.tokenizer"] = absolute_if_local(config.data.tokenizer)
     return validate(settings)
-
-
-def _make_manifest(config: Config, corpus: Corpus, tokenizer: Tokenizer | None) -> RunManifest:
-    """Build the manifest of a new run."""
-    return RunManifest(
-        id=uuid.uuid4().hex[:16],
-        config=config,
-        first_steps=config.steps,
-        train_data=corpus.train_fingerprint,
-        val_data=corpus.val_fingerprint,
-        tokenizer=tokenizer.fingerprint if tokenizer else None,
-        eos=tokenizer.eos if tokenizer else None,
-    )
 
 
 def _with_batches(
