@@ -13,6 +13,7 @@ from pathlib import Path
 
 from rankwise import __version__, api
 from tests.released.interface import describe
+from tests.released.packing import renew_checksums
 from tests.tiny import SETTINGS, metrics, write_corpus
 
 SMALL = {"model.width": 8, "model.hidden": 12, "model.tie_embeddings": True, "checkpoint.keep": 1, "log.every": 10}
@@ -47,6 +48,7 @@ def record(out):
         if path.suffix in (".json", ".jsonl", ".toml", ".log"):
             text = path.read_text().replace(work, "/home/student")
             path.write_text(re.sub(f'"{re.escape(socket.gethostname())}"', '"node1"', text))
+    renew_checksums(out)
 
 
 if __name__ == "__main__":

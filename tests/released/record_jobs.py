@@ -16,10 +16,10 @@ from unittest import mock
 
 import rankwise
 from rankwise import api
+from tests.released.packing import HOME, PYTHON, pack
 from tests.slurm import HOST, Cluster
 from tests.tiny import SETTINGS, WORDS, write_corpus
 
-HOME, PYTHON = "/home/student", "/opt/venv/bin/python"  # in place of the working folder and the interpreter
 FIRST_JOB = 7000001  # far beyond the ids of any other test cluster
 
 TRAINING = SETTINGS | {"model.width": 8, "model.hidden": 12, "model.tie_embeddings": True, "data.path": "tokens"}
@@ -176,50 +176,6 @@ def placeholders(home, cluster):
     }
     names = {re.escape(cluster.nodes[0].removesuffix("1")): "node", rf"\b{re.escape(HOST)}\b": "login1"}
     return {re.escape(str(path)): stand_in for path, stand_in in paths.items()} | names
-
-
-def is_text(path):
-    return path.suffix not in (".npy", ".pt", ".safetensors", ".tokens")
-
-
-def swapped(text, swaps):
-    for pattern, stand_in in swaps.items():
-        text = re.sub(pattern, stand_in, text)
-    return text
-
-
-def pack(home, out, swaps):
-    """Git keeps no empty folders and no times, and a link that dangles breaks copies. So unstored.json lists those."""
-    unstored = {"folders": [], "links": {}, "modified_ns": {}}
-    for path in sorted(home.rglob("*")):
-        name = swapped(str(path.relative_to(home)), swaps)
-        if name.startswith("."):
-            continue
-        if path.is_symlink():
-            unstored["links"][name] = str(path.readlink())
-        elif path.is_dir():
-            unstored["folders"].append(name)
-            (out / name).mkdir(parents=True)
-        else:
-            unstored["modified_ns"][name] = path.stat().st_mtime_ns
-            content = path.read_bytes()
-            (out / name).write_bytes(swapped(content.decode(), swaps).encode() if is_text(path) else content)
-    (out / "unstored.json").write_text(json.dumps(unstored, indent=1) + "\n")
-
-
-def unpack(release, home):
-    """As it was recorded, but at home in `home` and with this interpreter."""
-    unstored = json.loads((release / "unstored.json").read_text())
-    for name in unstored["folders"]:
-        (home / name).mkdir(parents=True)
-    for name, target in unstored["links"].items():
-        (home / name).symlink_to(target)
-    for name, modified in unstored["modified_ns"].items():
-        content = (release / name).read_bytes()
-        if is_text(release / name):
-            content = content.replace(HOME.encode(), bytes(home)).replace(PYTHON.encode(), os.fsencode(sys.executable))
-        (home / name).write_bytes(content)
-        os.utime(home / name, ns=(modified, modified))
 
 
 def record(out):

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from rankwise import api
-from tests.released.record_jobs import FITTING, TOKENIZING, TRAINING, drain, set_partition, unpack
+from tests.released.packing import unpack
+from tests.released.record_jobs import FITTING, TOKENIZING, TRAINING, drain, set_partition
 from tests.slurm import Cluster, slurm, slurm_cluster  # noqa: F401
 
 RELEASES = sorted(Path(__file__).with_name("jobs").glob("[0-9]*"))
