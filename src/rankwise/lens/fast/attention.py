@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rankwise.lens.fast.families import Block, NormPlace
+from rankwise.lens.fast.families import BlockParts, NormPlace
 from rankwise.lens.fast.forward import BlockTrace, Rotary, is_hidden
 
 KEYS_AT_ONCE = 512  # while forming M, which takes head_dim² numbers for each key
@@ -33,7 +33,7 @@ class AttentionBackward:
     The tables also hold the factors of the norms before and after attention.
     """
 
-    def __init__(self, block: Block, trace: BlockTrace, rotary: Rotary, start: int) -> None:
+    def __init__(self, block: BlockParts, trace: BlockTrace, rotary: Rotary, start: int) -> None:
         dtype = block.attention.o_proj.weight.dtype
         scale = block.attention.scaling
         length, self.kv_heads, self.head_dim = trace.keys.shape

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankwise.lens.decoder import Decoder, Rows
 from rankwise.lens.fast.attention import AttentionBackward
-from rankwise.lens.fast.families import Block, NormPlace, rotary_tables
+from rankwise.lens.fast.families import BlockParts, NormPlace, rotary_tables
 from rankwise.lens.fast.forward import BlockTrace, Rotary, run_block
 from rankwise.lens.fast.memory import Tiling
 from rankwise.lens.fast.mlp import MlpBackward, MlpMethod
@@ -24,7 +24,7 @@ class BackwardPass:
     def __init__(self, decoder: Decoder, layers: Layers, *, few_rows: bool = False) -> None:
         self.decoder = decoder
         self.layers = layers
-        self.blocks = [Block.from_module(module, decoder.config) for module in decoder.blocks]
+        self.blocks = [BlockParts.from_module(module, decoder.config) for module in decoder.blocks]
         self.crossed_layers = range(layers.target, layers.sources[0], -1)
         self.bases: dict[int, Basis] = {}
         # bf16 has no digits to spare for a change of basis, and for few rows it costs more than it saves.
@@ -97,7 +97,7 @@ class BackwardPass:
 
 
 def _cross_attention(
-    block: Block, trace: BlockTrace, rotary: Rotary, start: int, basis: Basis, cotangents: Tensor, tiling: Tiling
+    block: BlockParts, trace: BlockTrace, rotary: Rotary, start: int, basis: Basis, cotangents: Tensor, tiling: Tiling
 ) -> Iterator[float]:
     """Take the cotangents through attention and its skip connection, in place. Yield the fraction that is done."""
     module = block.attention
@@ -123,7 +123,7 @@ def _cross_attention(
         yield done / len(chunks)
 
 
-def _down_projection_with_norm(block: Block) -> Tensor:
+def _down_projection_with_norm(block: BlockParts) -> Tensor:
     """Return the MLP's down projection, times the weight of the norm after it if there is one."""
     norm = block.norms.get(NormPlace.AFTER_MLP)
     if norm is None:

@@ -61,7 +61,7 @@ class Norm(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockParts:
     """The parts of one of transformers' blocks."""
 
     attention: Any

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rankwise.lens.fast.families import Block, NormPlace
+from rankwise.lens.fast.families import BlockParts, NormPlace
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class BlockTrace:
         return norm.scale[:, 0]
 
 
-def run_block(block: Block, x: Tensor, rotary: Rotary) -> BlockTrace:
+def run_block(block: BlockParts, x: Tensor, rotary: Rotary) -> BlockTrace:
     """Run a block on x [position, width]."""
     attention = block.attention
     mlp = block.mlp

@@ -14,7 +14,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from rankwise.lens.fast.families import Block, NormPlace
+from rankwise.lens.fast.families import BlockParts, NormPlace
 from rankwise.lens.fast.forward import BlockTrace
 from rankwise.lens.fast.projection import Basis, Projection
 
@@ -30,7 +30,7 @@ class MlpMethod(Enum):
 class MlpBackward:
     """Takes cotangents [row, position, width] in the basis `above`, and leaves them in the basis `below`."""
 
-    def __init__(self, block: Block, trace: BlockTrace, start: int, above: Basis, below: Basis) -> None:
+    def __init__(self, block: BlockParts, trace: BlockTrace, start: int, above: Basis, below: Basis) -> None:
         mlp = block.mlp
         self.dtype = mlp.down_proj.weight.dtype
         order = slice(None) if above.order is None else above.order  # of the hidden units
