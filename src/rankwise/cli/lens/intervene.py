@@ -17,7 +17,6 @@ MANY_LAYERS = "those from 0.25 to 0.9 of the depth"
 RUNS = ("before", "after", "control")
 TOKENS_SHOWN = 5
 PERCENT_WIDTH = 8
-SMALLEST_PLAIN_PERCENT = 0.01
 
 
 def add_steer_arguments(parser: ArgumentParser) -> None:
@@ -126,9 +125,16 @@ def _format_row(label: str, cells: list[str]) -> str:
 
 
 def _format_token(token: lens.NextToken) -> str:
-    percent = 100 * math.exp(token.logprob)
-    style = ".2f" if percent >= SMALLEST_PLAIN_PERCENT else ".0e"
-    return format_cell(token.token) + f"{percent:{style}}%".rjust(PERCENT_WIDTH)
+    return format_cell(token.token) + format_percent(math.exp(token.logprob)).rjust(PERCENT_WIDTH)
+
+
+def format_percent(probability: float) -> str:
+    """Write a probability as a percentage, with an exponent only if plain digits would not fit the column."""
+    if probability >= 1e-4:
+        return f"{probability:.2%}"
+    if probability >= 1e-6:
+        return f"{probability:.4%}"
+    return f"{100 * probability:.0e}%"
 
 
 def _format_parts(result: lens.Decomposition, layer: int) -> str:
