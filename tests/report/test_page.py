@@ -14,7 +14,16 @@ from rankwise import api
 from rankwise.cli import main
 from rankwise.core import lock
 from rankwise.store.run import RunFolder
-from tests.report.runs import QUEUE_SECONDS, START_SECONDS, STEP_SECONDS, empty_run, long_run, note, write_rows
+from tests.report.runs import (
+    QUEUE_SECONDS,
+    START_SECONDS,
+    STEP_SECONDS,
+    empty_run,
+    long_run,
+    note,
+    short_run,
+    write_rows,
+)
 from tests.tiny import rankwise
 from tests.train.forked_ranks import rankwise_on_ranks
 
@@ -175,6 +184,14 @@ def test_a_branch_counts_its_parents_tokens_and_hours_and_is_drawn_from_its_fork
         assert first_left(figure(page, "Training loss")) == 2.5  # it shows its parent's steps now
     with view(branch) as page:
         assert titles(page) >= {"Loss against tokens", "Loss against GPU hours"}
+
+
+def test_a_comparison_writes_paths_as_they_were_typed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = [short_run(tmp_path / name, 2.0, {"train.loss": f"{tmp_path}/{name}.py:loss"}).path for name in "ab"]
+    page = api.report(runs).read_text()
+    assert "<td>a.py:loss</td>" in page
+    assert "/a.py:loss" not in page  # neither in the table, nor cut off below a chart
 
 
 def test_the_command_says_where_the_page_is_and_overwrites_only_a_page(finished_run, tmp_path, capsys):

@@ -14,7 +14,7 @@ from rankwise.report.overlays import Overlays
 from rankwise.report.run_page import find_verdict
 from rankwise.report.scores import MAX_SCORE_CHARTS, ScoreHistory, TaskMetric, read_scores
 from rankwise.report.settings import group_settings
-from rankwise.report.sweep import list_candidate_rows, list_ladder_rows, write_headline
+from rankwise.report.sweep import list_candidate_rows, list_ladder_rows, shorten_paths, write_headline
 from rankwise.store.run import RunFolder
 from rankwise.sweep.choices import is_within
 from rankwise.sweep.facts import is_incidental, read_facts
@@ -153,7 +153,7 @@ def _numeric_axis(values: dict[str, float]) -> tuple[Axis, dict[str, float]]:
 def _categorical_axis(texts: list[str]) -> tuple[Axis, dict[str, float]]:
     """Return an axis with evenly spaced values, and the x value of each formatted setting."""
     x_values = {text: float(index) for index, text in enumerate(texts)}
-    labels = {value: text[-MAX_LABEL_LENGTH:] for text, value in x_values.items()}
+    labels = {value: shorten_paths(text)[-MAX_LABEL_LENGTH:] for text, value in x_values.items()}
     x = Axis(-0.5, len(texts) - 0.5)
     return axis.with_labels(x, labels, MIN_LABEL_DISTANCE), x_values
 

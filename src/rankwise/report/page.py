@@ -21,7 +21,7 @@ from rankwise.report import axis, heatmaps
 from rankwise.report.compare_page import describe_ranking
 from rankwise.report.comparison import compare, find_runs, is_one_sweep
 from rankwise.report.run_page import describe_run
-from rankwise.report.sweep import format_gpu_hours
+from rankwise.report.sweep import format_gpu_hours, shorten_paths
 from rankwise.report.tables import used_headings
 from rankwise.report.terminal import format_state
 from rankwise.report.timeline import Activity
@@ -100,6 +100,7 @@ def _render(template: str, title: str, variables: dict[str, Any]) -> str:
         "clock": format_clock,
         "loss": axis.format_loss,
         "setting": format_setting,
+        "short_paths": shorten_paths,
         "state": format_state,
         "briefly": format_count,
         "gpu_hours": format_gpu_hours,

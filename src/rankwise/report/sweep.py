@@ -107,7 +107,7 @@ def _join_parts(*parts: str) -> str:
     return "\n\n".join(part for part in parts if part)
 
 
-def _shorten_paths(text: str) -> str:
+def shorten_paths(text: str) -> str:
     """Write the paths below the working directory as they would be typed there."""
     return re.sub(rf"(?<![\w./-]){re.escape(str(Path.cwd()))}/", "", text)
 
@@ -120,7 +120,7 @@ def _format_findings(ranking: Ranking) -> list[str]:
 
 
 def _format_lines(lines: list[str]) -> str:
-    return "\n".join(_shorten_paths(redact.without(printable(line))) for line in lines)
+    return "\n".join(shorten_paths(redact.without(printable(line))) for line in lines)
 
 
 def _name_runs(candidate: Candidate) -> str:
@@ -136,7 +136,7 @@ def _format_law(ladder: Ladder) -> str:
 
 def _setting_cells(values: dict[str, Any], keys: list[str]) -> Row:
     values = redact.without_in(values)
-    return {key: _shorten_paths(format_setting(values[key], key)) or "-" for key in keys}
+    return {key: shorten_paths(format_setting(values[key], key)) or "-" for key in keys}
 
 
 def _trial_row(trial: Trial, keys: list[str]) -> Row:
