@@ -62,8 +62,8 @@ ON_CPU = Scale(
     widths=(64, 128),
     savings=(1.15, 1.3),
     muon_rates=(0.005, 0.01, 0.02),
-    adamw_rates=(3e-3, 1e-2),
-    rate_factors=(0.5, 1, 2),
+    adamw_rates=(3e-3, 1e-2, 3e-2),
+    rate_factors=(0.25, 0.5, 1, 2, 4),
     ladder=("30k", "42k", "60k", "120k"),
     settings={"data.seq_len": 64, "train.precision": "fp32", "eval.tokens": 2**16},
 )

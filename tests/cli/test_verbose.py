@@ -42,15 +42,15 @@ def test_the_flag_adds_the_traceback_to_an_error(words, tmp_path, monkeypatch, c
     assert TRACEBACK in capsys.readouterr().err
 
 
-def test_the_flag_shows_ignored_errors(monkeypatch, capsys):
+def test_the_flag_shows_ignored_errors(tokens, monkeypatch, capsys):
     def stop(run, wait):
         with ignore(OSError):
             raise OSError("a small problem")
 
     monkeypatch.setattr("rankwise.api.stop", stop)
-    assert main(["stop", "run"]) == 0
+    assert main(["stop", str(tokens)]) == 0
     assert capsys.readouterr().err == ""
-    assert main(["stop", "run", "--verbose"]) == 0
+    assert main(["stop", str(tokens), "--verbose"]) == 0
     assert "Ignored OSError: a small problem" in capsys.readouterr().err
 
 

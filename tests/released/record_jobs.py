@@ -18,6 +18,7 @@ import rankwise
 from rankwise import api
 from tests.released.packing import HOME, PYTHON, pack
 from tests.slurm import HOST, Cluster
+from tests.slurm_versions import path_with
 from tests.tiny import SETTINGS, WORDS, write_corpus
 
 FIRST_JOB = 7000001  # far beyond the ids of any other test cluster
@@ -182,7 +183,7 @@ def record(out):
     out.mkdir(parents=True)
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "HF_DATASETS_OFFLINE": "1"}
     with tempfile.TemporaryDirectory() as work, chdir(work), Cluster(f"FirstJobId={FIRST_JOB}") as cluster:
-        os.environ |= cluster.env
+        os.environ |= cluster.env | {"PATH": path_with(cluster.version)}
         write_inputs()
         fail_runs(cluster)
         fail_arrays(cluster)

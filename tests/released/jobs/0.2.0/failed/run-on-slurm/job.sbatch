@@ -1,0 +1,25 @@
+#!/bin/bash
+#SBATCH --job-name=run-on-slurm
+#SBATCH --partition=gpu
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:a6000:1
+#SBATCH --cpus-per-task=1
+#SBATCH --time=01:00:00
+#SBATCH --signal=B:USR1@60
+#SBATCH --chdir=/home/student
+#SBATCH --output=/home/student/failed/run-on-slurm/logs/slurm-%j.log
+#SBATCH --open-mode=append
+#SBATCH --requeue
+
+set -e
+trap 'echo "rankwise: the job script failed at: ${rankwise_entry:-$BASH_COMMAND}" >&2' EXIT
+trap 'trap - EXIT TERM; kill $$' TERM  # a job that is cancelled has not failed
+trap '' USR1  # the warning must not kill the job before the command can handle it
+
+export SRUN_CPUS_PER_TASK=1
+export SLURM_EXPORT_ENV=ALL
+export OMP_NUM_THREADS=1
+cd /home/student
+exec /opt/venv/bin/python -P -m rankwise _job driver --out /home/student/failed/run-on-slurm --rendezvous-host=127.0.0.1 --submission=bf9fc98d311a48be -- \
+    srun --kill-on-bad-exit=1 /opt/venv/bin/python -P -m rankwise train --out /home/student/failed/run-on-slurm --ranks=1

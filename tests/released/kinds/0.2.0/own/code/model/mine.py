@@ -1,0 +1,5 @@
+from torch import nn
+
+
+def Model(vocab, seq_len, width):
+    return nn.Sequential(nn.Embedding(vocab, width), nn.Tanh(), nn.Linear(width, vocab))
