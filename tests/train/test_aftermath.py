@@ -59,3 +59,22 @@ def test_a_resume_keeps_the_settings_of_the_tokenizer_unless_they_are_unreadable
     DAMAGES["cut"](settings)
     prepared(run.path, {"train.steps": 41}, recipe=None)
     assert settings.read_bytes() == intact
+
+
+@pytest.mark.parametrize(
+    ("intact", "damaged"),
+    [
+        ('"keep_gradients":false', '"keepOgradients":false'),
+        ('"ranks":1', '"rankr":1'),
+        ('"shards":1', '"shards":0'),
+        ('"shards":1', '"shards":3'),
+        ('"parallel":"ddp"', '"parallel":"ddq"'),
+    ],
+)
+def test_a_damaged_record_of_the_layout_is_passed_over(run, intact, damaged):
+    expected = prepared(run.path, {"train.steps": 50}, recipe=None).layout
+    events = run.attempts_file.read_text()
+    assert intact in events
+    run.attempts_file.write_text(events.replace(intact, damaged))
+    assert api.report(run.path).exists()
+    assert prepared(run.path, {"train.steps": 50}, recipe=None).layout == expected

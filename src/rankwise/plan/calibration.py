@@ -10,7 +10,7 @@ from rankwise.core.console import log
 from rankwise.errors import UserError
 from rankwise.model.measured import ModelFacts, read_trial
 from rankwise.model.shape import resolve_shape
-from rankwise.plan.layout import Layout
+from rankwise.plan.layout import Layout, parse_layout
 from rankwise.plan.scenario import Scenario
 from rankwise.store.history import Attempt
 from rankwise.store.run import RunFolder
@@ -78,7 +78,7 @@ def _read_model(run: RunFolder, config: Config) -> ModelFacts:
 def _find_last_layout(attempts: list[Attempt]) -> Layout | None:
     for attempt in reversed(attempts):
         if attempt.start and attempt.start.layout:
-            return Layout(**attempt.start.layout)
+            return parse_layout(attempt.start.layout)
     return None
 
 

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from pydantic import TypeAdapter, ValidationError
+
 from rankwise.config import Config
 from rankwise.core.console import format_bytes, log
 from rankwise.core.hardware import Hardware
@@ -80,6 +82,18 @@ class Layout:
     @property
     def replicas(self) -> int:
         return self.ranks // self.shards
+
+
+def parse_layout(stored: dict[str, Any]) -> Layout | None:
+    """Return the layout that an attempt has recorded, or None if the record is damaged."""
+    try:
+        layout = TypeAdapter(Layout).validate_python(stored)
+    except ValidationError:
+        return None
+    is_possible = min(layout.ranks, layout.shards, layout.micro_batch) > 0 and layout.ranks % layout.shards == 0
+    if is_possible and stored.keys() <= vars(layout).keys():
+        return layout
+    return None
 
 
 def choose_layout(config: Config, shape: ModelFacts, hardware: Hardware, earlier: Layout | None = None) -> Layout:

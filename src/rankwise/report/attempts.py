@@ -94,12 +94,12 @@ def _attempt_row(number: int, attempt: Attempt, span: Span, ending: str) -> Row:
 
 
 def _describe_ranks(attempt: Attempt) -> str:
-    if not attempt.start or not attempt.start.layout:
+    start = attempt.start
+    if not start or not start.layout or not start.ranks:
         return ""
-    layout = attempt.start.layout
-    if layout["ranks"] > 1:
-        return f"{layout['ranks']}, {layout['parallel']}"
-    return str(layout["ranks"])
+    if start.ranks > 1 and "parallel" in start.layout:
+        return f"{start.ranks}, {start.layout['parallel']}"
+    return str(start.ranks)
 
 
 def list_hosts(attempt: Attempt) -> list[str]:

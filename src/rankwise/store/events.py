@@ -89,6 +89,12 @@ class StartEvent(Event):
     pass_size: int | None = None  # the sequences in one micro-step
     git_commit: str | None = None
 
+    @property
+    def ranks(self) -> int | None:
+        """The number of ranks in the layout, unless that is absent or damaged."""
+        ranks = (self.layout or {}).get("ranks")
+        return ranks if isinstance(ranks, int) else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReadyEvent(Event):

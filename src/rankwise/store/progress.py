@@ -38,9 +38,9 @@ def _list_ranks(run: RunFolder) -> list[tuple[int, int]]:
     attempts: list[tuple[int, int]] = []
     for attempt in run.history().attempts:
         start = attempt.start
-        if start and start.step is not None and start.layout:
+        if start and start.step is not None and start.ranks:
             attempts = [earlier for earlier in attempts if earlier[0] < start.step]
-            attempts.append((start.step, start.layout["ranks"]))
+            attempts.append((start.step, start.ranks))
     return attempts
 
 

@@ -18,7 +18,7 @@ from rankwise.core.processes import host_name
 from rankwise.errors import ignore
 from rankwise.jobs.queued import ensure_not_queued
 from rankwise.plan.hardware import find_hardware
-from rankwise.plan.layout import LAYOUT_KEYS, Layout, choose_layout
+from rankwise.plan.layout import LAYOUT_KEYS, Layout, choose_layout, parse_layout
 from rankwise.slurm import env
 from rankwise.store.checkpoints import SharedCheck
 from rankwise.store.events import StartEvent
@@ -104,7 +104,7 @@ def _find_earlier_layout(validated: ValidatedRun) -> Layout | None:
         if isinstance(event, StartEvent) and event.layout:
             if event.asked != _layout_settings(validated.manifest.config):
                 return None
-            return Layout(**event.layout)
+            return parse_layout(event.layout)
     return None
 
 
