@@ -215,7 +215,7 @@ class Case:
             return None
         if status["state"] in ("queued", "running"):
             self.problems.append(f"status says {status['state']}, but the job has ended.")
-        if status["reason"] == "never started" and self.injector.committed:
+        if status["reason"] == "never started" and self.injector.committed > self._workload.inherited_work:
             self.problems.append("status says that a job with saved work has never started.")
         if status["state"] == "finished" and not has_result and not self.injector.damage:
             self.problems.append("status says finished, but there is no result.")

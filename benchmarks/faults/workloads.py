@@ -17,7 +17,8 @@ SCHEDULE = (
 )
 PRETRAIN = f"train tiny {SCHEDULE} data.seq_len=16 data.path=inputs/tokens"
 FINE_TUNE = f"train sft {SCHEDULE} data.seq_len=64 data.path=inputs/chats model.init_from=inputs/base"
-BRANCH = f"train --from inputs/base@4 train.steps={STEPS}"
+FORK_STEP = 4
+BRANCH = f"train --from inputs/base@{FORK_STEP} train.steps={STEPS}"
 OWN_MODEL = "model.code=inputs/model.py:Model model.args.width=16 model.args.heads=2 model.args.hidden=32"
 TOKENIZE = "tokenize --tokenizer inputs/tokenizer --val-fraction 0.1 --workers 2"
 FIT = (
@@ -50,6 +51,11 @@ class Workload:
         if not isinstance(self.reader, Run):
             return None
         return "inputs/chats" if self.command.startswith(FINE_TUNE) else "inputs/tokens"
+
+    @property
+    def inherited_work(self) -> int:
+        """The steps that the job has before it starts. A branch has those of its parent."""
+        return FORK_STEP if self.command.startswith(BRANCH) else 0
 
     @property
     def is_on_slurm(self) -> bool:

@@ -245,3 +245,23 @@ def test_a_file_that_no_flag_can_skip_may_be_removed_with_the_work_kept(corpus, 
     out = tokenize(corpus)
     assert len(encoded) < 100
     assert shards(out) == shards(tokenize(corpus, "expected"))
+
+
+def test_a_lost_list_of_the_last_renames_is_named(corpus):
+    out = corpus.parent / "out"
+    replace = Path.replace
+
+    def move_one_shard(self, target):
+        if any(out.glob("train-*.npy")):
+            raise KeyboardInterrupt
+        return replace(self, target)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", move_one_shard)
+        tokenize(corpus)
+    renames = out / "tokenize.unfinished/ending.json"
+    renames.rename(corpus.parent / "copy")
+    with pytest.raises(UserError, match=r"ending\.json is lost"):
+        tokenize(corpus)
+    (corpus.parent / "copy").rename(renames)
+    assert_same_folder(tokenize(corpus), tokenize(corpus, "undisturbed"))

@@ -63,6 +63,7 @@ class Driver:
         self._overrides: recovery.Overrides = {}
         self._has_warned = False  # the tasks of the time limit
         self._has_decided = False  # what follows the current attempt is recorded
+        self._unrecorded = 0  # the number of decisions in a row that could not be recorded
 
     def run(self) -> int:
         """Make attempts as long as they may help here. Return the exit status. The caller holds the folder."""
@@ -347,6 +348,10 @@ class Driver:
             decision = recovery.for_own_job(found, events, can_requeue=True)
         else:
             decision = recovery.for_third_party_job(found, events, self._options.max_attempts)
+        # The limits on restarts count recorded events, so on a full disk they would never be reached.
+        if decision.action is Action.RESTART and self._unrecorded >= recovery.MAX_ATTEMPTS_WITHOUT_PROGRESS:
+            reason = f"Giving up: {self._folder.attempts_file} cannot be written. Check the disk and the quota."
+            return Decision(Action.STOP, reason)
         excluded = job.excluded if job else []
         if decision.exclude and not exit_reasons.can_exclude(decision.exclude, self._nodes, excluded):
             reason = f"Going back to the queue; there are too few nodes to avoid {decision.exclude}."
@@ -364,9 +369,11 @@ class Driver:
         event = recovery.to_event(found, decision, successor)
         if self._has_decided:  # Slurm has refused what was recorded
             event = replace(event, corrects=True)
+        self._unrecorded += 1
         with ignore(OSError):
             self._folder.record(event)
             self._has_decided = True
+            self._unrecorded = 0
 
 
 def _is_being_ended(job: slurm.SlurmJob) -> bool:

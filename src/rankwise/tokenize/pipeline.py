@@ -162,6 +162,11 @@ def check_folder(work: WorkFolder, plan: TokenizePlan, tokenizer: Tokenizer) -> 
         log.info(f"{out} already holds these tokens.")
         return manifest
     in_the_way = [path for pattern in OUTPUT_PATTERNS for path in out.glob(pattern)]
+    if in_the_way and work.has_shards():
+        raise UserError(
+            f"Tokenizing was putting its shards into {out}, but their list in {work.renames_file} is lost. "
+            "Restore that file, or give another --out to tokenize again."
+        )
     if in_the_way:
         raise UserError(f"{out} is not a token folder, but it holds {in_the_way[0].name}. Give another --out.")
     if work.has_shards():
