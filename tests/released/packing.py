@@ -5,8 +5,18 @@ import json
 import os
 import re
 import sys
+from pathlib import Path
+
+import rankwise
 
 HOME, PYTHON = "/home/student", "/opt/venv/bin/python"  # in place of the working folder and the interpreter
+
+
+def local_paths(home):
+    """Return the stand-ins for the working folder, the interpreter and the installed packages."""
+    packages = "/opt/venv/lib/site-packages"
+    paths = {home: HOME, sys.executable: PYTHON, Path(rankwise.__file__).parent.parent: packages}
+    return paths | {path: packages for path in sys.path if path.endswith("site-packages")}
 
 
 def is_text(path):

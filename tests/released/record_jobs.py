@@ -16,7 +16,7 @@ from unittest import mock
 
 import rankwise
 from rankwise import api
-from tests.released.packing import HOME, PYTHON, pack
+from tests.released.packing import HOME, local_paths, pack
 from tests.slurm import HOST, Cluster
 from tests.slurm_versions import path_with
 from tests.tiny import SETTINGS, WORDS, write_corpus
@@ -165,13 +165,8 @@ def findings(folder):
 def placeholders(home, cluster):
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    packages = "/opt/venv/lib/site-packages"
-    paths = {
-        home: HOME,
+    paths = local_paths(home) | {
         HF_HUB_CACHE: f"{HOME}/.cache/hub",
-        sys.executable: PYTHON,
-        Path(rankwise.__file__).parent.parent: packages,
-        **{path: packages for path in sys.path if path.endswith("site-packages")},
         sysconfig.get_path("stdlib"): "/opt/venv/lib",
         cluster.folder: "/var/slurm",
     }

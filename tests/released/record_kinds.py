@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import socket
-import sys
 import tempfile
 from contextlib import chdir
 from pathlib import Path
@@ -18,7 +17,7 @@ import rankwise
 from rankwise import api
 from tests.custom.models import write_hf_config
 from tests.data.chat_folders import TEMPLATE
-from tests.released.packing import HOME, PYTHON, pack
+from tests.released.packing import local_paths, pack
 from tests.released.record import LENS
 from tests.tiny import SETTINGS, WORDS, metrics, write_corpus
 
@@ -81,10 +80,7 @@ def steered_logprobs():
 
 
 def placeholders(home):
-    packages = "/opt/venv/lib/site-packages"
-    paths = {home: HOME, sys.executable: PYTHON, Path(rankwise.__file__).parent.parent: packages}
-    paths |= {path: packages for path in sys.path if path.endswith("site-packages")}
-    swaps = {re.escape(str(path)): stand_in for path, stand_in in paths.items()}
+    swaps = {re.escape(str(path)): stand_in for path, stand_in in local_paths(home).items()}
     return swaps | {rf"\b{re.escape(socket.gethostname())}\b": "node1"}
 
 
